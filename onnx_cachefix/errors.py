@@ -1,0 +1,45 @@
+"""One exception type for each exit status."""
+
+from typing import ClassVar
+
+
+class CacheFixError(Exception):
+    """A failure that the user can act on. The message gives the cause and what to do."""
+
+    status: ClassVar[int]
+
+
+class VerificationError(CacheFixError):
+    """The fixed file does not compute what the source does."""
+
+    status = 1
+
+
+class UsageError(CacheFixError):
+    """Bad usage, or a file that cannot be read or written."""
+
+    status = 2
+
+
+class NoCacheError(CacheFixError):
+    """The model has no frozen cache, or its caches are inputs already."""
+
+    status = 3
+
+
+class UnfixableError(CacheFixError):
+    """The model has a cache that cannot be fixed as asked."""
+
+    status = 4
+
+
+class CannotVerifyError(CacheFixError):
+    """This machine cannot run the check: the provider is missing, or memory is short."""
+
+    status = 5
+
+
+def brief(error: BaseException) -> str:
+    """A library's message on one line of bounded length."""
+    text = " ".join(str(error).split()) or type(error).__name__
+    return text if len(text) <= 400 else f"{text[:200]} ... {text[-200:]}"

@@ -1,0 +1,85 @@
+"""What the user asked for."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import TypeVar
+
+from onnx_cachefix.errors import UsageError
+
+Choice = TypeVar("Choice", bound=StrEnum)
+
+
+class Target(StrEnum):
+    ONNX = "onnx"
+    ONNXRUNTIME = "onnxruntime"
+    GENAI = "genai"
+    OPTIMUM = "optimum"
+    TRANSFORMERS_JS = "transformers-js"
+
+    @property
+    def is_folder(self) -> bool:
+        return self not in (Target.ONNX, Target.ONNXRUNTIME)
+
+    @property
+    def is_fused(self) -> bool:
+        return self in (Target.ONNXRUNTIME, Target.GENAI)
+
+    @property
+    def grows_cache(self) -> bool:
+        return self in (Target.OPTIMUM, Target.TRANSFORMERS_JS)
+
+
+class Provider(StrEnum):
+    AUTO = "auto"
+    CPU = "cpu"
+    CUDA = "cuda"
+
+
+class Precision(StrEnum):
+    FLOAT32 = "float32"
+    FLOAT16 = "float16"
+
+
+def choose(choices: type[Choice], given: str, what: str) -> Choice:
+    try:
+        return choices(given)
+    except ValueError:
+        raise UsageError(f"'{given}' is no {what}. Use one of: {', '.join(choices)}.") from None
+
+
+@dataclass(frozen=True)
+class Options:
+    target: Target = Target.ONNX
+    batch_size: int | None = None
+    sequence_length: int | None = None
+    cache_length: int | None = None
+    strict: bool = False
+    last_token_logits: bool = False
+    per_row_positions: bool = False
+    dtype: Precision | None = None
+
+    def __post_init__(self) -> None:
+        for name, size in self.pins.items():
+            if size is not None and not (isinstance(size, int) and 0 < size < 2**31):
+                raise UsageError(f"{flag(name)} must be a whole number from 1 to {2**31 - 1}, not {size!r}.")
+            if size is not None and self.target.is_folder:
+                raise UsageError(f"{flag(name)} cannot go with --target {self.target}: that runtime chooses the sizes.")
+        if self.sequence_length and self.cache_length and self.sequence_length > self.cache_length:
+            raise UsageError("--sequence-length cannot exceed --cache-length: each token of a call needs a slot.")
+        if self.per_row_positions and self.target.is_folder:
+            raise UsageError(
+                f"--per-row-positions cannot go with --target {self.target}: "
+                "that interface has no cache_position, and its position_ids are per row already."
+            )
+
+    @property
+    def pins(self) -> dict[str, int | None]:
+        return {
+            "batch_size": self.batch_size,
+            "sequence_length": self.sequence_length,
+            "cache_length": self.cache_length,
+        }
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
