@@ -1,0 +1,1 @@
+"""Walk, build, fold and evaluate graphs. Knows nothing about caches."""

@@ -1,0 +1,86 @@
+"""Collect what the outputs need into an `ir.Graph`, with each repeated node and small constant kept once."""
+
+from collections import Counter
+from collections.abc import Collection, Hashable, Mapping, Sequence
+
+import onnx_ir as ir
+
+from onnx_cachefix.graph import build
+from onnx_cachefix.graph.nodes import Opsets, kind, operand, operands, subgraphs, upstream
+from onnx_cachefix.graph.shapes import attributes_key
+from onnx_cachefix.graph.tensors import raw_bytes
+
+MERGED_BYTES = 4096
+
+
+def assemble(inputs: Sequence[ir.Value], results: Mapping[ir.Value, ir.Value], opsets: Opsets) -> ir.Graph:
+    """`results` maps each declared output (a name, a type and a shape) to the value that computes it."""
+    holders = [build.op("Identity", value) for value in results.values()]
+    merge_repeats(upstream(holders), set(holders))
+    outputs: list[ir.Value] = []
+    for declared, holder in zip(results, holders, strict=True):
+        value = _held(holder)
+        # A present must be the very output of its write, or binding it to its input would copy the cache.
+        if value.producer() is None or value in outputs:
+            value = build.op("Identity", value)
+        value.name, value.type, value.shape = declared.name, declared.type, declared.shape
+        outputs.append(value)
+    nodes = upstream(outputs)
+    constants = list(dict.fromkeys(v for node in nodes for v in operands(node) if v.const_value is not None))
+    _name_uniquely([*inputs, *outputs], constants, nodes)
+    used = {node.domain for node in ir.traversal.RecursiveGraphIterator(nodes)} | {""}  # type: ignore[arg-type]
+    imports = {domain: opsets.get(domain, 1) for domain in sorted(used)}
+    return ir.Graph(inputs, outputs, nodes=nodes, initializers=constants, opset_imports=imports, name="main_graph")
+
+
+def _held(holder: ir.Value) -> ir.Value:
+    while (node := holder.producer()) is not None and kind(node) == "Identity":
+        holder = operand(node, 0)
+    return holder
+
+
+def merge_repeats(nodes: Sequence[ir.Node], kept: Collection[ir.Value]) -> None:
+    """Make the readers of each repeated node or small constant read its first copy."""
+    constants: dict[Hashable, ir.Value] = {}
+    computed: dict[Hashable, ir.Node] = {}
+    for node in nodes:
+        for value in operands(node):
+            tensor = value.const_value
+            if tensor is not None and tensor.nbytes <= MERGED_BYTES:
+                first = constants.setdefault((tensor.dtype, str(tensor.shape), raw_bytes(tensor)), value)
+                if first is not value:
+                    build.replace(value, first)
+        if subgraphs(node) or node.outputs[0] in kept:
+            continue
+        present = tuple(value.name != "" for value in node.outputs)
+        twin = computed.setdefault((kind(node), attributes_key(node), tuple(node.inputs), present), node)
+        if twin is not node:
+            for old, new in zip(node.outputs, twin.outputs, strict=True):
+                build.replace(old, new)
+
+
+def _name_uniquely(fixed: Sequence[ir.Value], constants: Sequence[ir.Value], nodes: Sequence[ir.Node]) -> None:
+    """Keep the source's names where possible, since profiles and quantisers show them."""
+    inner = (node for outer in nodes for graph in subgraphs(outer) for node in graph.all_nodes())
+    taken = {str(value.name) for value in fixed} | {str(value.name) for node in inner for value in node.outputs}
+    counts: Counter[str] = Counter()
+
+    def claim(stem: str) -> str:
+        name = stem
+        while name in taken:
+            counts[stem] += 1
+            name = f"{stem}_{counts[stem]}"
+        taken.add(name)
+        return name
+
+    interface = set(fixed)
+    for value in constants:
+        value.name = claim(value.name or "constant")
+    for node in nodes:
+        for value in node.outputs:
+            if value not in interface and value.name != "":
+                value.name = claim(value.name or node.op_type.lower())
+                value.type = value.shape = None
+        node.name = claim(node.name or f"node_{node.outputs[0].name}")
+        node.doc_string = None
+        node.metadata_props.clear()

@@ -1,0 +1,104 @@
+"""Make nodes and constants."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from onnx_cachefix.graph.nodes import Dims
+from onnx_cachefix.graph.tensors import Array, shape_of
+
+# Plain integers and lists of them become int64 constants, which is what axes and shapes want.
+Operand = ir.Value | Array | int | Sequence[int] | None
+
+
+def typed(value: ir.Value, dtype: ir.DataType, shape: Sequence[int | str] | None) -> ir.Value:
+    value.type = ir.TensorType(dtype)
+    value.shape = None if shape is None else ir.Shape(shape)
+    return value
+
+
+def variable(dtype: ir.DataType, shape: Sequence[int | str] | None, name: str | None = None) -> ir.Value:
+    return typed(ir.Value(name=name), dtype, shape)
+
+
+def weight(tensor: ir.TensorProtocol, name: str | None = None) -> ir.Value:
+    value = variable(tensor.dtype, shape_of(tensor), name)
+    value.const_value = tensor
+    return value
+
+
+def literal(data: Any, dtype: ir.DataType | None = None, name: str | None = None) -> ir.Value:
+    array = np.asarray(data) if dtype is None else np.asarray(data).astype(dtype.numpy())
+    return weight(ir.Tensor(array), name)
+
+
+def number(data: Any, dtype: ir.DataType) -> ir.Value:
+    """A float constant. One that `dtype` would round is cast in the graph, so a widened run sees it unrounded."""
+    exact = np.asarray(data, np.float32)
+    with np.errstate(over="ignore"):
+        representable = np.array_equal(exact.astype(dtype.numpy()).astype(np.float32), exact)
+    if representable:
+        return literal(exact, dtype)
+    return typed(op("Cast", exact, to=dtype.value), dtype, exact.shape)
+
+
+def as_value(item: Operand) -> ir.Value | None:
+    if item is None or isinstance(item, ir.Value):
+        return item
+    return literal(item) if isinstance(item, np.ndarray) else literal(item, ir.DataType.INT64)
+
+
+def multi_op(kind: str, outputs: int, *inputs: Operand, **attributes: Any) -> Sequence[ir.Value]:
+    """A new node. `kind` is the operator's name, after its domain if it has one."""
+    domain, _, op_type = kind.rpartition(".")
+    given = ir.convenience.convert_attributes({key: value for key, value in attributes.items() if value is not None})
+    return ir.Node(domain, op_type, [as_value(item) for item in inputs], given, num_outputs=outputs).outputs
+
+
+def op(kind: str, *inputs: Operand, **attributes: Any) -> ir.Value:
+    return multi_op(kind, 1, *inputs, **attributes)[0]
+
+
+def like(node: ir.Node, *inputs: Operand, **changed: Any) -> Sequence[ir.Value]:
+    """A node of the same operator and name on other inputs. Its outputs have no types yet."""
+    attributes = {**node.attributes, **{new.name: new for new in ir.convenience.convert_attributes(changed)}}
+    outputs = [ir.Value(name=value.name) for value in node.outputs]
+    values = [as_value(item) for item in inputs]
+    return ir.Node(node.domain, node.op_type, values, attributes.values(), outputs=outputs, name=node.name).outputs
+
+
+def clone(nodes: Sequence[ir.Node], replaced: Mapping[ir.Value, ir.Value]) -> dict[ir.Value, ir.Value]:
+    """Copies of `nodes` that read the replacements, which have the types of the values that they replace."""
+    copies = dict(replaced)
+    for node in nodes:
+        inputs = [value and copies.get(value, value) for value in node.inputs]
+        for old, new in zip(node.outputs, like(node, *inputs), strict=True):
+            new.type, new.shape = old.type, old.shape
+            copies[old] = new
+    return copies
+
+
+def replace(old: ir.Value, new: ir.Value) -> None:
+    for reader, index in tuple(old.uses()):
+        if new.producer() is not reader:
+            reader.replace_input_with(index, new)
+
+
+def reshape(value: ir.Value, shape: Dims) -> ir.Value:
+    """`value`, whose shape is static, in another shape."""
+    if value.shape is not None and value.shape.is_static() and value.shape.numpy() == tuple(shape):
+        return value
+    result = op("Reshape", value, shape)
+    result.type, result.shape = value.type, ir.Shape(shape)
+    return result
+
+
+def cast(value: ir.Value, dtype: ir.DataType) -> ir.Value:
+    """`value` as `dtype`. A value of unknown type is cast in any case."""
+    if value.dtype == dtype:
+        return value
+    result = op("Cast", value, to=dtype.value)
+    result.type, result.shape = ir.TensorType(dtype), value.shape
+    return result

@@ -1,0 +1,160 @@
+"""Learn every shape and small constant at the exported sizes. Weights and caches are neither folded nor read."""
+
+from collections import deque
+from collections.abc import Hashable
+
+import numpy as np
+import onnx_ir as ir
+
+from onnx_cachefix.errors import UnfixableError
+from onnx_cachefix.graph import build
+from onnx_cachefix.graph.nodes import (
+    Program,
+    attribute,
+    constant,
+    describe,
+    dims,
+    dtype,
+    is_static,
+    kind,
+    operand,
+    operands,
+    size,
+    subgraphs,
+)
+from onnx_cachefix.graph.region import EvaluationError, Region
+from onnx_cachefix.graph.shapes import InvalidNode, Shapes, signature
+from onnx_cachefix.graph.tensors import HALF, Array
+
+FOLDED_ELEMENTS = 1 << 16
+# Four times the output projection of the largest open models.
+MAX_ELEMENTS = 1 << 34
+MAX_RANK = 16
+# The last position that is ever probed. float32 counts exactly up to here.
+FARTHEST = 1 << 24
+INDEX_TYPES = (ir.DataType.INT64, ir.DataType.INT32, ir.DataType.BOOL)
+NEVER_FOLDED = ("Random", "Bernoulli", "Multinomial", "DequantizeLinear")
+
+
+def fold(program: Program) -> None:
+    """Give every value its type and shape, and turn what can be known into constants. The inputs' shapes are static."""
+    shapes = Shapes(program.opsets)
+    results: dict[Hashable, list[Array] | None] = {}
+    from_tokens = {program.tokens}
+    pending = deque(program.nodes())
+    while pending:
+        node = pending.popleft()
+        if kind(node) == "If" and (condition := constant(node.inputs[0])) is not None:
+            pending.extendleft(reversed(_take_branch(node, bool(condition.any()))))
+            continue
+        node = _plain_form(node)
+        declared = [(value.type, value.shape) for value in node.outputs]
+        shapes.infer(node)
+        for value, (declared_type, _) in zip(node.outputs, declared, strict=True):
+            value.type = value.type or declared_type
+        if not from_tokens.isdisjoint(operands(node)):
+            from_tokens.update(node.outputs)
+        elif not subgraphs(node) and not all(map(is_static, node.outputs)):
+            _measure_shapes(node, program)
+        _check_size(node)
+        if not set(node.outputs).isdisjoint(program.outputs):
+            continue
+        arrays = _shape_query(node)
+        if arrays is None and _is_foldable(node):
+            key = signature(node, FOLDED_ELEMENTS)
+            if key not in results:
+                results[key] = _evaluate(node, program)
+            arrays = results[key]
+        for value, array in zip(node.outputs, arrays or (), strict=False):
+            build.replace(value, build.literal(array, name=value.name))
+
+
+def _take_branch(node: ir.Node, condition: bool) -> list[ir.Node]:
+    branch = attribute(node, "then_branch" if condition else "else_branch")
+    nodes, results = list(branch), list(branch.outputs)
+    branch.outputs.clear()
+    branch.initializers.clear()
+    branch.remove(nodes)
+    for value, result in zip(node.outputs, results, strict=True):
+        build.replace(value, result)
+    return nodes
+
+
+def _plain_form(node: ir.Node) -> ir.Node:
+    """CastLike reads only a type, and would look like a dependence on the tokens."""
+    if kind(node) != "CastLike" or len(node.inputs) != 2 or operand(node, 1).dtype is None:
+        return node
+    result = build.op("Cast", node.inputs[0], to=dtype(operand(node, 1)).value)
+    result.name = node.outputs[0].name
+    build.replace(node.outputs[0], result)
+    return result.producer() or node
+
+
+def _measure_shapes(node: ir.Node, program: Program) -> None:
+    """`table[position : position + 1]` has the same shape at every position, which inference cannot see."""
+    if any(value.dtype is None for value in node.outputs):
+        return
+    region = Region([program.position], node.outputs, program.opsets)
+    try:
+        seen = {tuple(array.shape for array in region(positions_from(start, program))) for start in (0, 1, 3)}
+    except EvaluationError:
+        return
+    if len(seen) == 1:
+        for value, shape in zip(node.outputs, seen.pop(), strict=True):
+            value.shape = ir.Shape(shape)
+
+
+def positions_from(start: int, program: Program) -> Array:
+    """What the position input holds for a call that begins at `start`."""
+    shape = dims(program.position)
+    count = shape[-1] if shape else 1
+    return np.broadcast_to(np.arange(start, start + count), shape or (1,)).reshape(shape)
+
+
+def _check_size(node: ir.Node) -> None:
+    for value in node.outputs:
+        if not is_static(value):
+            continue
+        if min(dims(value), default=0) < 0:
+            raise InvalidNode(f"{describe(node)} has the shape {value.shape}")
+        if size(value) > MAX_ELEMENTS or len(dims(value)) > MAX_RANK:
+            raise UnfixableError(
+                f"{describe(node)} computes a tensor of shape {value.shape}, past the limit of {MAX_ELEMENTS:,} "
+                f"elements in {MAX_RANK} dimensions. The file is probably damaged: export it again."
+            )
+
+
+def _shape_query(node: ir.Node) -> list[Array] | None:
+    if kind(node) not in ("Shape", "Size") or not is_static(source := operand(node, 0)):
+        return None
+    if kind(node) == "Size":
+        return [np.array(size(source), np.int64)]
+    return [np.array(dims(source)[attribute(node, "start", 0) : attribute(node, "end")], np.int64)]
+
+
+def _is_foldable(node: ir.Node) -> bool:
+    def is_parameter(value: ir.Value) -> bool:
+        is_matrix = sum(dim > 1 for dim in dims(value)) > 1
+        return size(value) <= FOLDED_ELEMENTS and (value.dtype in INDEX_TYPES or not is_matrix)
+
+    return (
+        not node.op_type.startswith(NEVER_FOLDED)
+        and not subgraphs(node)
+        and all(value.const_value is not None and is_parameter(value) for value in operands(node))
+        and all(value.dtype is not None and is_static(value) and is_parameter(value) for value in node.outputs)
+    )
+
+
+def _evaluate(node: ir.Node, program: Program) -> list[Array] | None:
+    try:
+        wide = Region([], node.outputs, program.opsets)()
+    except EvaluationError as error:
+        raise InvalidNode(f"{describe(node)}: {error}") from error
+    with np.errstate(over="ignore"):
+        arrays = [array.astype(dtype(value).numpy()) for array, value in zip(wide, node.outputs, strict=True)]
+    # Rounding here would make the fixed file differ from the source when both are run widened.
+    rounded = any(
+        value.dtype in HALF and not np.array_equal(array.astype(np.float32), exact)
+        for value, array, exact in zip(node.outputs, arrays, wide, strict=True)
+    )
+    return None if rounded else arrays

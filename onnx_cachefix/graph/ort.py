@@ -1,0 +1,47 @@
+"""The one place that imports onnxruntime, so that telemetry is off before it starts."""
+
+import os
+from typing import Any
+
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+
+import onnx
+import onnxruntime as ort
+from onnxruntime.capi import onnxruntime_pybind11_state as _binding
+
+__all__ = ["CPU", "CUDA", "ERRORS", "VERSION", "ort", "quiet_options", "trial_model", "version_tuple"]
+
+CPU = "CPUExecutionProvider"
+CUDA = "CUDAExecutionProvider"
+
+# onnxruntime's exceptions share no base class, and an IOBinding raises plain RuntimeError.
+ERRORS: tuple[type[Exception], ...] = (
+    RuntimeError,
+    UnicodeDecodeError,
+    *(kind for kind in vars(_binding).values() if isinstance(kind, type) and issubclass(kind, Exception)),
+)
+
+
+def version_tuple(version: str) -> tuple[int, ...]:
+    return tuple(int(part) for part in version.split(".")[:3] if part.isdigit())
+
+
+VERSION = version_tuple(ort.__version__)
+
+
+def quiet_options() -> Any:
+    """Session options that leave reporting to us: each failure comes back as an exception anyway."""
+    options = ort.SessionOptions()
+    options.log_severity_level = 4
+    # Between calls the cores are wanted for comparing, or by another run.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    return options
+
+
+def trial_model(opset: int) -> bytes:
+    """A model of one node, to see whether a session can be made."""
+    value = onnx.helper.make_tensor_value_info("x", onnx.TensorProto.FLOAT, [1])
+    result = onnx.helper.make_tensor_value_info("y", onnx.TensorProto.FLOAT, [1])
+    graph = onnx.helper.make_graph([onnx.helper.make_node("Neg", ["x"], ["y"])], "trial", [value], [result])
+    trial = onnx.helper.make_model(graph, opset_imports=[onnx.helper.make_opsetid("", opset)], ir_version=10)
+    return bytes(trial.SerializeToString())

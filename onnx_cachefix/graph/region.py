@@ -1,0 +1,224 @@
+"""Run any part of a program in onnxruntime, on the CPU and in float32."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from onnx_cachefix.errors import brief
+from onnx_cachefix.graph.nodes import (
+    MICROSOFT,
+    Opsets,
+    dtype,
+    is_static,
+    kind,
+    operands,
+    readers,
+    size,
+    transposed_matrix,
+    upstream,
+)
+from onnx_cachefix.graph.ort import CPU, ERRORS, ort, quiet_options
+from onnx_cachefix.graph.tensors import HALF, Array, load, raw_bytes, shape_of
+
+# Larger constants are bound where they lie, as inputs: nothing copies them, and the files' paths need not suit the
+# runtime's checks.
+EMBEDDED_BYTES = 4096
+TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "softmax_precision", "stash_type")
+FLOAT = onnx.TensorProto.FLOAT
+IR_VERSION = 10
+
+
+class EvaluationError(Exception):
+    """onnxruntime would not load or run a region."""
+
+
+def widened(element: ir.DataType) -> ir.DataType:
+    return ir.DataType.FLOAT if element in HALF else element
+
+
+class Region:
+    """The computation from `inputs` to `outputs`, as it is now: later changes to the nodes do not reach it.
+
+    Half precision is widened, because the CPU provider has almost no bfloat16 kernels and because float32 leaves
+    no rounding for a mistake to hide in. Half weights are cast where they are used, one at a time.
+    """
+
+    def __init__(
+        self, inputs: Sequence[ir.Value], outputs: Sequence[ir.Value], opsets: Opsets, *, whole_model: bool = False
+    ) -> None:
+        self._whole_model = whole_model
+        self._graph = onnx.GraphProto(name="region")
+        self._names: dict[ir.Value, str] = {}
+        self._bound: dict[str, ir.TensorProtocol] = {}
+        self._inputs = [(self._declare(value, widened(dtype(value))), widened(dtype(value))) for value in inputs]
+        nodes = upstream(outputs, set(inputs))
+        self._flipped = _flipped_weights(nodes, outputs) if whole_model else {}
+        for node in nodes:
+            if node.outputs[0] not in self._flipped:
+                self._add(node)
+        for index, value in enumerate(outputs):
+            self._graph.node.add(op_type="Identity", input=[self._read(value)], output=[f"%out{index}"])
+            self._graph.output.add(name=f"%out{index}")
+        imports = [
+            onnx.helper.make_opsetid(domain, version) for domain, version in sorted({MICROSOFT: 1, **opsets}.items())
+        ]
+        self._model = onnx.helper.make_model(self._graph, opset_imports=imports, ir_version=IR_VERSION)
+        self.elements = sum(size(value) for node in nodes for value in node.outputs if is_static(value))
+
+    @cached_property
+    def fingerprint(self) -> bytes:
+        """Equal for regions that compute the same, such as the attention of two layers."""
+        digest = hashlib.sha256(self._model.SerializeToString())
+        digest.update(repr([id(tensor) for tensor in self._bound.values()]).encode())
+        return digest.digest()
+
+    def __call__(self, *arrays: Array) -> list[Array]:
+        session, binding, _ = self._loaded
+        try:
+            fed = [np.require(array, to.numpy(), "C") for array, (_, to) in zip(arrays, self._inputs, strict=True)]
+            for array, (name, _) in zip(fed, self._inputs, strict=True):
+                binding.bind_cpu_input(name, array)
+            binding.clear_binding_outputs()
+            for output in self._graph.output:
+                binding.bind_output(output.name)
+            session.run_with_iobinding(binding)
+            return list(binding.copy_outputs_to_cpu())
+        except ERRORS as error:
+            raise EvaluationError(brief(error)) from error
+
+    def output_types(self) -> list[tuple[str, list[Any]]]:
+        """What onnxruntime infers for the outputs: for each, a type such as `tensor(float)` and a shape."""
+        return [(output.type, output.shape) for output in self._session().get_outputs()]
+
+    def release(self) -> None:
+        """Free the session and unmap the weights. The next call loads them again."""
+        self.__dict__.pop("_loaded", None)
+
+    def _session(self) -> Any:
+        options = quiet_options()
+        options.enable_mem_pattern = False
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+        # The nodes run in the order given. The default order would cast many weights before it uses the first.
+        options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
+        if not self._whole_model:
+            options.intra_op_num_threads = 1
+            options.enable_cpu_mem_arena = False
+        try:
+            return ort.InferenceSession(self._model.SerializeToString(), options, [CPU], enable_fallback=False)
+        except ERRORS as error:
+            raise EvaluationError(brief(error)) from error
+
+    @cached_property
+    def _loaded(self) -> tuple[Any, Any, list[Array]]:
+        session = self._session()
+        binding = session.io_binding()
+        files: dict[str, Array] = {}
+        buffers = [_buffer(tensor, files) for tensor in self._bound.values()]
+        for (name, tensor), data in zip(self._bound.items(), buffers, strict=True):
+            binding.bind_input(name, "cpu", 0, tensor.dtype.value, shape_of(tensor), data.ctypes.data)
+        return session, binding, buffers
+
+    def _fresh(self) -> str:
+        return f"%{len(self._graph.input)}.{len(self._graph.node)}.{len(self._names)}"
+
+    def _declare(self, value: ir.Value, element: ir.DataType) -> str:
+        name = self._names[value] = self._fresh()
+        shape = None if value.shape is None else [dim if isinstance(dim, int) else None for dim in value.shape]
+        self._graph.input.append(onnx.helper.make_tensor_value_info(name, element.value, shape))
+        return name
+
+    def _stored(self, value: ir.Value) -> str:
+        """The value's name in the region. A large constant keeps its own type."""
+        if value not in self._names:
+            tensor = value.const_value
+            if tensor is None:
+                raise EvaluationError(f"it also reads '{value.name}'")
+            if tensor.nbytes > EMBEDDED_BYTES:
+                self._bound[self._declare(value, tensor.dtype)] = tensor
+            else:
+                self._names[value] = self._fresh()
+                array = load(tensor).astype(widened(tensor.dtype).numpy())
+                self._graph.initializer.append(onnx.numpy_helper.from_array(array, self._names[value]))
+        return self._names[value]
+
+    def _is_bound_half(self, name: str) -> bool:
+        return name in self._bound and self._bound[name].dtype in HALF
+
+    def _widen(self, name: str) -> str:
+        result = self._fresh()
+        self._graph.node.append(onnx.helper.make_node("Cast", [name], [result], to=FLOAT))
+        return result
+
+    def _read(self, value: ir.Value) -> str:
+        name = self._stored(value)
+        return self._widen(name) if self._is_bound_half(name) else name
+
+    def _add(self, node: ir.Node) -> None:
+        proto = onnx.NodeProto(op_type=node.op_type, domain=node.domain, name=f"{node.name}#{len(self._graph.node)}")
+        if not self._whole_model:
+            proto.ClearField("name")
+        table = node.inputs[0] if kind(node) == "Gather" else None
+        # One row of an embedding is cheaper to cast than the table.
+        gathers_half = table is not None and self._is_bound_half(self._stored(table))
+        read = self._stored if gathers_half else self._read
+        proto.input.extend("" if value is None else read(self._flipped.get(value, value)) for value in node.inputs)
+        if any(value in self._flipped for value in node.inputs):
+            proto.op_type, proto.domain = "FusedMatMul", MICROSOFT
+            proto.attribute.append(onnx.helper.make_attribute("transB", 1))
+        proto.attribute.extend(ir.serde.serialize_attribute(found) for found in node.attributes.values())
+        captured = operands(node)[sum(value is not None for value in node.inputs) :]
+        _widen_attributes(proto, {str(value.name): self._read(value) for value in captured})
+        for value in node.outputs:
+            self._names[value] = "" if value.name == "" else self._fresh()
+            proto.output.append(self._names[value])
+        self._graph.node.append(proto)
+        if gathers_half:
+            self._names[node.outputs[0]] = self._widen(proto.output[0])
+
+
+def _flipped_weights(nodes: Sequence[ir.Node], outputs: Sequence[ir.Value]) -> dict[ir.Value, ir.Value]:
+    """Each transposed weight that only MatMuls read, with the weight. They read it as it lies, which saves a copy."""
+    reading, flipped = readers(nodes), {}
+    for result in (node.outputs[0] for node in nodes):
+        if (weight := transposed_matrix(result)) is not None and weight.const_value is not None:
+            is_right_side = all(kind(each) == "MatMul" and each.inputs[0] is not result for each in reading[result])
+            is_float = widened(dtype(weight)) == ir.DataType.FLOAT
+            if is_right_side and is_float and result not in outputs:
+                flipped[result] = weight
+    return flipped
+
+
+def _buffer(tensor: ir.TensorProtocol, files: dict[str, Array]) -> Array:
+    if isinstance(tensor, ir.ExternalTensor) and (tensor.offset or 0) % max(1, int(tensor.dtype.itemsize)) == 0:
+        path = str(tensor.location)
+        if path not in files:
+            files[path] = np.memmap(path, np.uint8, "r")
+        return files[path][tensor.offset or 0 :]
+    return np.frombuffer(raw_bytes(tensor), np.uint8)
+
+
+def _widen_tensor(tensor: onnx.TensorProto) -> None:
+    if tensor.data_type in HALF:
+        tensor.CopyFrom(onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(tensor).astype("f"), tensor.name))
+
+
+def _widen_attributes(node: onnx.NodeProto, captured: Mapping[str, str]) -> None:
+    for found in node.attribute:
+        if found.name in TYPE_ATTRIBUTES and found.i in HALF:
+            found.i = FLOAT
+        if found.HasField("t"):
+            _widen_tensor(found.t)
+        if found.HasField("g"):
+            for tensor in found.g.initializer:
+                _widen_tensor(tensor)
+            for info in (*found.g.input, *found.g.output, *found.g.value_info):
+                if info.type.tensor_type.elem_type in HALF:
+                    info.type.tensor_type.elem_type = FLOAT
+            for inner in found.g.node:
+                inner.input[:] = [captured.get(name, name) for name in inner.input]
+                _widen_attributes(inner, captured)

@@ -1,0 +1,73 @@
+"""Tensor data, read in bounded pieces so that no weight is ever held whole."""
+
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+HALF = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
+FLOATS = (*HALF, ir.DataType.FLOAT, ir.DataType.DOUBLE)
+BLOCK_ELEMENTS = 1 << 21
+
+
+class Derived(ir.LazyTensor):
+    """A weight that is computed from others, block by block, while it is written."""
+
+    def __init__(self, make_blocks: Callable[[], Iterator[Array]], dtype: ir.DataType, shape: Sequence[int]) -> None:
+        def whole() -> ir.TensorProtocol:
+            return ir.Tensor(np.concatenate([block.ravel() for block in make_blocks()]).reshape(shape), dtype)
+
+        super().__init__(whole, dtype, ir.Shape(shape))
+        self.make_blocks = make_blocks
+
+
+def shape_of(tensor: ir.TensorProtocol) -> tuple[int, ...]:
+    return tuple(tensor.shape.numpy())
+
+
+def raw_bytes(tensor: ir.TensorProtocol) -> bytes:
+    if not isinstance(tensor, ir.ExternalTensor):
+        return bytes(tensor.tobytes())
+    with Path(tensor.location).open("rb") as file:
+        file.seek(tensor.offset or 0)
+        return file.read(tensor.nbytes)
+
+
+def load(tensor: ir.TensorProtocol) -> Array:
+    """The whole tensor. Read, not mapped: onnx-ir's maps keep a descriptor open for every tensor."""
+    if not isinstance(tensor, ir.ExternalTensor):
+        return np.asarray(tensor.numpy())
+    proto = onnx.TensorProto(data_type=tensor.dtype.value, dims=shape_of(tensor), raw_data=raw_bytes(tensor))
+    return onnx.numpy_helper.to_array(proto)
+
+
+def blocks(tensor: ir.TensorProtocol, size: int = BLOCK_ELEMENTS) -> Iterator[Array]:
+    """The elements in order, `size` at a time. A derived tensor chooses its own block size."""
+    if isinstance(tensor, Derived):
+        yield from (block.ravel() for block in tensor.make_blocks())
+    elif isinstance(tensor, ir.ExternalTensor):
+        with Path(tensor.location).open("rb") as file:
+            file.seek(tensor.offset or 0)
+            for start in range(0, tensor.size, size):
+                count = min(size, tensor.size - start)
+                yield np.frombuffer(file.read(int(count * tensor.dtype.itemsize)), tensor.dtype.numpy())
+    else:
+        flat = load(tensor).ravel()
+        yield from (flat[start : start + size] for start in range(0, flat.size, size))
+
+
+def regrouped(pieces: Iterator[Array], size: int) -> Iterator[Array]:
+    """The same elements in blocks of exactly `size`, but for the last."""
+    rest: Array | None = None
+    for piece in pieces:
+        rest = piece if rest is None or not rest.size else np.concatenate([rest, piece])
+        while rest.size >= size:
+            yield rest[:size]
+            rest = rest[size:]
+    if rest is not None and rest.size:
+        yield rest
