@@ -1,0 +1,1 @@
+"""Read a model from disk, and put one in place."""
