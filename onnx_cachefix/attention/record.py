@@ -1,0 +1,74 @@
+"""All that a target needs to know about one attention layer, and what that means."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from onnx_cachefix.graph.tensors import Array
+
+
+@dataclass(frozen=True)
+class Visibility:
+    """Which earlier positions a query sees, and what is added to their scores."""
+
+    # The number of positions seen, the query's own included.
+    window: int | None = None
+    # Positions see only their own block of this many.
+    chunk: int | None = None
+    # For each head, the penalty for each position of distance (ALiBi).
+    slopes: tuple[float, ...] | None = None
+    # For each head, a logit that takes part in the softmax and has no value.
+    sinks: tuple[float, ...] | None = None
+
+    def sees(self, position: int, others: Array) -> Array:
+        seen: Array = (others >= 0) & (others <= position)
+        if self.window is not None:
+            seen &= others > position - self.window
+        if self.chunk is not None:
+            seen &= others // self.chunk == position // self.chunk
+        return seen
+
+    def bias(self, position: int, others: Array) -> Array:
+        """[heads or 1, others]"""
+        return np.outer(self.slopes or (0.0,), others - position)
+
+
+@dataclass(frozen=True)
+class Attention:
+    """Query head `h` reads cache head `h // (heads // kv_heads)`."""
+
+    heads: int
+    kv_heads: int
+    key_dim: int
+    value_dim: int
+    scale: float
+    softcap: float | None
+    visibility: Visibility
+
+    def capped(self, products: Array) -> Array:
+        scores = products * self.scale
+        return scores if self.softcap is None else self.softcap * np.tanh(scores / self.softcap)
+
+    def apply(self, query: Array, keys: Array, values: Array, position: int, others: Array) -> Array:
+        """The formula for one token. `query` is [heads, dim]; `keys` and `values` are [kv_heads, others, dim]."""
+        seen = self.visibility.sees(position, others)
+        grouped = query.astype(np.float64).reshape(self.kv_heads, -1, self.key_dim)
+        products = (grouped @ keys[:, seen].transpose(0, 2, 1)).reshape(self.heads, -1)
+        scores = self.capped(products) + self.visibility.bias(position, others[seen])
+        sinks = np.array(self.visibility.sinks or (-np.inf,))[:, None]
+        top = np.maximum(scores.max(axis=1, keepdims=True), sinks)
+        weights = np.exp(scores - top)
+        weights /= weights.sum(axis=1, keepdims=True) + np.exp(sinks - top)
+        mixed: Array = weights.reshape(self.kv_heads, -1, weights.shape[1]) @ values[:, seen]
+        return mixed.reshape(self.heads, self.value_dim)
+
+
+@dataclass(frozen=True, eq=False)
+class Wiring:
+    """Where one token's heads lie in the source's tensors."""
+
+    # For each head of the record, its row in the source's query and output.
+    head_order: Array
+    # [kv_heads, dim]: each cached element's index in the data that the source writes.
+    key_index: Array
+    value_index: Array
