@@ -1,0 +1,1 @@
+"""Turn what is left once attention is cut out into a function of any number of tokens."""

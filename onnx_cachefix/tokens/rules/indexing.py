@@ -1,0 +1,124 @@
+"""Operators that read or write at places which a tensor names."""
+
+import math
+
+import numpy as np
+import onnx_ir as ir
+
+from onnx_cachefix.graph import build, operators
+from onnx_cachefix.graph.build import op
+from onnx_cachefix.graph.nodes import Unsupported, attribute, dims, kind, operand, operands, size
+from onnx_cachefix.tokens.mapper import LEAD, Core, Mapper, Rule
+from onnx_cachefix.tokens.rules.layout import gather_rows
+
+
+def gather(mapper: Mapper, node: ir.Node) -> None:
+    data, indices, result = operand(node, 0), operand(node, 1), node.outputs[0]
+    axis = attribute(node, "axis" if kind(node) == "Gather" else "gather_axis", 0) % len(dims(data))
+    picks = Core(dims(indices)).of(indices)
+    if not mapper.varies(data) and axis == 0:
+        mapper.require_fixed(node, node.inputs[2:])
+        picked = build.like(node, data, mapper.view(indices, picks), *node.inputs[2:])[0]
+        mapper.define(node, picked, (*picks, *dims(result)[len(dims(indices)) :]))
+    elif kind(node) != "Gather":
+        raise Unsupported(node, "does not read rows of a constant table")
+    elif not mapper.varies(data):
+        gather_rows(mapper, node, data, mapper.view(indices, (size(indices),)), axis)
+    elif mapper.varies(indices):
+        _pick(mapper, node, axis, axis + 1, mapper.view(indices, (size(indices), 1)))
+    elif size(data) == 1 == size(indices):
+        mapper.alias(node, data)
+    else:
+        core = Core(dims(data), [axis])
+        shape, at = core.of(data), core.axis(axis) - LEAD
+        picked = op("Gather", mapper.view(data, shape), mapper.fixed(indices, picks), axis=core.axis(axis))
+        mapper.define(node, picked, (*shape[:at], *picks, *shape[at + 1 :]))
+
+
+def _blocks(data: ir.Value, first: int, end: int) -> tuple[int, int, int]:
+    """The data as [before, indexed, after], where the axes `first` to `end` are the indexed ones."""
+    shape = dims(data)
+    return math.prod(shape[:first]), math.prod(shape[first:end]), math.prod(shape[end:])
+
+
+def _everywhere(mapper: Mapper, node: ir.Node, flat: ir.Value, shape: tuple[int, int, int]) -> ir.Value:
+    """Flat indices, which broadcast as [n, 1], for each element of a mapped [before, n, after]."""
+    return op("Expand", op("Unsqueeze", flat, [-3]), mapper.lead_shape(node, shape))
+
+
+def _pick(mapper: Mapper, node: ir.Node, first: int, end: int, flat: ir.Value) -> None:
+    data = operand(node, 0)
+    before, indexed, after = _blocks(data, first, end)
+    shape = (before, size(node.outputs[0]) // (before * after), after)
+    source = mapper.spread(node, data, (before, indexed, after))
+    mapper.define(node, op("GatherElements", source, _everywhere(mapper, node, flat, shape), axis=LEAD + 1), shape)
+
+
+def _flat_indices(mapper: Mapper, node: ir.Node) -> ir.Value:
+    """The index tuples of a GatherND or a ScatterND as single numbers, [n, 1] for each token."""
+    indices = operand(node, 1)
+    depth = dims(indices)[-1]
+    extents = dims(operand(node, 0))[:depth]
+    shape = (size(indices) // depth, depth)
+    tuples = mapper.view(indices, shape) if mapper.varies(indices) else mapper.fixed(indices, shape)
+    if depth == 1:
+        return tuples
+    strides = np.array([math.prod(extents[axis + 1 :]) for axis in range(depth)])
+    return op("ReduceSum", op("Mul", op("Mod", tuples, extents), strides), [-1], keepdims=1)
+
+
+def gather_nd(mapper: Mapper, node: ir.Node) -> None:
+    data, indices = operands(node)
+    if attribute(node, "batch_dims"):
+        raise Unsupported(node, "has batch dimensions of its own")
+    depth = dims(indices)[-1]
+    if mapper.varies(data):
+        _pick(mapper, node, 0, depth, _flat_indices(mapper, node))
+        return
+    picks = Core(dims(indices), [-1]).of(indices)[:-1]
+    if depth == 1:
+        picked = op("Gather", data, mapper.view(indices, picks))
+    else:
+        picked = op("GatherND", data, mapper.view(indices, (*picks, depth)))
+    mapper.define(node, picked, (*picks, *dims(data)[depth:]))
+
+
+def scatter_nd(mapper: Mapper, node: ir.Node) -> None:
+    data, indices, updates = operands(node)
+    _, indexed, after = _blocks(data, 0, dims(indices)[-1])
+    shape = (1, size(updates) // after, after)
+    scattered = op(
+        "ScatterElements",
+        mapper.spread(node, data, (1, indexed, after)),
+        _everywhere(mapper, node, _flat_indices(mapper, node), shape),
+        mapper.spread(node, updates, shape),
+        axis=LEAD + 1,
+        reduction=attribute(node, "reduction"),
+    )
+    mapper.define(node, scattered, (1, indexed, after))
+
+
+def by_element(mapper: Mapper, node: ir.Node) -> None:
+    axis = attribute(node, "axis", 0)
+    core = Core(dims(operand(node, 0)), [axis])
+    inputs = (mapper.spread(node, value, core.of(value)) for value in operands(node))
+    mapper.define(node, build.like(node, *inputs, axis=core.axis(axis))[0], core.of(node.outputs[0]))
+
+
+def one_hot(mapper: Mapper, node: ir.Node) -> None:
+    indices, result = operand(node, 0), node.outputs[0]
+    mapper.require_fixed(node, node.inputs[1:])
+    axis = attribute(node, "axis", -1) % len(dims(result)) + LEAD
+    mapper.define(
+        node, build.like(node, mapper.view(indices, dims(indices)), *node.inputs[1:], axis=axis)[0], dims(result)
+    )
+
+
+RULES: dict[str, Rule] = {
+    **dict.fromkeys(operators.GATHERS, gather),
+    "GatherND": gather_nd,
+    "ScatterND": scatter_nd,
+    "GatherElements": by_element,
+    "ScatterElements": by_element,
+    "OneHot": one_hot,
+}
