@@ -1,0 +1,67 @@
+"""Mark the layers that GroupQueryAttention can express, and move their rotary embedding and projections into them."""
+
+from collections.abc import Sequence
+
+import onnx_ir as ir
+
+from onnx_cachefix.attention.cut import placeholders
+from onnx_cachefix.attention.layers import Layer
+from onnx_cachefix.fusions.projections import packed
+from onnx_cachefix.fusions.rotary import ROTATE
+from onnx_cachefix.graph import build
+from onnx_cachefix.graph.nodes import (
+    PLACEHOLDER,
+    Program,
+    attribute,
+    before_reshapes,
+    dims,
+    dtype,
+    kind,
+    operand,
+    operands,
+)
+from onnx_cachefix.graph.tensors import HALF
+
+# (query, key, value, cos, sin). With no key and value the query holds all three. With angles, query and key are turned.
+FUSED_ATTEND = f"{PLACEHOLDER}.FusedAttend"
+HEAD_MULTIPLE, ROTARY_HEAD_MULTIPLE = 8, 16
+
+
+def fuse_attention(program: Program, layers: Sequence[Layer]) -> list[str]:
+    """Returns, for each layer that keeps standard operators, the reason."""
+    obstacles = []
+    for node in placeholders(program):
+        index, old = attribute(node, "layer"), node.outputs[0]
+        if (obstacle := _obstacle(node, index, layers)) is not None:
+            obstacles.append(obstacle)
+            continue
+        data, angles, interleaved = operands(node), [], None
+        if (turns := _shared_rotation(data[:2])) is not None:
+            data[:2] = [operand(turn, 0) for turn in turns]
+            angles, interleaved = operands(turns[0])[1:], attribute(turns[0], "interleaved")
+        together = packed(data)
+        inputs = data if together is None else (together, None, None)
+        fused = build.op(FUSED_ATTEND, *inputs, *angles, layer=index, interleaved=interleaved)
+        build.replace(old, build.typed(fused, dtype(old), dims(old)))
+    return obstacles
+
+
+def _obstacle(node: ir.Node, index: int, layers: Sequence[Layer]) -> str | None:
+    record, types = layers[index].record, {dtype(value) for value in (*operands(node), *node.outputs)}
+    if any(earlier.cache == layers[index].cache for earlier in layers[:index]):
+        return "reads another layer's cache"
+    if record.visibility.slopes is not None or record.visibility.chunk is not None:
+        return "has a distance bias or a chunked mask"
+    if record.key_dim != record.value_dim or record.key_dim % HEAD_MULTIPLE:
+        return f"has keys and values that differ in size, or do not divide by {HEAD_MULTIPLE}"
+    if len(types) > 1 or not types <= {ir.DataType.FLOAT, *HALF}:
+        return "mixes float types"
+    return None
+
+
+def _shared_rotation(query_and_key: Sequence[ir.Value]) -> list[ir.Node] | None:
+    turns = [node for value in query_and_key if (node := before_reshapes(value).producer()) and kind(node) == ROTATE]
+    if len(turns) != 2 or len({(*turn.inputs[1:], attribute(turn, "interleaved")) for turn in turns}) > 1:
+        return None
+    width, pairs = dims(operand(turns[0], 0))[1], dims(operand(turns[0], 1))[0]
+    return None if width % ROTARY_HEAD_MULTIPLE or 2 * pairs % ROTARY_HEAD_MULTIPLE else turns

@@ -1,0 +1,133 @@
+"""Recognise RMS norms, however they are spelled, and the residual additions before them."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import onnx_ir as ir
+
+from onnx_cachefix.graph import build
+from onnx_cachefix.graph.nodes import (
+    PLACEHOLDER,
+    Flow,
+    Program,
+    attribute,
+    constant,
+    dims,
+    dtype,
+    is_static,
+    kind,
+    operand,
+    operands,
+    readers,
+    size,
+    upstream,
+)
+from onnx_cachefix.graph.region import EvaluationError, Region
+from onnx_cachefix.graph.tensors import FLOATS
+
+# (x, weight) -> x / sqrt(mean(x^2) + epsilon) over the last axis, computed in float32, then times the weight.
+RMS_NORM = f"{PLACEHOLDER}.RmsNorm"
+# (a, b, weight) -> (the norm of a + b, a + b)
+ADD_RMS_NORM = f"{PLACEHOLDER}.AddRmsNorm"
+LONGEST_CHAIN = 5
+
+
+def recognise_norms(program: Program) -> None:
+    nodes = program.nodes()
+    flow, reading = Flow.of(program), readers(nodes)
+    confirmed: dict[bytes, bool] = {}
+    for node in nodes:
+        found = _spelled_out(node, reading) if kind(node) == "ReduceMean" else _as_operator(node)
+        if found is None or not all(map(is_static, found[:2])) or found[1].dtype not in FLOATS[:3]:
+            continue
+        source, result, epsilon = found
+        weight = build.literal(np.ones(dims(source)[-1]), result.dtype)
+        if kind(node) == "RMSNormalization":
+            weight = operand(node, 1)
+        else:
+            source, result, weight = _with_casts_and_weight(source, result, weight, reading, flow)
+        if source.dtype != result.dtype or dims(weight) != dims(source)[-1:] or flow.varies(weight):
+            continue
+        if _confirm(source, weight, result, epsilon, program, confirmed):
+            build.replace(
+                result, build.typed(build.op(RMS_NORM, source, weight, epsilon=epsilon), dtype(result), dims(result))
+            )
+
+
+def _as_operator(node: ir.Node) -> tuple[ir.Value, ir.Value, float] | None:
+    if kind(node) != "RMSNormalization":
+        return None
+    return operand(node, 0), node.outputs[0], attribute(node, "epsilon", 1e-5)
+
+
+def _spelled_out(mean: ir.Node, reading: Mapping[ir.Value, list[ir.Node]]) -> tuple[ir.Value, ir.Value, float] | None:
+    """From the mean of a square to the first node that reads the squared value again."""
+    square = operand(mean, 0).producer()
+    if square is None or kind(square) not in ("Pow", "Mul"):
+        return None
+    source, node, epsilon = operand(square, 0), mean, 0.0
+    for _ in range(LONGEST_CHAIN):
+        if len(reading[node.outputs[0]]) != 1:
+            return None
+        node = reading[node.outputs[0]][0]
+        if source in operands(node):
+            return source, node.outputs[0], epsilon
+        if kind(node) == "Add":
+            scalars = [found for found in map(constant, node.inputs) if found is not None and found.size == 1]
+            epsilon = float(scalars[0].item()) if scalars else 0.0
+    return None
+
+
+def _with_casts_and_weight(
+    source: ir.Value, result: ir.Value, ones: ir.Value, reading: Mapping[ir.Value, list[ir.Node]], flow: Flow
+) -> tuple[ir.Value, ir.Value, ir.Value]:
+    def only_reader(value: ir.Value, operator: str) -> ir.Node | None:
+        return reading[value][0] if len(reading[value]) == 1 and kind(reading[value][0]) == operator else None
+
+    widening, narrowing = source.producer(), only_reader(result, "Cast")
+    if widening and narrowing and kind(widening) == "Cast" and narrowing.outputs[0].dtype == operand(widening, 0).dtype:
+        source, result = operand(widening, 0), narrowing.outputs[0]
+    scaling = only_reader(result, "Mul")
+    weights = [value for value in operands(scaling) if value is not result] if scaling else []
+    if scaling and weights and weights[0].const_value is not None and dims(weights[0]) == dims(source)[-1:]:
+        return source, scaling.outputs[0], weights[0]
+    return source, result, build.literal(constant(ones), result.dtype)
+
+
+def _confirm(
+    source: ir.Value, weight: ir.Value, result: ir.Value, epsilon: float, program: Program, known: dict[bytes, bool]
+) -> bool:
+    weighted = any(weight in operands(node) for node in upstream([result], {source}))
+    try:
+        region = Region([source, weight], [result], program.opsets)
+        if region.fingerprint not in known:
+            rng = np.random.default_rng(0)
+            scale = rng.standard_normal(dims(weight)) if weighted else np.ones(dims(weight))
+            # The smaller input is where epsilon shows.
+            samples = [rng.standard_normal(dims(source)) * spread for spread in (30.0, abs(epsilon) ** 0.5 or 1.0)]
+            known[region.fingerprint] = (
+                epsilon >= 0
+                and size(result) == size(source)
+                and all(
+                    np.allclose(
+                        region(x, scale)[0], x / np.sqrt((x * x).mean(-1, keepdims=True) + epsilon) * scale, 1e-4, 1e-5
+                    )
+                    for x in samples
+                )
+            )
+    except EvaluationError:
+        return False
+    return known[region.fingerprint]
+
+
+def join_residuals(program: Program) -> None:
+    flow = Flow.of(program)
+    for node in program.nodes():
+        addition = operand(node, 0).producer() if kind(node) == RMS_NORM else None
+        if addition is None or kind(addition) != "Add" or (total := addition.outputs[0]) not in flow.token:
+            continue
+        sides = operands(addition)
+        if all(is_static(side) and size(side) == dims(total)[-1] for side in (*sides, total)):
+            results = build.multi_op(ADD_RMS_NORM, 2, *sides, node.inputs[1], epsilon=attribute(node, "epsilon"))
+            for old, new in zip((node.outputs[0], total), results, strict=True):
+                build.replace(old, build.typed(new, dtype(old), dims(old)))

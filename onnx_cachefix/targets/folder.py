@@ -1,0 +1,159 @@
+"""The files that a runtime needs beside the model. Sizes come from the graph, and the rest from the configuration."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import onnx_ir as ir
+
+from onnx_cachefix.attention.layers import Layer
+from onnx_cachefix.errors import UnfixableError, UsageError
+from onnx_cachefix.files import hub
+from onnx_cachefix.options import Target
+from onnx_cachefix.targets.model import Fixed
+
+COPIED_FILES = (
+    *hub.CONFIG_FILES,
+    *hub.TOKENIZER_FILES,
+    "tokenizer.model",
+    "vocab.json",
+    "merges.txt",
+    "added_tokens.json",
+)
+# The names that configurations give to each size.
+LAYERS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers")
+HEADS = ("num_attention_heads", "n_head", "n_heads", "num_heads")
+CONTEXT = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
+DEFAULT_CONTEXT = 2048
+# optimum-onnx 0.1 reads head_dim and num_key_value_heads for these model types alone, and guesses for the others.
+OPTIMUM_READS_HEAD_DIM = {"gemma", "gemma3", "gemma3_text", "gpt_oss", "nemotron"}
+OPTIMUM_READS_KV_HEADS = OPTIMUM_READS_HEAD_DIM | {
+    *("arcee", "cohere", "deepseek_v3", "falcon", "glm", "gpt_bigcode", "granite", "helium", "llama", "mistral"),
+    *("qwen2", "qwen3", "qwen3_moe", "smollm3", "stablelm"),
+}
+
+
+@dataclass(frozen=True)
+class Layout:
+    graph: Path
+    data_name: str
+
+
+def layout(target: Target) -> Layout:
+    if target is Target.TRANSFORMERS_JS:
+        return Layout(Path("onnx/model.onnx"), "model.onnx_data")
+    return Layout(Path("model.onnx"), "model.onnx.data")
+
+
+def load_configuration(source: str) -> dict[str, bytes]:
+    files = hub.fetch(source, COPIED_FILES)
+    if "config.json" not in files:
+        raise UsageError(f"'{source}' has no config.json. Give --config the folder or the id of the exported model.")
+    return files
+
+
+def _text_config(files: Mapping[str, bytes]) -> dict[str, Any]:
+    config = hub.parse(files, "config.json")
+    return {**config, **(config.get("text_config") or {})}
+
+
+def misjudges_cache(target: Target, files: Mapping[str, bytes], layers: Sequence[Layer]) -> bool:
+    """Whether the runtime would build its first, empty cache in another shape than the model's."""
+    config, record = _text_config(files), layers[0].record
+    family, width = str(config.get("model_type")), _first(config, ("hidden_size", "n_embd", "d_model"))
+    heads_right = family in OPTIMUM_READS_KV_HEADS or record.heads == record.kv_heads
+    width_right = family in OPTIMUM_READS_HEAD_DIM or width is None or width[1] // record.heads == record.key_dim
+    return target is Target.OPTIMUM and not (heads_right and width_right)
+
+
+def companion_files(
+    target: Target, files: Mapping[str, bytes], fixed: Fixed, layers: Sequence[Layer], *, external: bool
+) -> tuple[dict[str, bytes], list[str]]:
+    """The files by name, and warnings."""
+    config, text = hub.parse(files, "config.json"), _text_config(files)
+    vocabulary = (fixed.model.graph.outputs[0].shape or [0])[-1]
+    _refuse_contradictions(text, layers, vocabulary)
+    result, warnings = dict(files), []
+    if "tokenizer.json" not in files:
+        warnings.append("the configuration has no tokenizer.json, so the folder has no tokenizer")
+    if any(value.dtype == ir.DataType.BFLOAT16 for value in fixed.model.graph.inputs):
+        warnings.append(f"{target} cannot run bfloat16 on a CPU or in a browser: add --dtype float16 or float32")
+    if target is Target.GENAI:
+        result["genai_config.json"] = _dump(_genai_config(files, text, fixed, layers, vocabulary))
+    elif target is Target.OPTIMUM:
+        _require_uniform(target, layers)
+        if misjudges_cache(target, files, layers):
+            warnings.append("optimum guesses this model's cache shape wrongly: on CUDA, pass it use_io_binding=False")
+    else:
+        own = {"dtype": "fp32", "use_external_data_format": external}  # fp32 names the file model.onnx
+        result["config.json"] = _dump({**config, "transformers.js_config": own})
+        if "chat_template.jinja" in files:
+            template = {"chat_template": files["chat_template.jinja"].decode(errors="replace")}
+            result["tokenizer_config.json"] = _dump({**hub.parse(files, "tokenizer_config.json"), **template})
+    return result, warnings
+
+
+def _dump(content: Mapping[str, Any]) -> bytes:
+    return (json.dumps(content, indent=2) + "\n").encode()
+
+
+def _first(config: Mapping[str, Any], names: Sequence[str]) -> tuple[str, int] | None:
+    return next(((name, config[name]) for name in names if isinstance(config.get(name), int)), None)
+
+
+def _refuse_contradictions(config: Mapping[str, Any], layers: Sequence[Layer], vocabulary: object) -> None:
+    records = [layer.record for layer in layers]
+    seen: list[tuple[Sequence[str], set[object]]] = [
+        (LAYERS, {len(layers)}),
+        (HEADS, {record.heads for record in records}),
+        (("num_key_value_heads",), {record.kv_heads for record in records}),
+        (("vocab_size",), {vocabulary}),
+    ]
+    if "qk_rope_head_dim" not in config:  # where it is, head_dim is only the rotated part
+        seen.append((("head_dim",), {record.key_dim for record in records}))
+    for names, in_graph in seen:
+        stated = _first(config, names)
+        if stated is not None and stated[1] not in in_graph:
+            raise UsageError(
+                f"config.json says {stated[0]} is {stated[1]}, but the graph has {min(map(str, in_graph))}. "
+                "Give --config the folder or the id of the model that was exported."
+            )
+
+
+def _require_uniform(target: Target, layers: Sequence[Layer]) -> tuple[int, int]:
+    shapes = {
+        (each.record.kv_heads, width) for each in layers for width in (each.record.key_dim, each.record.value_dim)
+    }
+    if len(shapes) > 1:
+        raise UnfixableError(f"{target} needs one shape for all caches, and this model has several. Use --target onnx.")
+    return shapes.pop()
+
+
+def _genai_config(
+    files: Mapping[str, bytes], config: Mapping[str, Any], fixed: Fixed, layers: Sequence[Layer], vocabulary: object
+) -> dict[str, Any]:
+    kv_heads, head_size = _require_uniform(Target.GENAI, layers)
+    ends = hub.end_tokens(files)
+    if not ends:
+        raise UsageError("The configuration has no eos_token_id, which onnxruntime-genai needs. Add it to config.json.")
+    stated = _first(config, CONTEXT)
+    context = min(filter(None, (stated and stated[1], fixed.metadata.max_positions)), default=DEFAULT_CONTEXT)
+    pad = _first({**config, **hub.parse(files, "generation_config.json")}, ("pad_token_id",))
+    decoder = {
+        "filename": "model.onnx",
+        "head_size": head_size,
+        "num_attention_heads": layers[0].record.heads,
+        "num_hidden_layers": len({layer.cache for layer in layers}),
+        "num_key_value_heads": kv_heads,
+    }
+    model = {
+        "type": "decoder",
+        "context_length": context,
+        "vocab_size": vocabulary,
+        "eos_token_id": ends[0] if len(ends) == 1 else ends,
+        "pad_token_id": pad[1] if pad else ends[0],
+        "decoder": decoder,
+    }
+    return {"model": model, "search": {"past_present_share_buffer": True, "max_length": context}}

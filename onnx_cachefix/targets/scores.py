@@ -1,0 +1,104 @@
+"""Attention over a written cache in standard operators. No form copies keys or values for the heads that share them."""
+
+import numpy as np
+import onnx_ir as ir
+
+from onnx_cachefix.attention.record import Attention
+from onnx_cachefix.graph import build
+from onnx_cachefix.graph.build import op
+from onnx_cachefix.graph.tensors import Array
+from onnx_cachefix.targets.call import Places
+
+FLOAT = ir.DataType.FLOAT
+SWAP_TOKENS_AND_HEADS = [0, 2, 1, 3]
+SWAP_LAST = [0, 1, 3, 2]
+
+
+class Scores:
+    """Each form takes a query of [rows, tokens, *head_shape(), dim], and returns the output laid out alike."""
+
+    def __init__(self, record: Attention, places: Places, element: ir.DataType, value_type: ir.DataType) -> None:
+        self.record, self.places, self.element, self.value_type = record, places, element, value_type
+
+    def head_shape(self) -> tuple[int, ...]:
+        return (self.record.heads,)
+
+    def per_head(self, numbers: tuple[float, ...]) -> Array:
+        """One number for each head, laid out to broadcast over the scores."""
+        return np.reshape(numbers, (*self.head_shape(), 1, 1))
+
+    def over_heads(self, value: ir.Value) -> ir.Value:
+        """[rows, 1, tokens, slots], laid out to broadcast over the scores."""
+        return value
+
+    def attend(self, query: ir.Value, keys: ir.Value, values: ir.Value) -> ir.Value:
+        """For a GPU: the heads of a group become more rows of one product, so each cache is read once."""
+        record = self.record
+        by_head = op("Transpose", self.scaled(query), perm=SWAP_TOKENS_AND_HEADS)
+        grouped = op("Reshape", by_head, [0, record.kv_heads, -1, record.key_dim])
+        # keys @ query.T needs no transposed cache, whatever the runtime fuses.
+        products = op("Transpose", op("MatMul", keys, op("Transpose", grouped, perm=SWAP_LAST)), perm=SWAP_LAST)
+        weights = self.weights(op("Reshape", products, [0, record.heads, -1, 0]))
+        mixed = op("MatMul", op("Reshape", weights, [0, record.kv_heads, -1, 0]), values)
+        return op(
+            "Transpose", op("Reshape", mixed, [0, record.heads, -1, record.value_dim]), perm=SWAP_TOKENS_AND_HEADS
+        )
+
+    def scaled(self, query: ir.Value) -> ir.Value:
+        return op("Mul", query, build.number(self.record.scale / (self.record.softcap or 1), self.element))
+
+    def weights(self, scores: ir.Value) -> ir.Value:
+        record = self.record
+        if record.softcap is not None:
+            scores = op("Mul", op("Tanh", scores), build.number(record.softcap, self.element))
+        scores = op("Add", scores, self.mask())
+        if record.visibility.sinks is None:
+            weights = op("Softmax", scores, axis=-1)
+        else:
+            column = op("Concat", op("Shape", scores, end=-1), [1], axis=0)
+            sinks = op("Expand", build.number(self.per_head(record.visibility.sinks), self.element), column)
+            weights = op("Slice", op("Softmax", op("Concat", scores, sinks, axis=-1), axis=-1), [0], [-1], [-1])
+        return build.cast(build.typed(weights, self.element, None), self.value_type)
+
+    def mask(self) -> ir.Value:
+        """What to add to the scores. Layers that see alike share it, and an Add is cheaper than a Where."""
+        visibility, (queries, keys, seen) = self.record.visibility, self.places
+        if visibility.window is not None:
+            seen = op("And", seen, op("Greater", keys, op("Sub", queries, visibility.window)))
+        if visibility.chunk is not None:
+            seen = op("And", seen, op("Equal", op("Div", keys, visibility.chunk), op("Div", queries, visibility.chunk)))
+        bias = build.literal(0, FLOAT)
+        if visibility.slopes is not None:
+            distances = build.cast(self.over_heads(op("Sub", keys, queries)), FLOAT)
+            bias = op("Mul", distances, build.literal(self.per_head(visibility.slopes), FLOAT))
+        mask = op("Where", self.over_heads(seen), bias, build.literal(-np.inf, FLOAT))
+        return build.cast(build.typed(mask, FLOAT, None), self.element)
+
+
+class BroadcastScores(Scores):
+    """For float32, which runs on CPUs: the heads of a group lie along an axis that the cache broadcasts over.
+
+    Each head is then a product of its own, which the CPU kernels neither repack nor spread unevenly over threads, and
+    the heads that read the same keys follow each other. onnxruntime folds the Transpose of the keys into the product.
+    """
+
+    def head_shape(self) -> tuple[int, ...]:
+        return self.record.kv_heads, self.record.heads // self.record.kv_heads
+
+    def over_heads(self, value: ir.Value) -> ir.Value:
+        return op("Unsqueeze", value, [2])
+
+    def attend(self, query: ir.Value, keys: ir.Value, values: ir.Value) -> ir.Value:
+        # Scaled right before the product, it would become the product's alpha, which rules out the one-row kernel.
+        by_head = op("Transpose", self.scaled(query), perm=[0, 2, 3, 1, 4])
+        products = op("MatMul", by_head, op("Transpose", self.over_heads(keys), perm=[0, 1, 2, 4, 3]))
+        return op("Transpose", op("MatMul", self.weights(products), self.over_heads(values)), perm=[0, 3, 1, 2, 4])
+
+
+class OperatorScores(Scores):
+    """The Attention operator, which takes a float16 cache as it is where a CPU's MatMul would cast all of it."""
+
+    def attend(self, query: ir.Value, keys: ir.Value, values: ir.Value) -> ir.Value:
+        by_head = op("Transpose", query, perm=SWAP_TOKENS_AND_HEADS)
+        mixed = op("Attention", by_head, keys, values, self.mask(), scale=self.record.scale)
+        return op("Transpose", mixed, perm=SWAP_TOKENS_AND_HEADS)
