@@ -1,0 +1,1 @@
+"""Run models in onnxruntime, to verify them and to generate text."""
