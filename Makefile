@@ -1,0 +1,103 @@
+# Needs only Python 3.11 or later and make. Each target sets up the environments that it uses.
+PYTHON ?= python3
+VENV ?= .venv
+export ENVS ?= build/envs
+export WORK ?= build/work
+export ORT_DISABLE_TELEMETRY ?= 1
+PROVIDER ?= cpu
+
+.PHONY: demo test lint test-oldest test-wheel test-gpu test-runtimes test-real bench bench-size bench-genai clean
+.DELETE_ON_ERROR:
+
+demo: $(VENV)/.done
+	$(VENV)/bin/onnx-cachefix fixtures/cases/tf5.27-llama/model.onnx -o build/demo/fixed.onnx
+
+test: $(VENV)/.done
+	$(VENV)/bin/python -m compileall -q onnx_cachefix
+	$(VENV)/bin/pytest -n auto --dist worksteal
+
+lint: $(VENV)/.done
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+
+test-oldest: $(ENVS)/oldest/.done
+	$(ENVS)/oldest/bin/pytest -n auto --dist worksteal
+
+# A plain install of the built package, used from outside the checkout.
+test-wheel:
+	$(PYTHON) -m venv --clear $(ENVS)/wheel
+	$(ENVS)/wheel/bin/pip install --quiet .
+	cd $(ENVS)/wheel && bin/onnx-cachefix "$(CURDIR)/fixtures/cases/tf4.57-qwen3-bf16/model.onnx" -o fixed.onnx
+
+test-gpu: $(ENVS)/gpu/.done
+	ONNX_CACHEFIX_REQUIRE_GPU=1 $(ENVS)/gpu/bin/pytest -m gpu
+
+RUNTIMES = $(ENVS)/genai/.done $(ENVS)/optimum/.done $(ENVS)/node/.done
+EXPORTERS = $(ENVS)/tf4.52/.done $(ENVS)/tf5.27/.done
+
+test-runtimes: $(VENV)/.done $(RUNTIMES)
+	$(VENV)/bin/pytest -n auto -m runtimes
+
+test-real: $(VENV)/.done $(RUNTIMES) $(EXPORTERS)
+	$(VENV)/bin/pytest -m real
+
+BENCH_ENV = $(if $(filter cuda,$(PROVIDER)),$(ENVS)/gpu,$(VENV))
+
+bench: $(BENCH_ENV)/.bench $(ENVS)/tf5.27/.done
+	$(BENCH_ENV)/bin/python benchmarks/speed.py --provider $(PROVIDER)
+
+bench-size: $(VENV)/.bench $(EXPORTERS)
+	$(VENV)/bin/python benchmarks/size.py
+
+bench-genai: $(VENV)/.done $(ENVS)/tf5.27/.done
+	$(VENV)/bin/python benchmarks/genai.py
+
+clean:
+	rm -rf build $(VENV)
+
+define install
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet $(1)
+	touch $@
+endef
+
+$(VENV)/.done: pyproject.toml
+	$(call install,--editable '.[dev]')
+
+%/.bench: %/.done
+	$(@D)/bin/pip install --quiet matplotlib onnxslim
+	touch $@
+
+# Each lower bound of pyproject.toml as an exact version.
+OLDEST = $(shell $(PYTHON) -c 'import tomllib; p = tomllib.load(open("pyproject.toml", "rb"))["project"]; \
+	print(*(d.replace(">=", "==") for d in p["dependencies"] + p["optional-dependencies"]["text"]))')
+
+$(ENVS)/oldest/.done: pyproject.toml
+	$(call install,--editable '.[test]' $(OLDEST))
+
+# The CPU and GPU wheels install to the same place, so the CPU one has to go first.
+$(ENVS)/gpu/.done: pyproject.toml
+	$(call install,--editable '.[test]')
+	$(@D)/bin/pip uninstall --quiet --yes onnxruntime onnxruntime-gpu
+	$(@D)/bin/pip install --quiet 'onnxruntime-gpu[cuda,cudnn]'
+
+$(ENVS)/genai/.done:
+	$(call install,onnxruntime-genai==0.18.0)
+
+$(ENVS)/optimum/.done:
+	$(call install,torch==2.13.0 'optimum-onnx[onnxruntime]==0.1.0')
+
+$(ENVS)/node/.done:
+	mkdir -p $(@D)
+	npm install --silent --prefix $(@D) @huggingface/transformers@4.3 --onnxruntime-node-install=skip
+	touch $@
+
+exporter = $(shell cd fixtures && $(PYTHON) -c 'import make, shlex; print(shlex.join(make.ENVIRONMENTS["$(1)"].split()))')
+
+$(ENVS)/tf4.52/.done:
+	$(call install,$(call exporter,tf4.52))
+
+# This one also runs onnxruntime-genai's builder, the peer of the benchmarks.
+$(ENVS)/tf5.27/.done:
+	$(call install,$(call exporter,tf5.27) onnxruntime-genai==0.18.0)

@@ -1,0 +1,23 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # the tests already run side by side
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "fixed.onnx"
+
+
+@pytest.fixture
+def config(tmp_path):
+    from support import write_configuration  # it loads onnxruntime, which must see the environment above
+
+    return write_configuration(tmp_path / "config")

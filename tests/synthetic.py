@@ -1,0 +1,170 @@
+"""Small frozen-cache decoders built node by node, each with a numpy forward pass that knows no cache."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+from onnx import TensorProto, helper, numpy_helper
+
+VOCABULARY = 24
+
+
+class Graph:
+    """`g.Add(a, b)` appends a node and returns its output's name. Arrays, lists and numbers become initializers."""
+
+    def __init__(self):
+        self.nodes, self.initializers = [], []
+
+    def constant(self, value):
+        array = np.asarray(value)
+        name = f"c{len(self.initializers)}"
+        self.initializers.append(numpy_helper.from_array(array.astype("f") if array.dtype == float else array, name))
+        return name
+
+    def __getattr__(self, operator):
+        def add(*inputs, outputs=1, **attributes):
+            names = [item if isinstance(item, str) else self.constant(item) for item in inputs]
+            results = [f"v{len(self.nodes)}_{index}" for index in range(outputs)]
+            self.nodes.append(helper.make_node(operator, names, results, f"n{len(self.nodes)}", **attributes))
+            return results[0] if outputs == 1 else results
+
+        return add
+
+
+@dataclass(frozen=True)
+class Spec:
+    batch: int = 1
+    tokens: int = 1
+    length: int = 12
+    kv_heads: int = 2
+    groups: int = 2
+    dim: int = 8
+    width: int = 16
+    layers: int = 2
+    layout: str = "BHLD"
+    write: str = "rows"
+    window: int | None = None
+    chunk: int | None = None
+    softcap: float | None = None
+    alibi: bool = False
+    scale: float = 0.3
+    opset: int = 20
+    seed: int = 0
+    # Applied to the embedding [batch, tokens, width] in the graph alone, with the position input.
+    extra: Callable | None = None
+    # Changes the boolean mask [tokens, length] in the graph alone, given the queries' positions [tokens, 1].
+    mask: Callable | None = None
+    reduction: str = "none"
+
+    @property
+    def heads(self):
+        return self.kv_heads * self.groups
+
+    def weights(self):
+        rng = np.random.default_rng(self.seed)
+
+        def matrix(rows, columns):
+            return rng.standard_normal((rows, columns)) / rows**0.5
+
+        sizes = [self.heads * self.dim, *[self.kv_heads * self.dim] * 2]
+        layers = [[*(matrix(self.width, n) for n in sizes), matrix(sizes[0], self.width)] for _ in range(self.layers)]
+        return (
+            rng.standard_normal((VOCABULARY, self.width)),
+            rng.random(self.width),
+            layers,
+            matrix(self.width, VOCABULARY),
+        )
+
+    def slopes(self):
+        return 0.5 ** np.arange(1, self.heads + 1)[:, None, None]
+
+
+def forward(spec, tokens):
+    embedding, frequencies, layers, head = spec.weights()
+    rows, count = tokens.shape
+    query_at, key_at = np.arange(count)[:, None], np.arange(count)
+    seen = (key_at <= query_at) & (key_at > query_at - (spec.window or count))
+    seen &= key_at // (spec.chunk or count) == query_at // (spec.chunk or count)
+    x = embedding[tokens] + np.sin(query_at * frequencies)
+    for *projections, mixer in layers:
+        q, k, v = ((x @ w).reshape(rows, count, -1, spec.dim).swapaxes(1, 2) for w in projections)
+        scores = q @ k.repeat(spec.groups, 1).swapaxes(2, 3) * spec.scale
+        if spec.softcap:
+            scores = spec.softcap * np.tanh(scores / spec.softcap)
+        if spec.alibi:
+            scores = scores + spec.slopes() * (key_at - query_at)
+        weights = np.where(seen, np.exp(scores - np.where(seen, scores, -np.inf).max(-1, keepdims=True)), 0)
+        mixed = weights / weights.sum(-1, keepdims=True) @ v.repeat(spec.groups, 1)
+        x = np.tanh(x + mixed.swapaxes(1, 2).reshape(rows, count, -1) @ mixer)
+    return x @ head
+
+
+def _write(g, spec, new):
+    """`new` is [batch, tokens, heads, dim]. Returns the written cache as [batch, heads, length, dim]."""
+    layout = "L" + spec.layout.replace("L", "") if spec.write == "rows" else spec.layout
+    sizes = {"B": spec.batch, "H": spec.kv_heads, "L": spec.length, "D": spec.dim}
+    zeros, axis = np.zeros([sizes[letter] for letter in layout]), layout.index("L")
+    new = g.Transpose(new, perm=["BLHD".index(letter) for letter in layout])
+    along = [-1 if letter == "L" else 1 for letter in layout]
+    if spec.write == "rows":
+        cache = g.ScatterND(zeros, g.Unsqueeze("position", [1]), new, reduction=spec.reduction)
+    elif spec.write == "elements":
+        cache = g.ScatterElements(zeros, g.Expand(g.Reshape("position", along), g.Shape(new)), new, axis=axis)
+    elif spec.write == "where":
+        cache = g.Where(g.Reshape(g.Equal(np.arange(spec.length), "position"), along), new, zeros)
+    elif spec.write == "product":  # for layouts that end in LD
+        one_hot = g.Cast(g.Equal(np.arange(spec.length)[:, None], "position"), to=TensorProto.FLOAT)
+        cache = g.Add(g.Mul(zeros, g.Sub(1.0, g.ReduceSum(one_hot, [1]))), g.MatMul(one_hot, new))
+    elif spec.write == "tensor":
+        cache = g.TensorScatter(zeros, new, g.Expand(g.Slice("position", [0], [1]), [spec.batch]), axis=axis)
+    else:
+        cache = g.Concat(g.Slice(zeros, [1], [spec.length], [axis]), new, axis=axis)
+    return g.Transpose(cache, perm=[layout.index(letter) for letter in "BHLD"])
+
+
+def build(spec):
+    g, (embedding, frequencies, layers, head) = Graph(), spec.weights()
+    lead = [spec.batch, spec.tokens]
+    query_at, key_at = g.Unsqueeze("position", [1]), np.arange(spec.length)
+    if spec.write == "shift":
+        key_at = g.Add(key_at - spec.length + 1, query_at)
+    seen = g.And(g.LessOrEqual(key_at, query_at), g.GreaterOrEqual(key_at, 0))
+    if spec.window:
+        seen = g.And(seen, g.Greater(key_at, g.Sub(query_at, spec.window)))
+    if spec.chunk:
+        seen = g.And(seen, g.Equal(g.Div(key_at, spec.chunk), g.Div(query_at, spec.chunk)))
+    if spec.mask:
+        seen = spec.mask(g, seen, query_at)
+    x = g.Add(g.Gather(embedding, "ids"), g.Sin(g.Mul(g.Cast(query_at, to=TensorProto.FLOAT), frequencies)))
+    if spec.extra:
+        x = g.Add(x, g.Reshape(spec.extra(g, x), [*lead, spec.width]))
+    for *projections, mixer in layers:
+        q, k, v = (g.Reshape(g.MatMul(x, w), [*lead, -1, spec.dim]) for w in projections)
+        grouped = [spec.batch, spec.kv_heads, spec.groups, spec.length, spec.dim]
+        keys, values = (
+            g.Reshape(
+                g.Expand(g.Unsqueeze(_write(g, spec, new), [2]), grouped), [spec.batch, -1, spec.length, spec.dim]
+            )
+            for new in (k, v)
+        )
+        scores = g.Mul(g.MatMul(g.Transpose(q, perm=[0, 2, 1, 3]), g.Transpose(keys, perm=[0, 1, 3, 2])), spec.scale)
+        if spec.softcap:
+            scores = g.Mul(g.Tanh(g.Div(scores, spec.softcap)), spec.softcap)
+        if spec.alibi:
+            scores = g.Add(scores, g.Mul(g.Cast(g.Sub(key_at, query_at), to=TensorProto.FLOAT), spec.slopes()))
+        mixed = g.MatMul(g.Softmax(g.Where(seen, scores, -1e30), axis=-1), values)
+        x = g.Tanh(g.Add(x, g.MatMul(g.Reshape(g.Transpose(mixed, perm=[0, 2, 1, 3]), [*lead, -1]), mixer)))
+    g.nodes.append(helper.make_node("MatMul", [x, g.constant(head)], ["logits"]))
+    inputs = [
+        helper.make_tensor_value_info(n, TensorProto.INT64, s) for n, s in (("ids", lead), ("position", lead[1:]))
+    ]
+    logits = helper.make_tensor_value_info("logits", TensorProto.FLOAT, [*lead, VOCABULARY])
+    graph = helper.make_graph(g.nodes, "synthetic", inputs, [logits], g.initializers)
+    imports = [helper.make_opsetid("", spec.opset), helper.make_opsetid("com.microsoft", 1)]
+    return helper.make_model(graph, opset_imports=imports, ir_version=10)
+
+
+def reference(spec, count):
+    tokens = np.random.default_rng(1).integers(VOCABULARY, size=(3, count))
+    logits = forward(spec, tokens)
+    return tokens, logits, 1e-3 * logits.std()

@@ -1,0 +1,110 @@
+"""CUDA: what runs on a GPU (`make test-gpu`), and what must happen without one."""
+
+import json
+import os
+
+import numpy as np
+import onnxruntime as ort
+import pytest
+from support import FUSED, LLAMA, Case, assert_refused, run
+
+import onnx_cachefix
+from onnx_cachefix.options import Provider
+from onnx_cachefix.runtime import providers
+from onnx_cachefix.runtime.engines import NativeEngine
+from onnx_cachefix.runtime.interface import open_fixed
+from onnx_cachefix.runtime.providers import choose_provider
+
+CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
+HAS_GPU = choose_provider(Provider.AUTO).name == CUDA
+without_gpu = pytest.mark.skipif(HAS_GPU, reason="CUDA works here")
+NAMES = ["tf5.27-llama", "tf4.52-qwen2-fp16", "tf4.57-qwen3-bf16", "tf4.52-gemma3-hybrid", "tf5.27-gemma2-softcap"]
+
+
+def on_gpu(test):
+    """`make test-gpu` sets the variable, so that a GPU which does not load fails instead of being skipped."""
+    skipped = not HAS_GPU and not os.environ.get("ONNX_CACHEFIX_REQUIRE_GPU")
+    return pytest.mark.gpu(pytest.mark.skipif(skipped, reason=f"{CUDA} does not load here")(test))
+
+
+@on_gpu
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("target", ["onnx", FUSED])
+@pytest.mark.parametrize("flags", [{}, {"last_token_logits": True, "per_row_positions": True}])
+def test_verifies_on_cuda_in_its_own_precision(name, target, flags, out):
+    own = Case(name).facts["dtype"]
+    dtype = "float16" if own == "float32" and target == "onnxruntime" else None
+
+    report = onnx_cachefix.fix(Case(name).model, out, provider="cuda", target=target, dtype=dtype, **flags)
+
+    check = report["verification"]["checks"][-1]
+    assert (check["provider"], check["precision"], check["arithmetic_on_cpu"]) == (CUDA, dtype or own, [])
+
+
+@on_gpu
+def test_arithmetic_that_falls_to_the_cpu_is_named(out):
+    report = onnx_cachefix.fix(LLAMA.model, out, provider="cuda", target="onnxruntime", batch_size=1)
+
+    assert "GroupQueryAttention" in report["verification"]["checks"][-1]["arithmetic_on_cpu"]
+
+
+@on_gpu
+@pytest.mark.parametrize("name", NAMES[:3])
+def test_the_decoder_runs_on_cuda(name, out):
+    onnx_cachefix.fix(Case(name).model, out, verify=False)
+    tokens, logits, _ = Case(name).reference()
+    decoder = onnx_cachefix.Decoder(out, batch_size=3, cache_length=32)
+
+    assert decoder.provider == CUDA
+    for start, end in ((0, 9), (9, 10), (10, 32)):
+        assert np.sqrt(np.mean((decoder.feed(tokens[:, start:end]) - logits[:, end - 1]) ** 2)) < 0.1 * logits.std()
+
+
+@without_gpu
+def test_asking_for_cuda_and_not_getting_it_is_status_5(out):
+    assert_refused(run(LLAMA.model, "-o", out, "--provider", "cuda"), 5, CUDA, "--provider cpu")
+    assert not list(out.parent.iterdir())
+
+
+@without_gpu
+def test_a_silent_fallback_is_noticed(out, monkeypatch):
+    """As with the GPU wheel on a machine without a GPU: CUDA is listed, and the session comes up on the CPU."""
+    monkeypatch.setattr(ort, "get_available_providers", lambda: [CUDA, CPU])
+
+    with pytest.raises(onnx_cachefix.CannotVerifyError, match="installed but cannot load"):
+        onnx_cachefix.fix(LLAMA.model, out, provider="cuda")
+    found = onnx_cachefix.fix(LLAMA.model, out)["verification"]
+    assert found["provider"] == CPU and "installed but cannot load" in found["notes"][0]
+
+
+@without_gpu
+@pytest.mark.skipif(CUDA not in ort.get_available_providers(), reason="needs onnxruntime-gpu on a machine with no GPU")
+def test_the_gpu_wheel_without_a_gpu(out):
+    result = run(LLAMA.model, "-o", out, "--json")
+
+    assert "installed but cannot load" in json.loads(result.stdout)["verification"]["notes"][0]
+    assert result.stderr == ""
+
+
+def test_auto_goes_back_to_the_cpu_when_the_gpu_is_too_small(out, monkeypatch):
+    def small_gpu(model, provider, options):
+        if provider == CUDA:
+            raise RuntimeError("CUDA failure 2: out of memory")
+        return providers.open_session(model, provider, options)
+
+    monkeypatch.setattr(ort, "get_available_providers", lambda: [CUDA, CPU])
+    monkeypatch.setattr(providers, "_cuda_problem", lambda: None)
+    monkeypatch.setattr("onnx_cachefix.runtime.engines.open_session", small_gpu)
+
+    with pytest.raises(onnx_cachefix.CannotVerifyError, match="Memory ran out"):
+        onnx_cachefix.fix(LLAMA.model, out, provider="cuda")
+    found = onnx_cachefix.fix(LLAMA.model, out)["verification"]
+    assert found["provider"] == CPU and "too little memory" in found["notes"][0]
+
+
+def test_arithmetic_on_shapes_is_not_counted_as_fallen(out):
+    onnx_cachefix.fix(LLAMA.model, out, verify=False)
+
+    operators = NativeEngine(open_fixed(out), CPU).arithmetic_on_cpu()
+
+    assert {"MatMul", "Softmax", "ScatterND"} <= set(operators) and not {"Shape", "Range"} & set(operators)

@@ -1,0 +1,174 @@
+"""What cannot be freed stays an integer with a reason, and what cannot be fixed is refused."""
+
+import numpy as np
+import onnx
+import pytest
+import synthetic
+from onnx import TensorProto
+from support import Case, assert_follows, assert_matches, assert_refused, run, save, write_configuration
+from synthetic import Spec
+
+import onnx_cachefix
+from onnx_cachefix import UnfixableError
+
+EXPORTED = {"batch_size": 1, "sequence_length": 1, "cache_length": 40}
+ODD_MASK = Case("hand-dilated")
+
+
+def fix_spec(spec, out, **options):
+    return onnx_cachefix.fix(save(synthetic.build(spec), out.with_name("model.onnx")), out, **options)
+
+
+@pytest.mark.parametrize("case", [ODD_MASK, Case("hand-bucket-bias")], ids=lambda case: case.name)
+@pytest.mark.parametrize("options", [{}, {"target": "onnxruntime", "last_token_logits": True}])
+def test_attention_that_fits_no_record_works_at_the_exported_sizes(case, options, out):
+    report = onnx_cachefix.fix(case.model, out, **options)
+
+    assert report["dimensions"] == EXPORTED
+    assert "Softmax node '" in report["warnings"][0]
+    onnx.checker.check_model(out, full_check=True)
+    assert_matches(out, case, batch=1, length=40, chunks=[1])
+
+
+def test_a_fallback_converts_too(out):
+    onnx_cachefix.fix(ODD_MASK.model, out, dtype="float16")
+
+    tokens, logits, _ = ODD_MASK.reference()
+    assert_follows(out, tokens, logits, 0.05 * logits.std(), batch=1, length=40, chunks=[1])
+
+
+def test_strict_fails_unless_the_sizes_are_pinned(out):
+    assert_refused(run(ODD_MASK.model, "-o", out, "--strict"), 4, "batch_size stays 1", "--strict")
+    assert not out.exists()
+    assert onnx_cachefix.fix(ODD_MASK.model, out, strict=True, **EXPORTED)["warnings"] == []
+
+
+@pytest.mark.parametrize("options", [{"batch_size": 2}, {"cache_length": 41}, {"per_row_positions": True}])
+def test_a_fallback_refuses_what_it_cannot_give(options, out):
+    with pytest.raises(UnfixableError, match="Softmax"):
+        onnx_cachefix.fix(ODD_MASK.model, out, **options)
+
+
+def test_a_fallback_is_no_use_to_a_runtime(tmp_path):
+    with pytest.raises(UnfixableError, match="needs free sizes"):
+        onnx_cachefix.fix(ODD_MASK.model, tmp_path / "out", target="genai", config=write_configuration(tmp_path / "c"))
+
+
+def test_a_roll_that_the_optimiser_folded_away_is_not_guessed(out):
+    case = Case("hand-rolling")
+    report = onnx_cachefix.fix(case.model, out)
+
+    assert report["dimensions"] == {"batch_size": None, "sequence_length": None, "cache_length": 12}
+    assert_matches(out, case, length=12)
+
+
+def test_an_operator_without_a_rule_leaves_the_cache_length_free(out):
+    def determinant(g, x):
+        return g.Mul(x, g.Tanh(g.Det(g.Reshape(x, [4, 4]))))
+
+    report = fix_spec(Spec(extra=determinant), out)
+
+    assert report["dimensions"] == {"batch_size": 1, "sequence_length": 1, "cache_length": None}
+    assert "Det node" in report["warnings"][0]
+
+
+def test_shapes_that_depend_on_values_leave_the_cache_length_free(out):
+    def positive_part(g, x):
+        return g.Mul(x, g.Tanh(g.ReduceSum(g.Compress(x, g.Reshape(g.Greater(x, 0.0), [-1])), keepdims=0)))
+
+    assert fix_spec(Spec(extra=positive_part), out)["dimensions"]["batch_size"] == 1
+
+
+@pytest.mark.parametrize(
+    "mixing",
+    [
+        lambda g, x: g.Softmax(x, axis=0),
+        lambda g, x: g.CumSum(x, 1),
+        lambda g, x: g.Sub(x, g.ReduceMean(x, [0])),
+        lambda g, x: g.Slice(x, [-1], [-9], [0], [-1]),
+        lambda g, x: g.Gather(x, [1, 0], axis=1),
+        lambda g, x: g.Mul(x, np.array([1.0, 2.0]).reshape(2, 1, 1)),
+        lambda g, x: g.Transpose(x, perm=[1, 0, 2]),
+    ],
+)
+def test_an_export_that_mixes_its_rows_or_tokens_keeps_them(mixing, out):
+    report = fix_spec(Spec(batch=2, tokens=2, extra=mixing), out, verify=False)
+
+    assert report["dimensions"] == {"batch_size": 2, "sequence_length": 2, "cache_length": 12}
+
+
+@pytest.mark.parametrize(("tokens", "sizes"), [(1, [None, 1, None]), (3, [1, 3, 12])])
+@pytest.mark.parametrize("last_token_logits", [False, True])
+def test_logits_without_a_token_axis_keep_the_sequence_length(tokens, sizes, last_token_logits, out):
+    model = synthetic.build(Spec(tokens=tokens))
+    model.graph.node[-1].output[0] = "all_logits"
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.array(-1), "last"))
+    model.graph.node.append(onnx.helper.make_node("Gather", ["all_logits", "last"], ["logits"], axis=1))
+    del model.graph.output[0].type.tensor_type.shape.dim[1]
+
+    report = onnx_cachefix.fix(save(model, out.with_name("model.onnx")), out, last_token_logits=last_token_logits)
+
+    assert list(report["dimensions"].values()) == sizes
+
+
+def test_a_mask_that_changes_past_the_exported_cache_keeps_its_length(out):
+    def forgets_one(g, seen, position):
+        return g.And(seen, g.Or(g.Less(position, 100), np.arange(12) != 3))
+
+    report = fix_spec(Spec(mask=forgets_one), out)
+
+    assert report["dimensions"] == {"batch_size": None, "sequence_length": None, "cache_length": 12}
+
+
+def test_a_wide_window_is_found_although_empty_rows_are_unmasked(out):
+    def unmask_empty(g, seen, _):
+        return g.Or(seen, g.Equal(g.ReduceSum(g.Cast(seen, to=TensorProto.INT64), [1]), 0))
+
+    report = fix_spec(Spec(window=3000, mask=unmask_empty), out)
+
+    assert [layer["window"] for layer in report["layers"]] == [3000, 3000]
+
+
+def test_a_one_hot_position_table_keeps_the_cache_length(out):
+    def learned_position(g, _):
+        one_hot = g.Cast(g.Equal(np.arange(12)[None], g.Unsqueeze("position", [1])), to=TensorProto.FLOAT)
+        return g.MatMul(one_hot, np.random.default_rng(0).standard_normal((12, 16)))
+
+    assert fix_spec(Spec(extra=learned_position), out)["dimensions"]["cache_length"] == 12
+
+
+def test_state_that_is_no_kv_cache_is_refused(out):
+    assert_refused(run(Case("hand-conv-state").model, "-o", out), 4, "Conv node", "frozen buffer")
+    assert not out.exists()
+
+
+def test_state_that_only_the_exporter_recorded_is_refused(out):
+    model = synthetic.build(Spec(layers=1))
+    buffers = "".join(f"x: BUFFER_MUTATION target='{name}'\n" for name in ("keys", "values", "ssm_state"))
+    model.graph.metadata_props.add(key="pkg.torch.export.ExportedProgram.graph_signature", value=buffers)
+
+    with pytest.raises(UnfixableError, match="ssm_state"):
+        onnx_cachefix.fix(save(model, out.with_name("model.onnx")), out)
+
+
+def test_a_write_that_adds_to_old_contents_is_refused(out):
+    with pytest.raises(UnfixableError, match="never written"):
+        fix_spec(Spec(reduction="add"), out)
+
+
+def test_a_mask_that_is_itself_a_frozen_buffer_is_refused(out):
+    def marks_filled_slots(g, _, position):
+        return g.ScatterND(np.zeros(12, bool), position, [True])
+
+    with pytest.raises(UnfixableError, match="an earlier call"):
+        fix_spec(Spec(mask=marks_filled_slots), out, verify=False)
+
+
+def test_attention_that_is_matched_to_no_write_is_refused(out):
+    model = synthetic.build(Spec())
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.array([[0]]), "slot_zero"))
+    for node in [node for node in model.graph.node if node.op_type == "ScatterND"][2:]:
+        node.input[1] = "slot_zero"
+
+    with pytest.raises(UnfixableError, match="matched to no write"):
+        onnx_cachefix.fix(save(model, out.with_name("model.onnx")), out)

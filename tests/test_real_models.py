@@ -1,0 +1,74 @@
+"""SmolLM2-135M-Instruct and GPT-2, exported afresh and held to PyTorch's tokens (`make test-real`)."""
+
+import json
+import os
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import pytest
+from outside import greedy, greedy_here, output_of, python
+from support import FIXTURES, ROOT, Driver, run
+
+pytestmark = pytest.mark.real
+SMOLLM, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"
+EXPORTS = Path(os.environ.get("WORK", ROOT / "build" / "work"))
+PROMPTS = (
+    (504, 3575, 282, 4649, 314, 7042, 28, 284, 260, 3575, 282, 4940),
+    (6403, 1980, 253, 655, 28, 665, 436, 253, 1838, 8180, 3365, 14176),
+    (1604, 3987, 46477, 24, 94, 727, 472, 585, 304, 10204, 216, 33),
+)
+RAGGED = (PROMPTS[0], PROMPTS[1][:4], PROMPTS[2][:7])
+
+
+@cache
+def pytorch(model, prompts):
+    return greedy("torch", model, prompts)
+
+
+def export(model, environment):
+    folder = EXPORTS / f"{model.partition('/')[2]}-{environment}"
+    if not (folder / "case.json").exists():
+        sizes = "--cache-len", 1024, "--reference-len", 96
+        output_of(python(environment), FIXTURES / "export.py", folder, "--pretrained", model, *sizes, "--external-data")
+    return folder / "model.onnx"
+
+
+def fix(source, out, *flags):
+    result = run(source, "-o", out, "--json", *flags)
+    assert result.returncode == 0, result.stderr
+    assert json.loads(result.stdout)["verified"]
+
+
+@pytest.mark.parametrize("environment", ["tf4.52", "tf5.27"])
+@pytest.mark.parametrize("flags", [[], ["--target", "onnxruntime"]], ids=["plain", "fused"])
+def test_smollm_gives_pytorchs_tokens(environment, flags, out):
+    source = export(SMOLLM, environment)
+    fix(source, out, *flags)
+
+    assert greedy_here(out, PROMPTS[:1]) == pytorch(SMOLLM, PROMPTS)[:1]
+    assert greedy_here(out, PROMPTS) == pytorch(SMOLLM, PROMPTS)
+    with np.load(source.with_name("reference.npz")) as stored:
+        found, logits = Driver(out, 3, 96)(stored["tokens"], range(96)), stored["logits"]
+    np.testing.assert_allclose(found[..., : logits.shape[-1]], logits, atol=2e-3 * logits.std())
+
+
+@pytest.mark.parametrize("target", ["genai", "optimum", "transformers-js"])
+@pytest.mark.parametrize("flags", [[], ["--last-token-logits"]], ids=["all", "last"])
+def test_the_runtimes_give_pytorchs_tokens(target, flags, tmp_path):
+    fix(export(SMOLLM, "tf5.27"), tmp_path / "folder", "--target", target, "--config", SMOLLM, *flags)
+
+    assert greedy(target, tmp_path / "folder", RAGGED[:1]) == pytorch(SMOLLM, RAGGED)[:1]
+    assert greedy(target, tmp_path / "folder", RAGGED) == pytorch(SMOLLM, RAGGED)
+
+
+def test_gpt2_generates_in_genai(tmp_path):
+    fix(export(GPT2, "tf5.27"), tmp_path / "folder", "--target", "genai", "--config", GPT2)
+
+    assert greedy("genai", tmp_path / "folder", RAGGED) == pytorch(GPT2, RAGGED)
+
+
+def test_generate_answers_a_question(out):
+    fix(export(SMOLLM, "tf5.27"), out, "--dtype", "float16")
+
+    assert "Paris" in run("generate", out, "--tokenizer", SMOLLM, "--prompt", "What is the capital of France?").stdout

@@ -1,0 +1,57 @@
+"""The real runtimes load the folders made from tiny exports (`make test-runtimes`)."""
+
+import shlex
+
+import onnx
+import pytest
+from outside import greedy, greedy_here, output_of, python, with_node_modules
+from support import LLAMA, Case, code_block, run, save_external, write_configuration
+
+import onnx_cachefix
+
+pytestmark = pytest.mark.runtimes
+TARGETS = ["genai", "optimum", "transformers-js"]
+PROMPTS = [[5, 9, 33, 70, 41, 8, 17, 64, 12], [44, 7], [90, 23, 51, 6, 30]]
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize(
+    ("name", "last"),
+    [("tf5.27-llama", False), ("tf4.52-gemma3-hybrid", True), ("tf5.27-gpt2", True), ("hand-alibi", False)],
+)
+def test_a_padded_batch_gives_each_prompts_own_tokens(target, name, last, tmp_path, out):
+    case = Case(name)
+    source = save_external(onnx.load(case.model), tmp_path / "model.onnx")
+    config = write_configuration(tmp_path / "config", case)
+    onnx_cachefix.fix(source, out)  # test_exports.py holds this file to PyTorch's logits
+    onnx_cachefix.fix(source, tmp_path / "folder", target=target, config=config, last_token_logits=last)
+
+    assert greedy(target, tmp_path / "folder", PROMPTS) == [greedy_here(out, [prompt])[0] for prompt in PROMPTS]
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_a_converted_bfloat16_export_runs(target, tmp_path):
+    folder, config = tmp_path / "folder", write_configuration(tmp_path / "config")
+    onnx_cachefix.fix(Case("tf4.57-qwen3-bf16").model, folder, target=target, config=config, dtype="float16")
+
+    assert greedy(target, folder, PROMPTS[:1])[0][:4] == greedy_here(folder, PROMPTS[:1])[0][:4]
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_the_runtimes_page(target, tmp_path):
+    """The page's command and script, with the tiny model's configuration under the real one's name."""
+    page = f"docs/{target}.md"
+    command = next(line for line in code_block(page, "sh").splitlines() if line.startswith("onnx-cachefix"))
+    arguments = shlex.split(command)[1:]
+    write_configuration(tmp_path / arguments[arguments.index("--config") + 1])
+    save_external(onnx.load(LLAMA.model), tmp_path / "model.onnx")
+    assert run(*arguments, cwd=tmp_path).returncode == 0
+    is_node = target == "transformers-js"
+    script = (with_node_modules(tmp_path) if is_node else tmp_path) / ("chat.mjs" if is_node else "chat.py")
+    script.write_text(code_block(page, "js" if is_node else "python"))
+
+    printed = output_of("node" if is_node else python(target), script, cwd=tmp_path)
+
+    folder = tmp_path / arguments[arguments.index("-o") + 1]
+    expected = run("generate", folder, "--prompt", "Why is the sky blue?", "--max-new-tokens", 16).stdout.strip()
+    assert len(expected) > 8 and expected in printed

@@ -1,0 +1,217 @@
+"""Verification catches each way for a fixed file to be wrong, and says what it checked."""
+
+import dataclasses
+import json
+import resource
+
+import numpy as np
+import onnx
+import pytest
+import synthetic
+from onnx import helper, numpy_helper
+from support import FUSED, LLAMA, Case, assert_refused, run, save, snapshot
+from synthetic import Spec
+
+import onnx_cachefix
+from onnx_cachefix import CannotVerifyError, VerificationError
+from onnx_cachefix.attention import layers
+from onnx_cachefix.runtime import memory, script
+
+
+def nodes(model, operator):
+    return [node for node in model.graph.node if node.op_type == operator]
+
+
+def set_constant(model, node, index, value):
+    """Gives the node a constant of its own: equal ones are shared."""
+    old = next(tensor for tensor in model.graph.initializer if tensor.name == node.input[index])
+    node.input[index] = f"{node.name}_changed"
+    model.graph.initializer.append(numpy_helper.from_array(value(numpy_helper.to_array(old)), node.input[index]))
+
+
+def swap_key_and_value(model):
+    key, value = nodes(model, "ScatterND")[:2]
+    key.input[2], value.input[2] = value.input[2], key.input[2]
+
+
+def mask_sees_one_more(model):
+    comparison = nodes(model, "LessOrEqual")[0]
+    model.graph.initializer.append(numpy_helper.from_array(np.array(1), "one"))
+    model.graph.node.insert(0, helper.make_node("Add", [comparison.input[1], "one"], ["later"]))
+    comparison.input[1] = "later"
+
+
+def drop_window(model):
+    set_constant(model, nodes(model, "Sub")[-1], 1, lambda window: window + 10**6)
+
+
+def widen_window(model):
+    set_constant(model, nodes(model, "Sub")[-1], 1, lambda window: window + 1)
+
+
+def freeze_a_cache(model):
+    write = nodes(model, "ScatterND")[-1]
+    model.graph.node.insert(0, helper.make_node("Sub", [write.input[0]] * 2, ["frozen"]))
+    write.input[0] = "frozen"
+
+
+def change_scale(model):
+    scales = {tensor.name for tensor in model.graph.initializer if np.array_equal(numpy_helper.to_array(tensor), 0.25)}
+    node = next(node for node in nodes(model, "Mul") if node.input[1] in scales)
+    set_constant(model, node, 1, lambda scale: (scale * 1.05).astype(scale.dtype))
+
+
+def mix_rows(model):
+    write = nodes(model, "ScatterND")[0]
+    for name, value in (("last", -1), ("first", -99), ("rows", 0)):
+        model.graph.initializer.append(numpy_helper.from_array(np.array([value]), name))
+    model.graph.node.insert(
+        0, helper.make_node("Slice", [write.input[2], "last", "first", "rows", "last"], ["flipped"])
+    )
+    write.input[2] = "flipped"
+
+
+def spoil(path, fault):
+    model = onnx.load(path)
+    fault(model)
+    return save(model, path)
+
+
+@pytest.mark.parametrize(
+    "fault", [swap_key_and_value, mask_sees_one_more, drop_window, widen_window, freeze_a_cache, change_scale, mix_rows]
+)
+@pytest.mark.parametrize("budget", ["small model", "large model"])
+def test_catches(fault, budget, out, monkeypatch):
+    if budget == "large model":  # five positions in a row, so the window's edge is reached by a jump
+        monkeypatch.setattr(script, "BUDGETS", script.BUDGETS[-1:])
+    source = Case("tf5.27-gemma3-window12").model
+    onnx_cachefix.fix(source, out)
+
+    with pytest.raises(VerificationError, match="is off by"):
+        onnx_cachefix.verify(source, spoil(out, fault))
+
+
+@pytest.mark.parametrize("fault", [swap_key_and_value, freeze_a_cache, mask_sees_one_more, mix_rows])
+@pytest.mark.parametrize("name", ["tf4.57-qwen3-bf16", "post-int8"])
+def test_catches_in_other_precisions(fault, name, out):
+    onnx_cachefix.fix(Case(name).model, out, verify=False)
+
+    with pytest.raises(VerificationError, match="is off by"):
+        onnx_cachefix.verify(Case(name).model, spoil(out, fault))
+
+
+@pytest.mark.parametrize("target", ["onnx", FUSED])
+@pytest.mark.parametrize("name", ["tf4.52-gemma3-hybrid", "hand-ring", "hand-stacked", "tf5.27-llama-seq4"])
+def test_a_large_models_budget_passes_a_right_file(name, target, out, monkeypatch):
+    monkeypatch.setattr(script, "BUDGETS", script.BUDGETS[-1:])
+
+    positions = onnx_cachefix.fix(Case(name).model, out, target=target)["verification"]["positions"]
+
+    assert len(positions) > 1
+
+
+def test_a_wrong_edge_far_into_the_cache_is_caught(out):
+    source = save(synthetic.build(Spec(length=400, window=300)), out.with_name("model.onnx"))
+    assert onnx_cachefix.fix(source, out)["verification"]["positions"] == [[0, 63], [299, 300], [399, 399]]
+
+    with pytest.raises(VerificationError, match="at position"):
+        onnx_cachefix.verify(source, spoil(out, widen_window))
+
+
+@pytest.mark.parametrize("fault", [drop_window, widen_window])
+@pytest.mark.parametrize("name", ["tf4.52-mistral-window48", "tf5.27-gemma2-softcap"])
+def test_catches_a_wrong_window_past_the_exported_cache(name, fault, out):
+    onnx_cachefix.fix(Case(name).model, out)
+
+    with pytest.raises(VerificationError, match="does not end at 48"):
+        onnx_cachefix.verify(Case(name).model, spoil(out, fault))
+
+
+@pytest.mark.parametrize("reached", [[48], []])
+def test_a_far_edge_is_reported_only_if_it_was_checked(reached, out, monkeypatch):
+    # Once the session is gone there is more free memory, and asking again would give another answer.
+    answers = iter([reached, [48]])
+    monkeypatch.setattr("onnx_cachefix.runtime.verify.far_edges", lambda *_: next(answers))
+
+    notes = onnx_cachefix.fix(Case("tf4.52-mistral-window48").model, out, provider="cpu")["verification"]["notes"]
+
+    assert sum("edge at 48 was checked" in note for note in notes) == len(reached)
+
+
+def test_a_failed_verification_leaves_the_target_as_it_was(out, monkeypatch):
+    describe = layers._describe
+
+    def misdescribe(*arguments):
+        record, *rest = describe(*arguments)
+        return dataclasses.replace(record, scale=2 * record.scale), *rest
+
+    monkeypatch.setattr(layers, "_describe", misdescribe)
+    out.write_text("old")
+
+    with pytest.raises(VerificationError):
+        onnx_cachefix.fix(LLAMA.model, out)
+    assert snapshot(out.parent) == {"fixed.onnx": b"old"}
+
+
+def test_the_command_fails_with_status_1(out):
+    onnx_cachefix.fix(Case("tf4.52-qwen2-fp16").model, out, verify=False)
+
+    assert_refused(run("verify", LLAMA.model, out), 1, "Verification failed")
+    assert_refused(run("verify", LLAMA.model, LLAMA.model), 1, "not a fixed model")
+
+
+def test_says_what_was_checked(out):
+    source = Case("tf4.57-qwen3-bf16").model
+    onnx_cachefix.fix(source, out, verify=False)
+
+    found = json.loads(run("verify", source, out, "--json", "--provider", "cpu").stdout)["verification"]
+
+    assert found["positions"] == [[0, 39]]
+    assert found["batch_sizes"] == [1, 3]
+    assert max(found["cache_lengths"]) > 40
+    (check,) = found["checks"]
+    assert (check["provider"], check["precision"], check["widened"]) == ("CPUExecutionProvider", "float32", True)
+    assert check["error"] < 1e-4 and found["frozen_error"] > 1
+
+
+def test_float16_is_checked_widened_and_as_it_is(out):
+    checks = onnx_cachefix.fix(Case("tf4.52-qwen2-fp16").model, out, provider="cpu")["verification"]["checks"]
+
+    assert [check["precision"] for check in checks] == ["float32", "float16"]
+
+
+def test_a_check_that_could_not_fail_is_no_verification(out):
+    model = synthetic.build(Spec(layers=1))
+    set_constant(model, nodes(model, "MatMul")[-2], 1, np.zeros_like)  # attention no longer reaches the logits
+
+    with pytest.raises(CannotVerifyError, match="prove nothing"):
+        onnx_cachefix.fix(save(model, out.with_name("model.onnx")), out)
+
+
+def test_short_memory_is_said_before_starting(out):
+    source = save(synthetic.build(Spec(length=2**14, layers=1, kv_heads=1, groups=1)), out.with_name("model.onnx"))
+    model = onnx.load(source)
+    # 3 GB of weights that the first token never reads, in a sparse file.
+    table = model.graph.initializer[[t.dims for t in model.graph.initializer].index([24, 16])]
+    table.dims[0] = 48_000_000
+    table.ClearField("raw_data")
+    table.data_location = onnx.TensorProto.EXTERNAL
+    table.external_data.add(key="location", value="table.bin")
+    out.with_name("model.onnx").write_bytes(model.SerializeToString())
+    with out.with_name("table.bin").open("wb") as file:
+        file.truncate(48_000_000 * 16 * 4)
+
+    def limit():
+        resource.setrlimit(resource.RLIMIT_AS, (3 << 30, 3 << 30))
+
+    result = run(source, "-o", out, "--provider", "cpu", preexec_fn=limit, env={"OPENBLAS_NUM_THREADS": "1"})
+    assert_refused(result, 5, "GB of memory", "--no-verify")
+    assert sorted(path.name for path in out.parent.iterdir()) == ["model.onnx", "table.bin"]
+
+
+def test_weights_are_streamed_when_an_ordinary_session_would_not_fit(out, monkeypatch):
+    monkeypatch.setattr(memory, "loaded_bytes", lambda *_: np.inf)
+
+    found = onnx_cachefix.fix(LLAMA.model, out, provider="cpu")["verification"]
+
+    assert any("streamed" in note for note in found["notes"])
