@@ -1,0 +1,64 @@
+"""Make the files that the benchmarks compare. Exports and peers are made once and kept in the work folder."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import onnx_cachefix
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+ROOT = Path(__file__).parents[1]
+WORK = Path(os.environ.get("WORK", ROOT / "build" / "work"))
+ENVIRONMENTS = Path(os.environ.get("ENVS", ROOT / "build" / "envs"))
+
+
+def python(environment: str) -> Path:
+    return ENVIRONMENTS / environment / "bin" / "python"
+
+
+def export(environment: str, name: str, *arguments: object) -> Path:
+    folder = WORK / f"{name}-{environment}"
+    if not (folder / "case.json").exists():
+        command = [python(environment), ROOT / "fixtures" / "export.py", folder, *map(str, arguments)]
+        subprocess.run([*command, "--external-data"], check=True, stdout=sys.stderr)
+    return folder / "model.onnx"
+
+
+def smollm(environment: str) -> Path:
+    return export(
+        environment, MODEL.partition("/")[2], "--pretrained", MODEL, "--cache-len", 1024, "--reference-len", 96
+    )
+
+
+def builder(provider: str = "cpu", *, pruned: bool = False) -> Path:
+    """The graph that onnxruntime-genai's builder writes from the checkpoint: float32, or float16 for CUDA."""
+    folder = WORK / f"builder-{provider}{'-pruned' * pruned}"
+    if not (folder / "genai_config.json").exists():
+        command = [
+            python("tf5.27"),
+            "-m",
+            "onnxruntime_genai.models.builder",
+            "-m",
+            MODEL,
+            "-o",
+            folder,
+            "-e",
+            provider,
+        ]
+        command += ["-p", "fp16" if provider == "cuda" else "fp32", "-c", WORK / "builder-cache"]
+        options = ["--extra_options", "hf_token=false", *(["prune_lm_head=true"] if pruned else [])]
+        subprocess.run([*command, *options], check=True, stdout=sys.stderr)
+    return folder / "model.onnx"
+
+
+def fixed(source: Path, name: str, **options: object) -> Path:
+    """Made afresh each time, since it is what is being measured."""
+    onnx_cachefix.fix(source, WORK / name, verify=False, **options)
+    return WORK / name
+
+
+def settle() -> None:
+    """Let the disk finish, so that it does not take a core from what is timed next."""
+    if hasattr(os, "sync"):
+        os.sync()

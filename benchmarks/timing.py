@@ -1,0 +1,109 @@
+"""Time single calls of several models that take turns in one process, with their caches bound in place."""
+
+import os
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+
+import numpy as np
+import onnxruntime as ort
+
+TYPES = {"tensor(float)": np.float32, "tensor(float16)": np.float16}
+THREADS = 2
+KV_HEADS, HEAD_SIZE = 3, 64
+
+
+@dataclass(frozen=True)
+class Work:
+    position: int
+    tokens: int = 1
+    batch: int = 1
+    cache: int = 1024
+
+
+@dataclass(frozen=True)
+class Job:
+    work: Work
+    names: tuple[str, ...]
+    rounds: int
+
+
+def load(path: Path, provider: str) -> ort.InferenceSession:
+    options = ort.SessionOptions()
+    options.intra_op_num_threads = THREADS
+    options.log_severity_level = 3
+    # Otherwise an idle session's threads keep spinning on the cores that the next one needs.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    name = "CUDAExecutionProvider" if provider == "cuda" else "CPUExecutionProvider"
+    if provider == "cuda":
+        ort.preload_dlls()
+    session = ort.InferenceSession(path, options, [name], enable_fallback=False)
+    if session.get_providers()[0] != name:
+        raise SystemExit(f"{name} did not load")
+    return session
+
+
+def bind(session: ort.InferenceSession, work: Work, provider: str) -> Callable[[], None]:
+    """One call, ready to repeat. Serves our interface and the builder's."""
+    rng, binding = np.random.default_rng(0), session.io_binding()
+    feeds = {
+        "input_ids": rng.integers(30000, size=(work.batch, work.tokens)),
+        "cache_position": work.position + np.arange(work.tokens),
+        "attention_mask": np.ones((work.batch, work.position + work.tokens), np.int64),
+    }
+    kept = []
+    for declared in session.get_inputs():
+        name = declared.name
+        if name in feeds:
+            kept.append(ort.OrtValue.ortvalue_from_numpy(feeds[name], provider, 0))
+        else:
+            cache = rng.standard_normal((work.batch, KV_HEADS, work.cache, HEAD_SIZE), np.float32)
+            kept.append(ort.OrtValue.ortvalue_from_numpy(cache.astype(TYPES[declared.type]), provider, 0))
+            present = name.replace("past_key_values", "present") if "." in name else f"present_{name}"
+            binding.bind_ortvalue_output(present, kept[-1])
+        binding.bind_ortvalue_input(name, kept[-1])
+    binding.bind_output(session.get_outputs()[0].name, provider)
+
+    def call(_alive: object = kept) -> None:
+        session.run_with_iobinding(binding)
+        binding.synchronize_outputs()
+
+    return call
+
+
+def take_turns(calls: Mapping[str, Callable[[], None]], rounds: int) -> dict[str, list[float]]:
+    """Seconds for each call in each round. The order is shuffled, so that nobody always follows the same neighbour."""
+    names = list(calls)
+    times: dict[str, list[float]] = {name: [] for name in names}
+    rng = np.random.default_rng(0)
+    for turn in range(-2, rounds):
+        for name in rng.permutation(names).tolist():
+            start = time.perf_counter()
+            calls[name]()
+            if turn >= 0:
+                times[name].append(time.perf_counter() - start)
+    return times
+
+
+def over_loads(
+    files: Mapping[str, Path], jobs: Sequence[Job], provider: str, loads: int
+) -> list[dict[str, list[float]]]:
+    """`take_turns` for each job, pooled over fresh loads: where its weights land moves a session's time by some 3%."""
+    pooled: list[dict[str, list[float]]] = [{name: [] for name in job.names} for job in jobs]
+    rng = np.random.default_rng(0)
+    for _ in range(loads):
+        sessions = {name: load(files[name], provider) for name in rng.permutation(list(files)).tolist()}
+        for job, times in zip(jobs, pooled, strict=True):
+            found = take_turns({name: bind(sessions[name], job.work, provider) for name in job.names}, job.rounds)
+            for name, seconds in found.items():
+                times[name] += seconds
+        sessions.clear()
+    return pooled
+
+
+def ratio(times: Mapping[str, list[float]], name: str, peer: str) -> float:
+    return statistics.median(own / other for own, other in zip(times[name], times[peer], strict=True))
