@@ -48,6 +48,16 @@ def counted_position(g, x):
     return g.Gather(noise(4000, 16), last)
 
 
+def reversed_list(g, parts, indices, **join):
+    return g.ConcatFromSequence(g.SequenceConstruct(*(g.SequenceAt(parts, index) for index in indices)), **join)
+
+
+def edited_list(g, x):
+    parts = g.SequenceInsert(g.SequenceInsert(g.SequenceEmpty(), g.Sin(x)), g.Cos(x), 0)
+    parts = g.SequenceErase(g.Identity(g.SequenceInsert(parts, g.Tanh(x), -1)), 0)
+    return g.Sub(g.SequenceAt(parts, g.Sub(g.SequenceLength(parts), 1)), g.SequenceAt(parts, 0))
+
+
 # These also work in an export of several rows and tokens.
 ANY_SIZE = {
     "gelu": lambda g, x: g.Gelu(x, approximate="tanh"),
@@ -60,6 +70,12 @@ ANY_SIZE = {
     "tile": lambda g, x: g.Tile(g.Slice(x, [0], [4], [2]), [1, 1, 4]),
     "reverse": lambda g, x: g.Slice(x, [-1], [-99], [-1], [-1]),
     "split": lambda g, x: g.Concat(*g.Split(x, [5, 11], axis=-1, outputs=2)[::-1], axis=2),
+    "list of chunks": lambda g, x: reversed_list(g, g.SplitToSequence(x, 6, axis=-1), [2, 0, 1], axis=2),
+    "list of given sizes": lambda g, x: reversed_list(g, g.SplitToSequence(x, [5, 11], axis=2), [-1, 0], axis=-1),
+    "unbound list": lambda g, x: reversed_list(
+        g, g.SplitToSequence(square(g, x), axis=1, keepdims=0), [3, 2, 1, 0], axis=-1, new_axis=1
+    ),
+    "edited list": edited_list,
     "empty slice": lambda g, x: g.Concat(g.Sin(x), g.Slice(x, [16], [99], [2]), axis=2),
     "pad": lambda g, x: g.Pad(g.Slice(x, [3], [16], [2]), [0, 0, 1, 0, 0, 2]),
     "trilu": lambda g, x: g.Trilu(square(g, x), upper=0),

@@ -23,6 +23,7 @@ from onnx_cachefix.graph.nodes import (
     subgraphs,
 )
 from onnx_cachefix.graph.region import EvaluationError, Region
+from onnx_cachefix.graph.sequences import unroll
 from onnx_cachefix.graph.shapes import InvalidNode, Shapes, signature
 from onnx_cachefix.graph.tensors import HALF, Array
 
@@ -47,17 +48,24 @@ def fold(program: Program) -> None:
         if kind(node) == "If" and (condition := constant(node.inputs[0])) is not None:
             pending.extendleft(reversed(_take_branch(node, bool(condition.any()))))
             continue
+        is_output = not set(node.outputs).isdisjoint(program.outputs)
+        if not is_output and (unrolled := unroll(node)):
+            pending.extendleft(reversed(unrolled))
+            continue
         node = _plain_form(node)
         declared = [(value.type, value.shape) for value in node.outputs]
         shapes.infer(node)
-        for value, (declared_type, _) in zip(node.outputs, declared, strict=True):
+        for value, (declared_type, declared_shape) in zip(node.outputs, declared, strict=True):
             value.type = value.type or declared_type
+            # A valid file declares each output's shape, even where inference has lost it.
+            if is_output and value.shape is None:
+                value.shape = declared_shape
         if not from_tokens.isdisjoint(operands(node)):
             from_tokens.update(node.outputs)
         elif not subgraphs(node) and not all(map(is_static, node.outputs)):
             _measure_shapes(node, program)
         _check_size(node)
-        if not set(node.outputs).isdisjoint(program.outputs):
+        if is_output:
             continue
         arrays = _shape_query(node)
         if arrays is None and _is_foldable(node):
