@@ -66,7 +66,7 @@ def open_only(path: Path, reason: str) -> Opened:
     try:
         caches = open_caches(source.program, trace.sites)
     except Unsupported as problem:
-        raise refuse(f"{reason}, and {problem}") from problem
+        raise refuse(reason if str(problem) == reason else f"{reason}, and {problem}") from problem
     return Opened(source, tuple(write.state for write in trace.writes), caches, reason)
 
 

@@ -12,20 +12,22 @@ VOCABULARY = 24
 class Graph:
     """`g.Add(a, b)` appends a node and returns its output's name. Arrays, lists and numbers become initializers."""
 
-    def __init__(self):
-        self.nodes, self.initializers = [], []
+    def __init__(self, prefix=""):
+        self.prefix, self.nodes, self.initializers = prefix, [], []
 
     def constant(self, value):
         array = np.asarray(value)
-        name = f"c{len(self.initializers)}"
+        name = f"{self.prefix}c{len(self.initializers)}"
         self.initializers.append(numpy_helper.from_array(array.astype("f") if array.dtype == float else array, name))
         return name
 
     def __getattr__(self, operator):
         def add(*inputs, outputs=1, **attributes):
             names = [item if isinstance(item, str) else self.constant(item) for item in inputs]
-            results = [f"v{len(self.nodes)}_{index}" for index in range(outputs)]
-            self.nodes.append(helper.make_node(operator, names, results, f"n{len(self.nodes)}", **attributes))
+            results = [f"{self.prefix}v{len(self.nodes)}_{index}" for index in range(outputs)]
+            self.nodes.append(
+                helper.make_node(operator, names, results, f"{self.prefix}n{len(self.nodes)}", **attributes)
+            )
             return results[0] if outputs == 1 else results
 
         return add

@@ -79,6 +79,36 @@ def test_shapes_that_depend_on_values_leave_the_cache_length_free(out):
     assert fix_spec(Spec(extra=positive_part), out)["dimensions"]["batch_size"] == 1
 
 
+def test_logits_keep_their_shape_where_inference_loses_it(out):
+    model = synthetic.build(Spec())
+    g = synthetic.Graph("tail_")
+    choice = g.Squeeze(g.Mod("ids", 2))
+    chosen = g.SequenceAt(g.SequenceConstruct("plain", g.Neg("plain")), choice)
+    model.graph.node[-1].output[0] = "plain"
+    model.graph.node.extend([*g.nodes, onnx.helper.make_node("Identity", [chosen], ["logits"])])
+    model.graph.initializer.extend(g.initializers)
+
+    report = onnx_cachefix.fix(save(model, out.with_name("model.onnx")), out)
+
+    assert report["after"]["outputs"][0]["shape"] == [1, 1, synthetic.VOCABULARY]
+    onnx.checker.check_model(out, full_check=True)
+
+
+def test_scores_that_the_values_shift_work_at_the_exported_sizes(out):
+    model = synthetic.build(Spec(layers=1))
+    g, nodes = synthetic.Graph("bias_"), list(model.graph.node)
+    at = [node.op_type for node in nodes].index("Softmax")
+    softmax, mix = nodes[at : at + 2]
+    softmax.input[0] = g.Add(softmax.input[0], g.Transpose(g.ReduceMean(mix.input[1], [3]), perm=[0, 1, 3, 2]))
+    model.graph.ClearField("node")
+    model.graph.node.extend([*nodes[:at], *g.nodes, *nodes[at:]])
+    model.graph.initializer.extend(g.initializers)
+
+    report = onnx_cachefix.fix(save(model, out.with_name("model.onnx")), out)
+
+    assert report["verified"] and report["dimensions"] == {**EXPORTED, "cache_length": 12}
+
+
 @pytest.mark.parametrize(
     "mixing",
     [

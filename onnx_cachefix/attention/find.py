@@ -13,6 +13,9 @@ from onnx_cachefix.graph.lower import lower_compounds, lower_einsums
 from onnx_cachefix.graph.nodes import Flow, Program, describe, dims, downstream, kind, operand, operands, upstream
 from onnx_cachefix.graph.region import Region
 
+# Where these meet scores and a cache, the cache only shifts or masks the scores.
+BIASES = ("Add", "Sub", "Where")
+
 
 @dataclass(frozen=True, eq=False)
 class Site:
@@ -66,7 +69,7 @@ def _trace(program: Program) -> Trace:
         scores = [value for value in inputs if value in trace.scores]
         fresh = [value for value in inputs if value in flow.token and not trace.has_slots(value)]
         writes = frozenset(write for value in caches for write in trace.cached[value])
-        if scores and caches:
+        if scores and caches and kind(node) not in BIASES:
             _add_site(trace, program, flow, node, *trace.scores[scores[0]], caches[0])
         elif scores:
             trace.scores.update(dict.fromkeys(node.outputs, trace.scores[scores[0]]))

@@ -1,16 +1,14 @@
 """Write the fallback: the source at its exported sizes, with its caches as inputs and outputs."""
 
+import onnx_ir as ir
+
 from onnx_cachefix.analysis import Opened
 from onnx_cachefix.errors import UnfixableError
 from onnx_cachefix.graph import build
 from onnx_cachefix.graph.nodes import Program, dims, dtype, is_static
 from onnx_cachefix.options import Options
 from onnx_cachefix.precision import convert
-from onnx_cachefix.targets.call import (
-    END,
-    KINDS,
-    cache_name,
-)
+from onnx_cachefix.targets.call import END, KINDS, cache_name
 from onnx_cachefix.targets.model import Fixed, finish
 from onnx_cachefix.targets.sizes import BATCH, CACHE, SEQUENCE, Bound, decide
 
@@ -39,7 +37,7 @@ def emit_opened(opened: Opened, options: Options) -> Fixed:
     if options.dtype is not None:
         convert(Program(program.tokens, program.position, tuple(outputs), program.opsets), options.dtype)
     results = {
-        build.variable(dtype(value), dims(value) if is_static(value) else None, value.name): value for value in outputs
+        ir.Value(name=value.name, type=ir.TensorType(dtype(value)), shape=value.shape): value for value in outputs
     }
     inputs = [*source.model.inputs, *(cache.past for cache in caches.values())]
     return finish(source, options, sizes, inputs, results, program.opsets, sizes.warnings, None, None)
