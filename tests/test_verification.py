@@ -9,7 +9,7 @@ import onnx
 import pytest
 import synthetic
 from onnx import helper, numpy_helper
-from support import FUSED, LLAMA, Case, assert_refused, run, save, snapshot
+from support import FUSED, LLAMA, Case, assert_refused, run, save, snapshot, write_configuration
 from synthetic import Spec
 
 import onnx_cachefix
@@ -186,6 +186,41 @@ def test_a_check_that_could_not_fail_is_no_verification(out):
 
     with pytest.raises(CannotVerifyError, match="prove nothing"):
         onnx_cachefix.fix(save(model, out.with_name("model.onnx")), out)
+
+
+def nan_for(is_bad, **sizes):
+    """A decoder whose activations are 0/0 wherever `is_bad` holds, which broadcasts as [batch, tokens]."""
+
+    def spoiled(g, x):
+        good = g.Unsqueeze(g.Cast(g.Not(is_bad(g)), to=onnx.TensorProto.FLOAT), [-1])
+        return g.Mul(x, g.Div(good, good))
+
+    return synthetic.build(Spec(extra=spoiled, **sizes))
+
+
+@pytest.mark.parametrize("sizes", [{}, {"batch": 2, "tokens": 2}, {"window": 20}])
+def test_a_token_that_gives_nan_in_the_source_is_left_out(sizes, out):
+    source = save(nan_for(lambda g: g.Equal("ids", 0), **sizes), out.with_name("model.onnx"))
+
+    notes = onnx_cachefix.fix(source, out)["verification"]["notes"]
+
+    assert any("left out: [0" in note for note in notes)
+    with pytest.raises(VerificationError, match="is off by"):
+        onnx_cachefix.verify(source, spoil(out, freeze_a_cache))
+
+
+def test_nan_at_a_position_cannot_be_avoided(out):
+    source = save(nan_for(lambda g: g.Equal("position", 5)), out.with_name("model.onnx"))
+
+    assert_refused(run(source, "-o", out), 5, "source itself gives NaN")
+
+
+def test_a_runtime_that_pads_cannot_avoid_a_token(tmp_path):
+    source = save(nan_for(lambda g: g.Equal("ids", 0)), tmp_path / "model.onnx")
+    config = write_configuration(tmp_path / "config", vocab_size=synthetic.VOCABULARY, head_dim=8)
+
+    with pytest.raises(CannotVerifyError, match="token id 0"):
+        onnx_cachefix.fix(source, tmp_path / "out", target="optimum", config=config)
 
 
 def test_short_memory_is_said_before_starting(out):

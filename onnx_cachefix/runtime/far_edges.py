@@ -28,7 +28,9 @@ def far_edges(subject: Subject, fixed: Interface) -> list[int]:
     return [edge for edge, caches in subject.edges.items() if subject.length <= edge < limit and caches]
 
 
-def misplaced_edges(subject: Subject, fixed: Interface, engine: Engine, edges: Sequence[int]) -> Iterator[int]:
+def misplaced_edges(
+    subject: Subject, fixed: Interface, engine: Engine, edges: Sequence[int], token: int
+) -> Iterator[int]:
     for edge in edges:
         conversation = Conversation(fixed, engine, 2, edge + 1)
         caches = engine.get_caches()
@@ -38,7 +40,7 @@ def misplaced_edges(subject: Subject, fixed: Interface, engine: Engine, edges: S
         seen = []
         for position in (edge - 1, edge):
             engine.set_caches(cache.copy() for cache in caches)
-            logits = conversation.feed(np.zeros((2, 1), int), np.full((2, 1), position))[0]
+            logits = conversation.feed(np.full((2, 1), token), np.full((2, 1), position))[0]
             assert logits is not None
             finite = logits.reshape(2, -1)[:, np.isfinite(logits[0]).ravel()]
             seen.append(bool(np.abs(finite[0] - finite[1]).max() > NOTICEABLE * finite[0].std()))

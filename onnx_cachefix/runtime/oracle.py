@@ -25,6 +25,8 @@ Place = tuple[int, int, int]
 @dataclass(frozen=True)
 class Reference:
     token_table: Array
+    # The token ids that the table leaves out.
+    avoided: Sequence[int]
     expected: dict[Place, Array]
     # The untouched source's outputs for later calls, which it gets wrong.
     frozen: dict[Place, Array]
@@ -51,9 +53,24 @@ def by_token(
                 yield (index, int(rows[row, column]), int(positions[row, column])), part.astype(np.float32).ravel()
 
 
-def consult(subject: Subject, script: Script) -> Reference:
-    table = np.random.default_rng(0).integers(subject.vocabulary, size=(script.rows, TOKEN_PERIOD))
-    reference = Reference(table, {}, {}, {})
+def consult(subject: Subject, script: Script, *, may_avoid: bool) -> Reference:
+    """With `may_avoid`, tokens that give NaN are left out. Padding does, once an optimiser drops a tiny epsilon."""
+    reference = _draw_and_step(subject, script, [])
+    suspects = _first_nan_tokens(reference, subject.tokens)
+    if suspects and may_avoid and 2 * len(suspects) < subject.vocabulary:
+        reference = _draw_and_step(subject, script, suspects)
+        suspects = _first_nan_tokens(reference, subject.tokens)
+    if suspects:
+        raise CannotVerifyError(
+            f"The source itself gives NaN, as in a call with the token id {suspects[0]}, so nothing can be compared "
+            "with it. Export it again, or pass --no-verify."
+        )
+    return reference
+
+
+def _draw_and_step(subject: Subject, script: Script, avoided: Sequence[int]) -> Reference:
+    allowed = np.setdiff1d(np.arange(subject.vocabulary), avoided) if avoided else subject.vocabulary
+    reference = Reference(np.random.default_rng(0).choice(allowed, (script.rows, TOKEN_PERIOD)), avoided, {}, {}, {})
     try:
         _step_source(subject, script, reference)
     except (EvaluationError, KeyError) as error:
@@ -61,6 +78,16 @@ def consult(subject: Subject, script: Script) -> Reference:
             f"The source does not run in onnxruntime here: {error}. Export it again, or pass --no-verify."
         ) from error
     return reference
+
+
+def _first_nan_tokens(reference: Reference, count: int) -> list[int]:
+    """The tokens of each row's first call that gives NaN. The cache passes it on to all later ones."""
+    starts: dict[int, int] = {}
+    for (_, row, position), output in reference.expected.items():
+        if np.isnan(output).any():
+            starts.setdefault(row, position)
+    calls = (reference.tokens(np.array(row), start + np.arange(count)) for row, start in starts.items())
+    return sorted({int(token) for call in calls for token in call})
 
 
 def _step_source(subject: Subject, script: Script, reference: Reference) -> None:
@@ -98,9 +125,7 @@ def _step_source(subject: Subject, script: Script, reference: Reference) -> None
         reference.nudged.update(found)
     oracle.release()
 
-    if any(np.isnan(logits).any() for logits in reference.expected.values()):
-        raise CannotVerifyError("The source itself gives NaN, so nothing can be compared with it. Export it again.")
-    if not all(np.allclose(reference.expected[place], logits, 1e-4, 1e-4) for place, logits in first.items()):
+    if not all(np.allclose(reference.expected[at], logits, 1e-4, 1e-4, equal_nan=True) for at, logits in first.items()):
         raise VerificationError(
             "With empty caches the source does not give its own first step: its frozen caches hold data that it needs. "
             "Export it again with empty caches."

@@ -75,7 +75,8 @@ def require_runtime(minimum: str | None) -> None:
 
 def verify(subject: Subject, fixed: Interface, provider: Chosen) -> Verification:
     script = write_script(subject, fixed)
-    reference = consult(subject, script)
+    # A runtime that pads would feed such a token itself.
+    reference = consult(subject, script, may_avoid=fixed.mask is None)
     tolerance = ROUNDED if fixed.metadata.converted_to == "float16" else EXACT
     if subject.quantised_by:
         tolerance = replace(
@@ -103,7 +104,7 @@ def verify(subject: Subject, fixed: Interface, provider: Chosen) -> Verification
         cache_lengths=[] if fixed.grows else sorted({fixed.cache_length or each.length for each in script.scenarios}),
         frozen_error=min(frozen, 1e30),
         checks=checks,
-        notes=list(_notes(subject, fixed, provider, checks, edges)),
+        notes=list(_notes(subject, fixed, provider, checks, edges, reference.avoided)),
     )
 
 
@@ -123,7 +124,12 @@ def _checks(
 
 
 def _notes(
-    subject: Subject, fixed: Interface, provider: Chosen, checks: Sequence[Check], edges: Sequence[int]
+    subject: Subject,
+    fixed: Interface,
+    provider: Chosen,
+    checks: Sequence[Check],
+    edges: Sequence[int],
+    avoided: Sequence[int],
 ) -> Iterator[str]:
     if provider.note:
         yield provider.note
@@ -135,6 +141,8 @@ def _notes(
         yield "memory was too short to load the file in the ordinary way, so its weights were streamed"
     if subject.length is not None and fixed.cache_length is None:
         yield f"the source cannot go past position {subject.length - 1}, so later ones were not compared"
+    if avoided:
+        yield f"the source itself gives NaN in calls with these token ids, so they were left out: {list(avoided)}"
     for edge in edges:
         yield f"the window's edge at {edge} was checked against the source's mask alone"
 
@@ -171,7 +179,7 @@ def _check(
                 )
             worst = max(worst, error)
         edges = far_edges(subject, fixed) if tolerance.quantile == 1 else []
-        for edge in misplaced_edges(subject, fixed, engine, edges):
+        for edge in misplaced_edges(subject, fixed, engine, edges, int(reference.token_table[0, 0])):
             raise _failed(f"{where} its window does not end at {edge} positions, as the source's mask does")
     except EvaluationError as error:
         if any(sign in str(error).lower() for sign in OUT_OF_MEMORY):
