@@ -83,7 +83,9 @@ def test_logits_keep_their_shape_where_inference_loses_it(out):
     model = synthetic.build(Spec())
     g = synthetic.Graph("tail_")
     choice = g.Squeeze(g.Mod("ids", 2))
-    chosen = g.SequenceAt(g.SequenceConstruct("plain", g.Neg("plain")), choice)
+    both = g.SequenceConstruct("plain", g.Neg("plain"))
+    chosen = g.SequenceAt(both, choice)
+    model.graph.value_info.append(onnx.helper.make_tensor_sequence_value_info(both, TensorProto.FLOAT, None))
     model.graph.node[-1].output[0] = "plain"
     model.graph.node.extend([*g.nodes, onnx.helper.make_node("Identity", [chosen], ["logits"])])
     model.graph.initializer.extend(g.initializers)

@@ -14,6 +14,7 @@ from onnx_cachefix.graph.tensors import HALF, load, raw_bytes
 
 # Shapes, axes and bounds are no longer than this.
 PARAMETER_ELEMENTS = 64
+LIST_MAKERS = ("SequenceConstruct", "SplitToSequence")
 Inferred = list[tuple[ir.DataType | None, Sequence[int | None] | None]]
 
 
@@ -71,7 +72,8 @@ class Shapes:
         return result
 
     def _ask(self, node: ir.Node) -> Inferred:
-        if any(value.dtype is None for value in operands(node)):
+        # Lists get no type. onnx would refuse one of bfloat16, which torch writes all the same.
+        if kind(node) in LIST_MAKERS or not all(isinstance(value.type, ir.TensorType) for value in operands(node)):
             return [(None, None)] * len(node.outputs)
         if node.domain == "" and onnx.defs.has(node.op_type, self.opsets[""]):
             return self._ask_onnx(node)
