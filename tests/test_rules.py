@@ -75,6 +75,9 @@ ANY_SIZE = {
     "unbound list": lambda g, x: reversed_list(
         g, g.SplitToSequence(square(g, x), axis=1, keepdims=0), [3, 2, 1, 0], axis=-1, new_axis=1
     ),
+    "unbound by a size": lambda g, x: reversed_list(
+        g, g.SplitToSequence(square(g, x), 1, axis=2, keepdims=0), [1, 0, 3, 2], axis=-2, new_axis=1
+    ),
     "edited list": edited_list,
     "empty slice": lambda g, x: g.Concat(g.Sin(x), g.Slice(x, [16], [99], [2]), axis=2),
     "pad": lambda g, x: g.Pad(g.Slice(x, [3], [16], [2]), [0, 0, 1, 0, 0, 2]),

@@ -47,7 +47,8 @@ def _split(node: ir.Node) -> ir.Value | None:
     if not 0 < len(lengths) <= MAX_MEMBERS:
         return None
     parts = build.multi_op("Split", len(lengths), source, lengths, axis=axis)
-    if given is None and not attribute(node, "keepdims", 1):
+    # The standard ignores `keepdims` once a size is given. torch's `unbind` and onnxruntime heed it for a scalar.
+    if not sizes.ndim and not attribute(node, "keepdims", 1):
         parts = [op("Squeeze", part, [axis]) for part in parts]
     return op("SequenceConstruct", *parts)
 
