@@ -57,6 +57,8 @@ class Spec:
     # Changes the boolean mask [tokens, length] in the graph alone, given the queries' positions [tokens, 1].
     mask: Callable | None = None
     reduction: str = "none"
+    # What tracing left in the first slot of a buffer that is written by adding.
+    leftover: float = 0.0
 
     @property
     def heads(self):
@@ -112,6 +114,11 @@ def _write(g, spec, new):
         cache = g.ScatterND(zeros, g.Unsqueeze("position", [1]), new, reduction=spec.reduction)
     elif spec.write == "elements":
         cache = g.ScatterElements(zeros, g.Expand(g.Reshape("position", along), g.Shape(new)), new, axis=axis)
+    elif spec.write == "added":  # index_fill_ and index_add_, from the TorchScript exporter
+        buffer, places = zeros.copy(), g.Expand(g.Reshape("position", along), g.Shape(new))
+        np.moveaxis(buffer, axis, 0)[0] = spec.leftover
+        cleared = g.ScatterElements(buffer, places, g.Expand(0.0, g.Shape(new)), axis=axis)
+        cache = g.Add(cleared, g.ScatterElements(zeros, places, new, axis=axis))
     elif spec.write == "where":
         cache = g.Where(g.Reshape(g.Equal(np.arange(spec.length), "position"), along), new, zeros)
     elif spec.write == "product":  # for layouts that end in LD

@@ -188,6 +188,15 @@ def test_a_write_that_adds_to_old_contents_is_refused(out):
         fix_spec(Spec(reduction="add"), out)
 
 
+def test_a_buffer_that_is_added_to_the_write_must_be_empty(out):
+    spec = Spec(write="added")
+    fix_spec(spec, out, strict=True)
+    assert_follows(out, *synthetic.reference(spec, 20))
+
+    with pytest.raises(UnfixableError, match="not empty"):
+        fix_spec(Spec(write="added", leftover=1.0), out)
+
+
 def test_a_mask_that_is_itself_a_frozen_buffer_is_refused(out):
     def marks_filled_slots(g, _, position):
         return g.ScatterND(np.zeros(12, bool), position, [True])

@@ -18,6 +18,7 @@ from onnx_cachefix.graph.nodes import (
     operands,
     size,
     subgraphs,
+    upstream,
 )
 from onnx_cachefix.graph.operators import SCATTERS
 from onnx_cachefix.graph.tensors import FLOATS, blocks
@@ -40,6 +41,8 @@ def refuse_leftovers(program: Program, trace: Trace, graph_metadata: Mapping[str
             raise refuse(
                 f"{describe(write.node)} writes a frozen buffer that is neither the keys nor the values of a layer"
             )
+    for node in nodes if trace.sites else ():
+        _refuse_added_buffer(node, trace, flow)
     if trace.sites or any(node.op_type == "Softmax" or node.op_type.endswith("Attention") for node in nodes):
         _refuse_zero_state(nodes, set(outside), flow)
         _refuse_declared_state(graph_metadata.get(SIGNATURE, ""), len(trace.writes))
@@ -73,11 +76,22 @@ def _follows_token_product(softmax: ir.Node, flow: Flow) -> bool:
     return False
 
 
-def _is_zero_buffer(value: ir.Value) -> bool:
+def _is_buffer(value: ir.Value, *, blank: bool) -> bool:
     tensor = value.const_value
     if tensor is None or tensor.dtype not in FLOATS or len(dims(value)) < 3 or size(value) < 2:
         return False
-    return not any(block.any() for block in blocks(tensor, 4096))
+    return blank != any(block.any() for block in blocks(tensor, 4096))
+
+
+def _refuse_added_buffer(node: ir.Node, trace: Trace, flow: Flow) -> None:
+    """In `cache + scatter(zeros, new)` the scatter takes the memory, so what a tracer left in `cache` would stay."""
+    if kind(node) not in ("Add", "Sub", "Sum") or node.outputs[0] not in trace.cached:
+        return
+    sizes = {size(write.node.outputs[0]) for write in trace.cached[node.outputs[0]]}
+    added = [value for value in operands(node) if value not in flow.token]
+    for value in (*added, *(value for earlier in upstream(added) for value in operands(earlier))):
+        if is_static(value) and size(value) in sizes and _is_buffer(value, blank=False):
+            raise refuse(f"{describe(node)} adds the frozen buffer '{value.name}', which is not empty, to a cache")
 
 
 def _refuse_zero_state(nodes: Sequence[ir.Node], outside: set[ir.Node], flow: Flow) -> None:
@@ -85,7 +99,7 @@ def _refuse_zero_state(nodes: Sequence[ir.Node], outside: set[ir.Node], flow: Fl
     zeros: dict[ir.Value, int] = {}
     for node in nodes:
         inputs, result = operands(node), node.outputs[0]
-        zeros.update({value: size(value) for value in inputs if value not in zeros and _is_zero_buffer(value)})
+        zeros.update({value: size(value) for value in inputs if value not in zeros and _is_buffer(value, blank=True)})
         holders = [value for value in inputs if zeros.get(value)]
         if not holders or node not in outside or not is_static(result):
             continue
