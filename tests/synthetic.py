@@ -21,6 +21,14 @@ class Graph:
         self.initializers.append(numpy_helper.from_array(array.astype("f") if array.dtype == float else array, name))
         return name
 
+    def insert(self, model, before):
+        """Into another model. The prefix keeps the names apart."""
+        at = list(model.graph.node).index(before)
+        for node in reversed(self.nodes):
+            model.graph.node.insert(at, node)
+        model.graph.initializer.extend(self.initializers)
+        return model
+
     def __getattr__(self, operator):
         def add(*inputs, outputs=1, **attributes):
             names = [item if isinstance(item, str) else self.constant(item) for item in inputs]
@@ -114,11 +122,15 @@ def _write(g, spec, new):
         cache = g.ScatterND(zeros, g.Unsqueeze("position", [1]), new, reduction=spec.reduction)
     elif spec.write == "elements":
         cache = g.ScatterElements(zeros, g.Expand(g.Reshape("position", along), g.Shape(new)), new, axis=axis)
-    elif spec.write == "added":  # index_fill_ and index_add_, from the TorchScript exporter
+    elif spec.write in ("added", "incremented"):
         buffer, places = zeros.copy(), g.Expand(g.Reshape("position", along), g.Shape(new))
         np.moveaxis(buffer, axis, 0)[0] = spec.leftover
-        cleared = g.ScatterElements(buffer, places, g.Expand(0.0, g.Shape(new)), axis=axis)
-        cache = g.Add(cleared, g.ScatterElements(zeros, places, new, axis=axis))
+        buffer = g.constant(buffer)
+        if spec.write == "added":  # index_fill_, then index_add_
+            cleared = g.ScatterElements(buffer, places, g.Expand(0.0, g.Shape(new)), axis=axis)
+            cache = g.Add(cleared, g.ScatterElements(zeros, places, new, axis=axis))
+        else:  # cache[position] += new
+            cache = g.ScatterElements(buffer, places, g.Add(g.Gather(buffer, "position", axis=axis), new), axis=axis)
     elif spec.write == "where":
         cache = g.Where(g.Reshape(g.Equal(np.arange(spec.length), "position"), along), new, zeros)
     elif spec.write == "product":  # for layouts that end in LD

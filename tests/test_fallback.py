@@ -19,6 +19,11 @@ def fix_spec(spec, out, **options):
     return onnx_cachefix.fix(save(synthetic.build(spec), out.with_name("model.onnx")), out, **options)
 
 
+def softmax_and_neighbours(model):
+    at = [node.op_type for node in model.graph.node].index("Softmax")
+    return model.graph.node[at - 1 : at + 2]
+
+
 @pytest.mark.parametrize("case", [ODD_MASK, Case("hand-bucket-bias")], ids=lambda case: case.name)
 @pytest.mark.parametrize("options", [{}, {"target": "onnxruntime", "last_token_logits": True}])
 def test_attention_that_fits_no_record_works_at_the_exported_sizes(case, options, out):
@@ -80,33 +85,24 @@ def test_shapes_that_depend_on_values_leave_the_cache_length_free(out):
 
 
 def test_logits_keep_their_shape_where_inference_loses_it(out):
-    model = synthetic.build(Spec())
-    g = synthetic.Graph("tail_")
-    choice = g.Squeeze(g.Mod("ids", 2))
-    both = g.SequenceConstruct("plain", g.Neg("plain"))
-    chosen = g.SequenceAt(both, choice)
+    model, g = synthetic.build(Spec()), synthetic.Graph("list_")
+    head = model.graph.node[-1]
+    both = g.SequenceConstruct(head.input[0], g.Neg(head.input[0]))
+    head.input[0] = g.SequenceAt(both, g.Squeeze(g.Mod("ids", 2)))
     model.graph.value_info.append(onnx.helper.make_tensor_sequence_value_info(both, TensorProto.FLOAT, None))
-    model.graph.node[-1].output[0] = "plain"
-    model.graph.node.extend([*g.nodes, onnx.helper.make_node("Identity", [chosen], ["logits"])])
-    model.graph.initializer.extend(g.initializers)
 
-    report = onnx_cachefix.fix(save(model, out.with_name("model.onnx")), out)
+    report = onnx_cachefix.fix(save(g.insert(model, before=head), out.with_name("model.onnx")), out)
 
     assert report["after"]["outputs"][0]["shape"] == [1, 1, synthetic.VOCABULARY]
     onnx.checker.check_model(out, full_check=True)
 
 
 def test_scores_that_the_values_shift_work_at_the_exported_sizes(out):
-    model = synthetic.build(Spec(layers=1))
-    g, nodes = synthetic.Graph("bias_"), list(model.graph.node)
-    at = [node.op_type for node in nodes].index("Softmax")
-    softmax, mix = nodes[at : at + 2]
+    model, g = synthetic.build(Spec(layers=1)), synthetic.Graph("bias_")
+    _, softmax, mix = softmax_and_neighbours(model)
     softmax.input[0] = g.Add(softmax.input[0], g.Transpose(g.ReduceMean(mix.input[1], [3]), perm=[0, 1, 3, 2]))
-    model.graph.ClearField("node")
-    model.graph.node.extend([*nodes[:at], *g.nodes, *nodes[at:]])
-    model.graph.initializer.extend(g.initializers)
 
-    report = onnx_cachefix.fix(save(model, out.with_name("model.onnx")), out)
+    report = onnx_cachefix.fix(save(g.insert(model, before=softmax), out.with_name("model.onnx")), out)
 
     assert report["verified"] and report["dimensions"] == {**EXPORTED, "cache_length": 12}
 
@@ -188,21 +184,38 @@ def test_a_write_that_adds_to_old_contents_is_refused(out):
         fix_spec(Spec(reduction="add"), out)
 
 
-def test_a_buffer_that_is_added_to_the_write_must_be_empty(out):
-    spec = Spec(write="added")
+@pytest.mark.parametrize("write", ["added", "incremented"])
+def test_a_cache_that_is_written_by_adding_must_be_empty(write, out):
+    spec = Spec(write=write)
     fix_spec(spec, out, strict=True)
-    assert_follows(out, *synthetic.reference(spec, 20))
+    assert_follows(out, *synthetic.reference(spec, 12))
 
     with pytest.raises(UnfixableError, match="not empty"):
-        fix_spec(Spec(write="added", leftover=1.0), out)
+        fix_spec(Spec(write=write, leftover=1.0), out, verify=False)
 
 
-def test_a_mask_that_is_itself_a_frozen_buffer_is_refused(out):
-    def marks_filled_slots(g, _, position):
-        return g.ScatterND(np.zeros(12, bool), position, [True])
+@pytest.mark.parametrize("marked", [0, 1])
+@pytest.mark.parametrize("flagged", ["scores", "values"])
+def test_a_frozen_flag_for_each_slot_is_refused(flagged, marked, out):
+    model, g = synthetic.build(Spec(layers=1)), synthetic.Graph("flag_")
+    flags = g.ScatterND(1.0 * (np.arange(12) < marked), g.Unsqueeze("position", [1]), [1.0])
+    hide, _, mix = softmax_and_neighbours(model)
+    reader = hide if flagged == "scores" else mix
+    reader.input[1] = g.Mul(reader.input[1], flags if flagged == "scores" else g.Unsqueeze(flags, [1]))
 
-    with pytest.raises(UnfixableError, match="an earlier call"):
-        fix_spec(Spec(mask=marks_filled_slots), out, verify=False)
+    with pytest.raises(UnfixableError, match="frozen buffer"):
+        onnx_cachefix.fix(save(g.insert(model, before=reader), out.with_name("model.onnx")), out)
+
+
+@pytest.mark.parametrize(("length", "tokens", "marked"), [(12, 1, 0), (12, 1, 1), (12, 1, 9), (12, 3, 3), (40, 2, 30)])
+def test_a_mask_that_is_itself_a_frozen_buffer_is_refused(length, tokens, marked, out):
+    """Tracing, or a run before the export, leaves the first slots marked."""
+
+    def marks_filled_slots(g, seen, position):
+        return g.And(seen, g.ScatterND(np.arange(length) < marked, position, [True] * tokens))
+
+    with pytest.raises(UnfixableError, match="frozen buffer"):
+        fix_spec(Spec(length=length, tokens=tokens, mask=marks_filled_slots), out, verify=False)
 
 
 def test_attention_that_is_matched_to_no_write_is_refused(out):

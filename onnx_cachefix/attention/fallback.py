@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnx_cachefix.attention.find import Site, refuse
-from onnx_cachefix.attention.probe import Probe
+from onnx_cachefix.attention.probe import Probe, Step
 from onnx_cachefix.attention.writes import Write
 from onnx_cachefix.graph import build
 from onnx_cachefix.graph.fold import positions_from
@@ -71,15 +71,30 @@ def _require_sound_mask(probe: Probe, length: int) -> None:
     if not np.allclose(clean.output, dirty.output, atol=1e-4):
         raise refuse(f"The attention at {describe(probe.site.mix)} depends on slots that were never written")
 
-    def second_call(first: list[Array], second: list[Array], start: int) -> Array:
-        return probe.step([data[0], *second[1:]], start, probe.step(first, 0, probe.memory()).states).output
+    def second_call(first: list[Array], second: list[Array], start: int, distance: int) -> Step:
+        memory = probe.step(first, start - distance, probe.memory()).states
+        return probe.step([data[0], *second[1:]], start, memory)
 
-    if np.array_equal(second_call(data, data, length - count), second_call(data, other, length - count)):
+    def sees(start: int, distance: int) -> bool:
+        """The earlier keys must matter, and so must the earlier values, even if one write stores both."""
+        plain, changed = (second_call(first, data, start, distance) for first in (data, other))
+        singles = ([*data[:index], other[index], *data[index + 1 :]] for index in range(1, len(data)))
+        pairs = [(plain.keys, changed.keys), (plain.values, changed.values)]
+        pairs += [(plain.output, second_call(first, data, start, distance).output) for first in singles]
+        return not any(np.array_equal(*pair) for pair in pairs)
+
+    last = length - count
+    if np.array_equal(second_call(data, data, last, last).output, second_call(data, other, last, last).output):
         raise refuse(f"The attention at {describe(probe.site.mix)} does not see the tokens of a later call")
-    # As when the mask is itself a frozen buffer. A dilated one may pass over a call or two.
-    starts = range(count, min(length - count, 8 * count) + 1, count)
-    if starts and all(np.array_equal(second_call(data, data, at), second_call(other, data, at)) for at in starts):
-        raise refuse(f"The attention at {describe(probe.site.mix)} does not see the tokens of an earlier call")
+    # A dilated mask may pass over a call or two. A frozen one may have its first slots marked, as tracing leaves them,
+    # so what the first call shows must hold for the last.
+    distances = range(count, min(last, 8 * count) + 1, count)
+    nearest = next((distance for distance in distances if sees(distance, distance)), None)
+    if distances and (nearest is None or not sees(last, nearest)):
+        raise refuse(
+            f"The attention at {describe(probe.site.mix)} does not see the tokens of an earlier call, "
+            "as if its mask were a frozen buffer too"
+        )
 
 
 def _open(write: Write, axis: int, rows: int) -> OpenCache:

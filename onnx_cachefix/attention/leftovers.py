@@ -1,7 +1,7 @@
 """Refuse state that the fix would leave frozen. The oracle would miss it too, so such a file would verify."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 
 import onnx_ir as ir
 
@@ -12,6 +12,7 @@ from onnx_cachefix.graph.nodes import (
     Program,
     describe,
     dims,
+    downstream,
     is_static,
     kind,
     operand,
@@ -41,8 +42,10 @@ def refuse_leftovers(program: Program, trace: Trace, graph_metadata: Mapping[str
             raise refuse(
                 f"{describe(write.node)} writes a frozen buffer that is neither the keys nor the values of a layer"
             )
-    for node in nodes if trace.sites else ():
-        _refuse_added_buffer(node, trace, flow)
+    if trace.sites:
+        _refuse_reread_buffers(nodes, trace, flow)
+        for node in nodes:
+            _refuse_added_buffer(node, trace, flow)
     if trace.sites or any(node.op_type == "Softmax" or node.op_type.endswith("Attention") for node in nodes):
         _refuse_zero_state(nodes, set(outside), flow)
         _refuse_declared_state(graph_metadata.get(SIGNATURE, ""), len(trace.writes))
@@ -83,15 +86,29 @@ def _is_buffer(value: ir.Value, *, blank: bool) -> bool:
     return blank != any(block.any() for block in blocks(tensor, 4096))
 
 
+def _filled_buffers(values: Sequence[ir.Value], sizes: Container[int]) -> list[ir.Value]:
+    """The buffers behind `values` that have one of the sizes and hold data, as a tracer leaves its example's."""
+    behind = dict.fromkeys((*values, *(value for node in upstream(values) for value in operands(node))))
+    return [value for value in behind if is_static(value) and size(value) in sizes and _is_buffer(value, blank=False)]
+
+
+def _refuse_reread_buffers(nodes: Sequence[ir.Node], trace: Trace, flow: Flow) -> None:
+    """`cache[position] += new` reads the buffer apart from the write, and that read gets no memory."""
+    buffers = [operand(write.node, write.state.buffer_index) for write in trace.writes if not write.state.stacked]
+    filled = _filled_buffers(buffers, {size(write.node.outputs[0]) for write in trace.writes})
+    stale = downstream(nodes, *filled) - flow.token
+    for node in nodes:
+        if node.outputs[0] in flow.token and node.outputs[0] not in trace.cached and stale.intersection(operands(node)):
+            raise refuse(f"{describe(node)} reads a frozen cache, which is not empty, apart from its write")
+
+
 def _refuse_added_buffer(node: ir.Node, trace: Trace, flow: Flow) -> None:
-    """In `cache + scatter(zeros, new)` the scatter takes the memory, so what a tracer left in `cache` would stay."""
+    """In `cache + scatter(zeros, new)` the scatter takes the memory, and `cache` stays as it is."""
     if kind(node) not in ("Add", "Sub", "Sum") or node.outputs[0] not in trace.cached:
         return
     sizes = {size(write.node.outputs[0]) for write in trace.cached[node.outputs[0]]}
-    added = [value for value in operands(node) if value not in flow.token]
-    for value in (*added, *(value for earlier in upstream(added) for value in operands(earlier))):
-        if is_static(value) and size(value) in sizes and _is_buffer(value, blank=False):
-            raise refuse(f"{describe(node)} adds the frozen buffer '{value.name}', which is not empty, to a cache")
+    if filled := _filled_buffers([value for value in operands(node) if value not in flow.token], sizes):
+        raise refuse(f"{describe(node)} adds the frozen buffer '{filled[0].name}', which is not empty, to a cache")
 
 
 def _refuse_zero_state(nodes: Sequence[ir.Node], outside: set[ir.Node], flow: Flow) -> None:
