@@ -25,7 +25,8 @@ import onnx_cachefix
 
 # Python loads this at start-up. It strikes just before the command's n-th rename, or its first write of weights.
 SABOTEUR = """
-import errno, os, sys
+import errno, os, signal, sys
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a test run in the background inherits "ignore"
 left = int(os.environ["STRIKE_AT"])
 def strike(event, arguments):
     global left
