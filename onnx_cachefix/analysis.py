@@ -43,6 +43,8 @@ class Opened:
     caches: Sequence[tuple[OpenCache, OpenCache]]
     # Why it was not understood.
     reason: str
+    # No layer has a record.
+    layers: tuple[Layer, ...] = ()
 
     @property
     def length(self) -> int:

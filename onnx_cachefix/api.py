@@ -5,12 +5,12 @@ import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from onnx_cachefix.analysis import Understood, analyse
+from onnx_cachefix.analysis import analyse
 from onnx_cachefix.errors import UsageError, VerificationError
 from onnx_cachefix.files.read import read
 from onnx_cachefix.files.staging import refuse_overwriting, staged
 from onnx_cachefix.files.write import needs_data_file, weights_of, write
-from onnx_cachefix.metadata import PREFIX
+from onnx_cachefix.metadata import marks_fixed_file
 from onnx_cachefix.options import Options, Precision, Provider, Target, choose
 from onnx_cachefix.report import Report
 from onnx_cachefix.reporting import report_emitted, report_opened
@@ -53,9 +53,8 @@ def fix(
     chosen = choose_provider(wanted) if verify else None
 
     analysis = analyse(Path(source))
-    model, subject = analysis.source.model, subject_of(analysis)
+    model, layers, subject = analysis.source.model, analysis.layers, subject_of(analysis)
     sources = [model.path, *model.data_files]
-    layers = analysis.layers if isinstance(analysis, Understood) else ()
     loose_past = bool(configuration and layers and folder.misjudges_cache(options.target, configuration, layers))
     fixed = emit(analysis, options, loose_past=loose_past)
     external = needs_data_file(fixed.model, source_had_one=bool(model.data_files))
@@ -88,7 +87,7 @@ def fix(
 def inspect(source: PathLike) -> Report:
     """What `fix` would find and free, or for a fixed file what it offers. Writes nothing."""
     path = model_in(Path(source))
-    if any(key.startswith(PREFIX) for key in read(path).metadata):
+    if marks_fixed_file(read(path).metadata):
         return report_opened(None, open_fixed(path))
     analysis = analyse(path)
     return report_emitted(analysis, emit(analysis, Options()))

@@ -11,6 +11,10 @@ PREFIX = "onnx_cachefix."
 FORMAT_VERSION = 1
 
 
+def marks_fixed_file(props: Mapping[str, str]) -> bool:
+    return any(key.startswith(PREFIX) for key in props)
+
+
 @dataclass(frozen=True)
 class Metadata:
     target: str = "onnx"

@@ -24,7 +24,6 @@ from onnx_cachefix.graph.nodes import (
     operands,
     size,
     subgraphs,
-    upstream,
 )
 from onnx_cachefix.graph.region import TYPE_ATTRIBUTES
 from onnx_cachefix.graph.tensors import HALF, Array, Derived, blocks, shape_of
@@ -79,7 +78,7 @@ def _narrow(program: Program) -> None:
             return build.typed(build.like(node, narrowed(operand(node, 0)), *node.inputs[1:])[0], FLOAT16, dims(value))
         return build.cast(value, FLOAT16)
 
-    for node in upstream(program.outputs):
+    for node in program.nodes():
         if node.outputs[0] not in flow.token or kind(node) == "Cast":
             continue
         floats = {index: value for index, value in enumerate(node.inputs) if value and value.dtype in (FLOAT, FLOAT16)}

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from onnx_cachefix.analysis import Analysis, Understood
+from onnx_cachefix.analysis import Analysis
 from onnx_cachefix.metadata import Metadata
 from onnx_cachefix.report import AttentionLayer, Report, Signature, describe_signature
 from onnx_cachefix.runtime.interface import Interface
@@ -62,5 +62,5 @@ def _layers(analysis: Analysis | None) -> list[AttentionLayer]:
             distance_bias=layer.record.visibility.slopes is not None,
             sinks=layer.record.visibility.sinks is not None,
         )
-        for layer in (analysis.layers if isinstance(analysis, Understood) else ())
+        for layer in (() if analysis is None else analysis.layers)
     ]

@@ -1,5 +1,6 @@
 """Read an export as a program at the sizes that it was made for."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -21,10 +22,10 @@ from onnx_cachefix.graph.nodes import (
 )
 from onnx_cachefix.graph.operators import SCATTERS
 from onnx_cachefix.graph.shapes import InvalidNode
-from onnx_cachefix.metadata import PREFIX
+from onnx_cachefix.graph.tensors import INDEX_TYPES
+from onnx_cachefix.metadata import marks_fixed_file
 from onnx_cachefix.report import Signature, describe_signature
 
-INDEX_TYPES = (ir.DataType.INT64, ir.DataType.INT32)
 MAX_GUESSES = 12
 
 
@@ -52,14 +53,14 @@ def open_source(path: Path) -> Source:
 
 
 def _refuse_working_caches(model: Model) -> None:
-    if any(key.startswith(PREFIX) for key in model.metadata):
+    if marks_fixed_file(model.metadata):
         raise NoCacheError(
             f"The caches of '{model.path}' are inputs already: onnx-cachefix wrote it. "
             "Use it as it is, or start from the original export."
         )
-    read_values = {value for node in upstream(model.outputs) for value in operands(node)}
+    used = model.used_values()
     for value in model.inputs:
-        if value in read_values and value.shape is not None and len(value.shape) >= 4 and _reaches_cache(model, value):
+        if value in used and value.shape is not None and len(value.shape) >= 4 and _reaches_cache(model, value):
             raise NoCacheError(
                 f"The caches of '{model.path}' are inputs already ('{value.name}' is one). Use it as it is."
             )
@@ -80,14 +81,14 @@ def _reaches_cache(model: Model, value: ir.Value) -> bool:
 
 def roles(model: Model) -> tuple[ir.Value, ir.Value]:
     """The inputs that hold the token ids and their positions."""
-    nodes = upstream(model.outputs)
-    used = {value for node in nodes for value in operands(node)}
+    used = model.used_values()
     inputs = [value for value in model.inputs if value in used]
     if len(inputs) == 2 and all(value.dtype in INDEX_TYPES and value.shape is not None for value in inputs):
-        tokens, position = sorted(inputs, key=lambda value: (-len(value.shape or ()), "pos" in str(value.name)))
+        tokens, position = tokens_first(inputs)
         if len(tokens.shape or ()) == 2:
             return tokens, position
     names = ", ".join(f"'{value.name}'" for value in inputs) or "nothing"
+    nodes = upstream(model.outputs)
     varying = downstream(nodes, *model.inputs)
     buffers = (optional(node, 0) for node in nodes if kind(node) in SCATTERS)
     if any(buffer not in varying for buffer in buffers):
@@ -96,6 +97,11 @@ def roles(model: Model) -> tuple[ir.Value, ir.Value]:
             "token ids [batch, sequence] and their positions [sequence]."
         )
     raise no_cache(model.path)
+
+
+def tokens_first(inputs: Iterable[ir.Value]) -> list[ir.Value]:
+    """Token ids have more axes than their positions. Where both have two, the name decides."""
+    return sorted(inputs, key=lambda value: (-len(value.shape or ()), "pos" in str(value.name)))
 
 
 def no_cache(path: Path) -> NoCacheError:

@@ -77,7 +77,7 @@ def _describe(view: View, slots: Slots, everyone: Sequence[Slots]) -> tuple[Atte
 
     write, bound = describe(view.probe.site.key_write.node), None
     longest = max(each.count for each in everyone)
-    forgets = (visibility.window or visibility.chunk or longest) <= slots.count < longest
+    forgets = (visibility.edge or longest) <= slots.count < longest
     if slots.rolls and length is not None and slots.count >= length:
         bound = f"{write} writes a rolling cache that never fills at the exported length, which hides its window"
     elif not slots.rolls and not forgets and (slots.policy is Policy.CLAMPED or slots.count < longest):

@@ -20,6 +20,11 @@ class Visibility:
     # For each head, a logit that takes part in the softmax and has no value.
     sinks: tuple[float, ...] | None = None
 
+    @property
+    def edge(self) -> int | None:
+        """The first position that no longer sees position 0."""
+        return self.window or self.chunk
+
     def sees(self, position: int, others: Array) -> Array:
         seen: Array = (others >= 0) & (others <= position)
         if self.window is not None:

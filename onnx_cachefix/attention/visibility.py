@@ -56,7 +56,7 @@ class MaskReader:
         """A position past the exported cache where the mask is not what the record says, if there is one."""
         if self.slots.rolls:
             return None
-        count, edge = self.slots.count, visibility.window or visibility.chunk or 0
+        count, edge = self.slots.count, visibility.edge or 0
         around_edge = [edge - 1, edge, edge + 1, edge + count // 2, edge + count - 2, 2 * edge]
         last = self._logits(count - self.view.tokens)[:, -1]
         for start in sorted({count, count + 1, *around_edge, *self._far_starts()}):

@@ -1,6 +1,6 @@
 """Read a model without its weights, in one plain form whatever wrote it."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -35,9 +35,12 @@ class Model:
     graph_metadata: Mapping[str, str]
     data_files: frozenset[Path]
 
+    def used_values(self) -> Collection[ir.Value]:
+        """Every value that a live node reads, in the order of the nodes."""
+        return dict.fromkeys(value for node in upstream(self.outputs) for value in operands(node))
+
     def weights(self) -> list[ir.TensorProtocol]:
-        values = dict.fromkeys(value for node in upstream(self.outputs) for value in operands(node))
-        return [value.const_value for value in values if value.const_value is not None]
+        return [value.const_value for value in self.used_values() if value.const_value is not None]
 
 
 def read(path: Path) -> Model:

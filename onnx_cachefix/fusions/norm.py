@@ -41,11 +41,10 @@ def recognise_norms(program: Program) -> None:
         if found is None or not all(map(is_static, found[:2])) or found[1].dtype not in FLOATS[:3]:
             continue
         source, result, epsilon = found
-        weight = build.literal(np.ones(dims(source)[-1]), result.dtype)
         if kind(node) == "RMSNormalization":
             weight = operand(node, 1)
         else:
-            source, result, weight = _with_casts_and_weight(source, result, weight, reading, flow)
+            source, result, weight = _with_casts_and_weight(source, result, reading)
         if source.dtype != result.dtype or dims(weight) != dims(source)[-1:] or flow.varies(weight):
             continue
         if _confirm(source, weight, result, epsilon, program, confirmed):
@@ -79,7 +78,7 @@ def _spelled_out(mean: ir.Node, reading: Mapping[ir.Value, list[ir.Node]]) -> tu
 
 
 def _with_casts_and_weight(
-    source: ir.Value, result: ir.Value, ones: ir.Value, reading: Mapping[ir.Value, list[ir.Node]], flow: Flow
+    source: ir.Value, result: ir.Value, reading: Mapping[ir.Value, list[ir.Node]]
 ) -> tuple[ir.Value, ir.Value, ir.Value]:
     def only_reader(value: ir.Value, operator: str) -> ir.Node | None:
         return reading[value][0] if len(reading[value]) == 1 and kind(reading[value][0]) == operator else None
@@ -91,7 +90,7 @@ def _with_casts_and_weight(
     weights = [value for value in operands(scaling) if value is not result] if scaling else []
     if scaling and weights and weights[0].const_value is not None and dims(weights[0]) == dims(source)[-1:]:
         return source, scaling.outputs[0], weights[0]
-    return source, result, build.literal(constant(ones), result.dtype)
+    return source, result, build.literal(np.ones(dims(source)[-1]), result.dtype)
 
 
 def _confirm(

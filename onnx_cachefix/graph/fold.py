@@ -25,7 +25,7 @@ from onnx_cachefix.graph.nodes import (
 from onnx_cachefix.graph.region import EvaluationError, Region
 from onnx_cachefix.graph.sequences import unroll
 from onnx_cachefix.graph.shapes import InvalidNode, Shapes, signature
-from onnx_cachefix.graph.tensors import HALF, Array
+from onnx_cachefix.graph.tensors import HALF, INDEX_TYPES, Array
 
 FOLDED_ELEMENTS = 1 << 16
 # Four times the output projection of the largest open models.
@@ -33,7 +33,6 @@ MAX_ELEMENTS = 1 << 34
 MAX_RANK = 16
 # The last position that is ever probed. float32 counts exactly up to here.
 FARTHEST = 1 << 24
-INDEX_TYPES = (ir.DataType.INT64, ir.DataType.INT32, ir.DataType.BOOL)
 NEVER_FOLDED = ("Random", "Bernoulli", "Multinomial", "DequantizeLinear")
 
 
@@ -143,7 +142,7 @@ def _shape_query(node: ir.Node) -> list[Array] | None:
 def _is_foldable(node: ir.Node) -> bool:
     def is_parameter(value: ir.Value) -> bool:
         is_matrix = sum(dim > 1 for dim in dims(value)) > 1
-        return size(value) <= FOLDED_ELEMENTS and (value.dtype in INDEX_TYPES or not is_matrix)
+        return size(value) <= FOLDED_ELEMENTS and (value.dtype in (*INDEX_TYPES, ir.DataType.BOOL) or not is_matrix)
 
     return (
         not node.op_type.startswith(NEVER_FOLDED)

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 Array = NDArray[Any]
 HALF = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 FLOATS = (*HALF, ir.DataType.FLOAT, ir.DataType.DOUBLE)
+INDEX_TYPES = (ir.DataType.INT64, ir.DataType.INT32)
 BLOCK_ELEMENTS = 1 << 21
 
 

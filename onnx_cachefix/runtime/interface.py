@@ -7,9 +7,9 @@ import onnx_ir as ir
 
 from onnx_cachefix.errors import UsageError
 from onnx_cachefix.files.read import Model, read
-from onnx_cachefix.graph.nodes import operands, upstream
 from onnx_cachefix.metadata import Metadata
 from onnx_cachefix.options import Target
+from onnx_cachefix.source import tokens_first
 
 FOLDER_MODELS = ("model.onnx", "onnx/model.onnx")
 
@@ -78,7 +78,7 @@ def open_fixed(path: Path) -> Interface:
         present = outputs.get(f"present_{name}") or outputs.get(name.replace("past_key_values.", "present.", 1))
         if present is not None and len(value.shape or ()) == 4:
             pairs[value] = present
-    used = {value for node in upstream(model.outputs) for value in operands(node)}
+    used = model.used_values()
     mask = next((value for value in model.inputs if value.name == "attention_mask" and value in used), None)
     others = [value for value in model.inputs if value not in pairs and value is not mask]
     driving = [value for value in others if value in used or (mask is not None and value.name == "position_ids")]
@@ -88,7 +88,7 @@ def open_fixed(path: Path) -> Interface:
             f"'{path}' is not a fixed model: it lacks token ids, positions, or caches with their present outputs. "
             "Make one with `onnx-cachefix MODEL -o OUT`."
         )
-    tokens, position = sorted(driving, key=lambda value: (-len(value.shape or ()), "pos" in str(value.name)))
+    tokens, position = tokens_first(driving)
     unused = tuple(value for value in others if value not in driving)
     metadata = Metadata.from_props(model.metadata)
     return Interface(model, metadata, tokens, position, mask, unused, tuple(pairs.items()), results)

@@ -12,6 +12,7 @@ from onnx_cachefix.attention.layers import Layer
 from onnx_cachefix.attention.state import State
 from onnx_cachefix.graph.nodes import Dims, Program, attribute, dims, is_static, kind, operands
 from onnx_cachefix.graph.operators import GATHERS
+from onnx_cachefix.graph.tensors import INDEX_TYPES
 
 QUANTISE_ACTIVATIONS = ("DynamicQuantizeLinear", "QuantizeLinear", "com.microsoft.DynamicQuantizeMatMul")
 INT8_ARITHMETIC = 4
@@ -43,11 +44,7 @@ class Subject:
 
 
 def subject_of(analysis: Analysis) -> Subject:
-    source, layers, length = (
-        analysis.source,
-        analysis.layers if isinstance(analysis, Understood) else (),
-        analysis.length,
-    )
+    source, layers, length = analysis.source, analysis.layers, analysis.length
     if isinstance(analysis, Understood) and analysis.limit is not None:
         length = min(length or analysis.limit.count, analysis.limit.count)
     quantisers = (node.op_type for node in source.program.nodes() if _rounds_activations(node))
@@ -70,9 +67,9 @@ def subject_of(analysis: Analysis) -> Subject:
 def _edges(layers: Sequence[Layer]) -> dict[int, frozenset[int]]:
     sights = [(layer.cache, layer.record.visibility) for layer in layers]
     edges = {}
-    for edge in sorted({found for _, sight in sights if (found := sight.window or sight.chunk)}):
+    for edge in sorted({sight.edge for _, sight in sights if sight.edge}):
         # A distance bias has silenced the first slot long before the edge.
-        others = {cache for cache, sight in sights if (sight.window or sight.chunk) != edge or sight.slopes}
+        others = {cache for cache, sight in sights if sight.edge != edge or sight.slopes}
         edges[edge] = frozenset({cache for cache, _ in sights} - others)
     return edges
 
@@ -91,6 +88,6 @@ def _vocabulary(program: Program) -> int:
         if kind(node) in GATHERS and inputs[1] in ids and is_static(inputs[0]):
             tables.append(dims(inputs[0])[attribute(node, "axis", 0)])
         elif not ids.isdisjoint(inputs):
-            ids.update(value for value in node.outputs if value.dtype in (ir.DataType.INT64, ir.DataType.INT32))
+            ids.update(value for value in node.outputs if value.dtype in INDEX_TYPES)
     logits = program.outputs[0]
     return max(1, min(tables, default=dims(logits)[-1] if is_static(logits) and dims(logits) else 2))

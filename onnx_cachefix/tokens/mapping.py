@@ -12,12 +12,12 @@ from onnx_cachefix.graph.nodes import (
     is_reshape,
     is_static,
     kind,
-    operand,
     operands,
     subgraphs,
 )
 from onnx_cachefix.tokens.mapper import Batch, Mapped, Mapper, Rule
 from onnx_cachefix.tokens.rules import RULES
+from onnx_cachefix.tokens.rules.layout import reshape
 
 
 def map_over_tokens(
@@ -48,10 +48,8 @@ def _apply(mapper: Mapper, node: ir.Node, rules: Mapping[str, Rule]) -> None:
     for value in (*operands(node), *node.outputs):
         if value.name != "" and (value.uses() or value is node.outputs[0]):
             dims(value)
-    if is_reshape(node):
-        mapper.alias(node, operand(node, 0))
-    else:
-        rules[kind(node)](mapper, node)
+    rule = reshape if is_reshape(node) else rules[kind(node)]
+    rule(mapper, node)
     if any(value.uses() and not mapper.varies(value) for value in node.outputs):
         raise Unsupported(node, "has an output that is not mapped over tokens")
 

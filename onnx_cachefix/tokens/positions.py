@@ -11,6 +11,7 @@ from onnx_cachefix.graph.fold import FARTHEST, positions_from
 from onnx_cachefix.graph.nodes import Flow, Program, describe, dims, dtype, is_static, kind, operands, size, upstream
 from onnx_cachefix.graph.region import EvaluationError, Region
 from onnx_cachefix.graph.shapes import Shapes
+from onnx_cachefix.graph.tensors import INDEX_TYPES
 
 COUNTED_POSITIONS = (*range(8), *((1 << power) + 1 for power in range(3, 21)))
 TABLE_READS = ("Gather", "GatherND", "GatherElements", "Slice", "OneHot")
@@ -31,7 +32,7 @@ def replace_counting(program: Program) -> None:
         result = node.outputs[0]
         if result not in flow.position or not is_static(result) or all(map(is_static, operands(node))):
             continue
-        if size(result) != size(program.position) or result.dtype not in (ir.DataType.INT64, ir.DataType.INT32):
+        if size(result) != size(program.position) or result.dtype not in INDEX_TYPES:
             continue
         region = Region([program.position], [result], program.opsets)
         try:
@@ -40,8 +41,13 @@ def replace_counting(program: Program) -> None:
         except (EvaluationError, ValueError):
             continue
         if len(offsets) == 1:
-            each = build.cast(build.reshape(program.position, dims(result)), dtype(result))
-            build.replace(result, shapes.op("Add", each, build.literal(offsets[0], dtype(result))))
+            replace_with_position(result, offsets[0], program, shapes)
+
+
+def replace_with_position(value: ir.Value, offset: int, program: Program, shapes: Shapes) -> None:
+    """For a value that is known to equal the position input plus `offset`."""
+    each = build.cast(build.reshape(program.position, dims(value)), dtype(value))
+    build.replace(value, shapes.op("Add", each, build.literal(offset, dtype(value))))
 
 
 def position_limit(program: Program, exported_length: int) -> PositionLimit | None:

@@ -35,6 +35,7 @@ from onnx_cachefix.graph.nodes import (
 from onnx_cachefix.graph.region import EvaluationError, Region
 from onnx_cachefix.graph.shapes import InvalidNode, Shapes
 from onnx_cachefix.graph.tensors import Array
+from onnx_cachefix.tokens.positions import replace_with_position
 from onnx_cachefix.tokens.rules import RULES
 
 # The inputs of these line up from their last axis, so one without the token axis may still span it.
@@ -80,8 +81,7 @@ def _read_each_position(program: Program) -> None:
         elif kind(node) == "Add" and any(map(is_first, operands(node))):
             offsets = next((found.ravel() for found in map(constant, node.inputs) if found is not None), None)
         if offsets is not None and np.array_equal(offsets - offsets[0], np.arange(count)):
-            each = build.cast(build.reshape(program.position, dims(result)), dtype(result))
-            build.replace(result, shapes.op("Add", each, build.literal(offsets[0], dtype(result))))
+            replace_with_position(result, offsets[0], program, shapes)
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ from onnx_cachefix.graph.nodes import (
     permutation,
     size,
 )
+from onnx_cachefix.graph.tensors import INDEX_TYPES
 from onnx_cachefix.tokens.mapper import LEAD, Core, Mapper, Rule
 
 
@@ -104,7 +105,7 @@ def trilu(mapper: Mapper, node: ir.Node) -> None:
 def range_(mapper: Mapper, node: ir.Node) -> None:
     start, result = operand(node, 0), node.outputs[0]
     step = integers(node, 2)
-    if not mapper.varies(start) or step is None or result.dtype not in (ir.DataType.INT64, ir.DataType.INT32):
+    if not mapper.varies(start) or step is None or result.dtype not in INDEX_TYPES:
         raise Unsupported(node, "counts in a way that depends on the token or its position")
     offsets = build.literal(np.arange(size(result)) * step[0], result.dtype)
     mapper.define(node, op("Add", mapper.view(start, (1,)), offsets), dims(result))
