@@ -12,6 +12,7 @@ from onnx_cachefix.attention.leftovers import refuse_leftovers
 from onnx_cachefix.attention.probe import Probe, ScoreProbe
 from onnx_cachefix.attention.state import State
 from onnx_cachefix.attention.view import View, require_products
+from onnx_cachefix.files.read import Model, read
 from onnx_cachefix.graph.nodes import Flow, Program, Unsupported, dims, operands
 from onnx_cachefix.graph.region import EvaluationError
 from onnx_cachefix.source import Source, no_cache, open_source
@@ -54,17 +55,18 @@ class Opened:
 Analysis = Understood | Opened
 
 
-def analyse(path: Path) -> Analysis:
-    source, trace = _find(path)
+def analyse(model: Model) -> Analysis:
+    """Consumes the model: its nodes are rewritten in place."""
+    source, trace = _find(model)
     try:
         return _understand(source, trace)
     except Unsupported as reason:
-        return open_only(path, str(reason))
+        return open_only(model.path, str(reason))
 
 
 def open_only(path: Path, reason: str) -> Opened:
     """Starts from the file again, since the attempt to understand it has rewritten the graph."""
-    source, trace = _find(path)
+    source, trace = _find(read(path))
     try:
         caches = open_caches(source.program, trace.sites)
     except Unsupported as problem:
@@ -72,15 +74,15 @@ def open_only(path: Path, reason: str) -> Opened:
     return Opened(source, tuple(write.state for write in trace.writes), caches, reason)
 
 
-def _find(path: Path) -> tuple[Source, Trace]:
-    source = open_source(path)
+def _find(model: Model) -> tuple[Source, Trace]:
+    source = open_source(model)
     try:
         trace = find_attention(source.program)
         refuse_leftovers(source.program, trace, source.model.graph_metadata)
     except (Unsupported, EvaluationError) as problem:
         raise refuse(f"The cache writes cannot be followed: {problem}") from problem
     if not trace.sites:
-        raise no_cache(path)
+        raise no_cache(model.path)
     return source, trace
 
 

@@ -15,7 +15,7 @@ from onnx_cachefix.options import Options, Precision, Provider, Target, choose
 from onnx_cachefix.report import Report
 from onnx_cachefix.reporting import report_emitted, report_opened
 from onnx_cachefix.runtime import verify as verification
-from onnx_cachefix.runtime.interface import NotFixed, model_in, open_fixed
+from onnx_cachefix.runtime.interface import NotFixed, interface_of, model_in, open_fixed
 from onnx_cachefix.runtime.providers import choose_provider
 from onnx_cachefix.runtime.subject import subject_of
 from onnx_cachefix.targets import folder
@@ -52,7 +52,7 @@ def fix(
     configuration = _configuration(options.target, config)
     chosen = choose_provider(wanted) if verify else None
 
-    analysis = analyse(Path(source))
+    analysis = analyse(read(Path(source)))
     model, layers, subject = analysis.source.model, analysis.layers, subject_of(analysis)
     sources = [model.path, *model.data_files]
     loose_past = bool(configuration and layers and folder.misjudges_cache(options.target, configuration, layers))
@@ -86,17 +86,17 @@ def fix(
 
 def inspect(source: PathLike) -> Report:
     """What `fix` would find and free, or for a fixed file what it offers. Writes nothing."""
-    path = model_in(Path(source))
-    if marks_fixed_file(read(path).metadata):
-        return report_opened(None, open_fixed(path))
-    analysis = analyse(path)
+    model = read(model_in(Path(source)))
+    if marks_fixed_file(model.metadata):
+        return report_opened(None, interface_of(model, model.path))
+    analysis = analyse(model)
     return report_emitted(analysis, emit(analysis, Options()))
 
 
 def verify(source: PathLike, fixed: PathLike, *, provider: str = "auto") -> Report:
     """Check the fixed file or folder against the export that it was made from, on this machine."""
     chosen = choose_provider(choose(Provider, provider, "provider"))
-    analysis = analyse(Path(source))
+    analysis = analyse(read(Path(source)))
     try:
         interface = open_fixed(Path(fixed))
     except NotFixed as error:

@@ -40,16 +40,15 @@ class Source:
     declared: Signature
 
 
-def open_source(path: Path) -> Source:
-    model = read(path)
+def open_source(model: Model) -> Source:
     _refuse_working_caches(model)
     problems: list[Exception] = []
     for guess in _size_guesses(model):
         try:
-            return _specialise(read(path) if problems else model, *guess)
+            return _specialise(read(model.path) if problems else model, *guess)
         except (InvalidNode, Unsupported) as problem:
             problems.append(problem)
-    raise UsageError(f"'{path}' is not a valid graph: {problems[0]}. Export it again.")
+    raise UsageError(f"'{model.path}' is not a valid graph: {problems[0]}. Export it again.")
 
 
 def _refuse_working_caches(model: Model) -> None:

@@ -70,7 +70,11 @@ def model_in(path: Path) -> Path:
 
 
 def open_fixed(path: Path) -> Interface:
-    model = read(model_in(path))
+    return interface_of(read(model_in(path)), path)
+
+
+def interface_of(model: Model, path: Path) -> Interface:
+    """`path` is the file or the folder that an error should name."""
     outputs = {str(value.name): value for value in model.outputs}
     pairs = {}
     for value in model.inputs:
