@@ -7,7 +7,7 @@ import peers
 
 
 def main() -> None:
-    source = peers.smollm("tf5.27")
+    source = peers.pretrained(peers.MODEL, "tf5.27")
     folders = [
         peers.builder().parent,
         peers.fixed(source, "genai", target="genai", config=peers.MODEL),

@@ -1,4 +1,7 @@
-"""Make the files that the benchmarks compare. Exports and peers are made once and kept in the work folder."""
+"""Make the files that the benchmarks compare, and the exports of the real-model tests.
+
+Exports and peers are made once and kept in the work folder.
+"""
 
 import os
 import subprocess
@@ -10,25 +13,24 @@ import onnx_cachefix
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ROOT = Path(__file__).parents[1]
 WORK = Path(os.environ.get("WORK", ROOT / "build" / "work"))
-ENVIRONMENTS = Path(os.environ.get("ENVS", ROOT / "build" / "envs"))
+ENVIRONMENTS = Path(os.environ.get("ENVS", ROOT / "build" / "envs")).absolute()
 
 
 def python(environment: str) -> Path:
     return ENVIRONMENTS / environment / "bin" / "python"
 
 
-def export(environment: str, name: str, *arguments: object) -> Path:
+def export(environment: str, name: str, *arguments: object, timeout: float | None = None) -> Path:
     folder = WORK / f"{name}-{environment}"
     if not (folder / "case.json").exists():
         command = [python(environment), ROOT / "fixtures" / "export.py", folder, *map(str, arguments)]
-        subprocess.run([*command, "--external-data"], check=True, stdout=sys.stderr)
+        subprocess.run([*command, "--external-data"], check=True, stdout=sys.stderr, timeout=timeout)
     return folder / "model.onnx"
 
 
-def smollm(environment: str) -> Path:
-    return export(
-        environment, MODEL.partition("/")[2], "--pretrained", MODEL, "--cache-len", 1024, "--reference-len", 96
-    )
+def pretrained(model: str, environment: str, timeout: float | None = None) -> Path:
+    arguments = "--pretrained", model, "--cache-len", 1024, "--reference-len", 96
+    return export(environment, model.partition("/")[2], *arguments, timeout=timeout)
 
 
 def builder(provider: str = "cpu", *, pruned: bool = False) -> Path:

@@ -91,7 +91,7 @@ def llama(layers: int, length: int) -> Path:
 def main() -> None:
     row("input", "work", "cost", "peer", "ratio")
     row(*["---"] * 5)
-    smollm = peers.smollm("tf5.27")
+    smollm = peers.pretrained(peers.MODEL, "tf5.27")
     slim, fast, verified = in_turns(
         [BIN / "onnxslim", smollm, SCRATCH / "slim.onnx"], fixing(smollm, "--no-verify"), fixing(smollm)
     )

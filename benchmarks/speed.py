@@ -55,7 +55,7 @@ def main() -> None:
     parser.add_argument("--loads", type=int, default=10, help="how often each file is loaded afresh")
     arguments = parser.parse_args()
     provider = arguments.provider
-    source, dtype = peers.smollm("tf5.27"), "float16" if provider == "cuda" else None
+    source, dtype = peers.pretrained(peers.MODEL, "tf5.27"), "float16" if provider == "cuda" else None
     files = {
         "builder": peers.builder(provider),
         CONTROL: peers.builder(provider),

@@ -1,27 +1,22 @@
 """The other runtimes and the exporters, each in the environment that the Makefile made for it."""
 
 import json
-import os
 import shutil
 import subprocess
 from pathlib import Path
 
 import numpy as np
-from support import ROOT
+from peers import ENVIRONMENTS, python
 
 from onnx_cachefix import Decoder
 
-ENVIRONMENTS = Path(os.environ.get("ENVS", ROOT / "build" / "envs")).absolute()
 SCRIPTS = Path(__file__).with_name("runtimes")
 COUNT = 32
-
-
-def python(name):
-    return ENVIRONMENTS / name / "bin" / "python"
+TIMEOUT = 900
 
 
 def output_of(*command, **options):
-    result = subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=900, **options)
+    result = subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=TIMEOUT, **options)
     assert result.returncode == 0, result.stderr
     return result.stdout
 

@@ -1,18 +1,16 @@
 """SmolLM2-135M-Instruct and GPT-2, exported afresh and held to PyTorch's tokens (`make test-real`)."""
 
 import json
-import os
-from functools import cache
-from pathlib import Path
+from functools import cache, partial
 
 import numpy as np
 import pytest
-from outside import greedy, greedy_here, output_of, python
-from support import FIXTURES, ROOT, Driver, run
+from outside import TIMEOUT, greedy, greedy_here
+from peers import pretrained
+from support import Driver, run
 
 pytestmark = pytest.mark.real
 SMOLLM, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"
-EXPORTS = Path(os.environ.get("WORK", ROOT / "build" / "work"))
 PROMPTS = (
     (504, 3575, 282, 4649, 314, 7042, 28, 284, 260, 3575, 282, 4940),
     (6403, 1980, 253, 655, 28, 665, 436, 253, 1838, 8180, 3365, 14176),
@@ -26,12 +24,7 @@ def pytorch(model, prompts):
     return greedy("torch", model, prompts)
 
 
-def export(model, environment):
-    folder = EXPORTS / f"{model.partition('/')[2]}-{environment}"
-    if not (folder / "case.json").exists():
-        sizes = "--cache-len", 1024, "--reference-len", 96
-        output_of(python(environment), FIXTURES / "export.py", folder, "--pretrained", model, *sizes, "--external-data")
-    return folder / "model.onnx"
+export = partial(pretrained, timeout=TIMEOUT)
 
 
 def fix(source, out, *flags):

@@ -4,7 +4,8 @@ import shlex
 
 import onnx
 import pytest
-from outside import greedy, greedy_here, output_of, python, with_node_modules
+from outside import greedy, greedy_here, output_of, with_node_modules
+from peers import python
 from support import LLAMA, Case, code_block, run, save_external, write_configuration
 
 import onnx_cachefix
