@@ -3,17 +3,18 @@
 import json
 import statistics
 import sys
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 
 import onnxruntime_genai as og
-from timing import THREADS, ratio, take_turns
+from timing import THREADS, Times, over_loads, ratio, take_turns
 
-PROMPT, NEW_TOKENS, ROUNDS = list(range(1000, 1064)), 64, 20
+PROMPT, NEW_TOKENS, LOADS, ROUNDS = list(range(1000, 1064)), 64, 10, 5
 
 
-def load(folder: str) -> og.Model:
-    config = og.Config(folder)
+def load(folder: Path) -> og.Model:
+    config = og.Config(str(folder))
     options = {"intra_op_num_threads": THREADS}
     config.overlay(json.dumps({"model": {"decoder": {"session_options": options}}}))
     return og.Model(config)
@@ -28,12 +29,17 @@ def generate(model: og.Model) -> None:
         generator.generate_next_token()
 
 
+def turns(models: Mapping[str, og.Model]) -> Times:
+    return take_turns({name: partial(generate, model) for name, model in models.items()}, ROUNDS)
+
+
 def main() -> None:
-    times = take_turns({Path(folder).name: partial(generate, load(folder)) for folder in sys.argv[1:]}, ROUNDS)
-    peer = next(iter(times))
+    folders = {folder.name: folder for folder in map(Path, sys.argv[1:])}
+    (times,) = over_loads(folders, load, [turns], LOADS)
+    peer = next(iter(folders))
     print("| folder | tokens/s, with the prompt | against the builder |\n| --- | --- | --- |")
-    for name, seconds in times.items():
-        print(f"| {name} | {NEW_TOKENS / statistics.median(seconds):.1f} | {ratio(times, peer, name):.2f} |")
+    for name in folders:
+        print(f"| {name} | {NEW_TOKENS / statistics.median(times[name]):.1f} | {ratio(times, peer, name):.2f} |")
 
 
 if __name__ == "__main__":

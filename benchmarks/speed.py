@@ -4,6 +4,7 @@ import argparse
 import statistics
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import matplotlib.pyplot as plt
@@ -70,7 +71,9 @@ def main() -> None:
         shares = " | ".join(f"{memory[name] / memory['builder']:.2f}" for name in COLUMNS)
         print(f"| resident memory | ({memory['builder'] / 1e6:.0f} MB) | {shares} |", flush=True)
 
-    for label, times in zip(TABLE, over_loads(files, list(TABLE.values()), provider, arguments.loads), strict=True):
+    jobs = [partial(job.run, provider=provider) for job in TABLE.values()]
+    pooled = over_loads(files, partial(load, provider=provider), jobs, arguments.loads)
+    for label, times in zip(TABLE, pooled, strict=True):
         peer = TABLE[label].names[0]
         shares = " | ".join(f"{ratio(times, name, peer):.2f}" if name in times else "" for name in COLUMNS)
         print(f"| {label} | {statistics.median(times[peer]) * 1e3:.1f} | {shares} |", flush=True)

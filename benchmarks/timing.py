@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
@@ -15,6 +16,8 @@ import onnxruntime as ort
 TYPES = {"tensor(float)": np.float32, "tensor(float16)": np.float16}
 THREADS = 2
 KV_HEADS, HEAD_SIZE = 3, 64
+Model = TypeVar("Model")
+Times = dict[str, list[float]]
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,9 @@ class Job:
     work: Work
     names: tuple[str, ...]
     rounds: int
+
+    def run(self, sessions: Mapping[str, ort.InferenceSession], provider: str) -> Times:
+        return take_turns({name: bind(sessions[name], self.work, provider) for name in self.names}, self.rounds)
 
 
 def load(path: Path, provider: str) -> ort.InferenceSession:
@@ -75,10 +81,10 @@ def bind(session: ort.InferenceSession, work: Work, provider: str) -> Callable[[
     return call
 
 
-def take_turns(calls: Mapping[str, Callable[[], None]], rounds: int) -> dict[str, list[float]]:
+def take_turns(calls: Mapping[str, Callable[[], None]], rounds: int) -> Times:
     """Seconds for each call in each round. The order is shuffled, so that nobody always follows the same neighbour."""
     names = list(calls)
-    times: dict[str, list[float]] = {name: [] for name in names}
+    times: Times = {name: [] for name in names}
     rng = np.random.default_rng(0)
     for turn in range(-2, rounds):
         for name in rng.permutation(names).tolist():
@@ -90,18 +96,20 @@ def take_turns(calls: Mapping[str, Callable[[], None]], rounds: int) -> dict[str
 
 
 def over_loads(
-    files: Mapping[str, Path], jobs: Sequence[Job], provider: str, loads: int
-) -> list[dict[str, list[float]]]:
-    """`take_turns` for each job, pooled over fresh loads: where its weights land moves a session's time by some 3%."""
-    pooled: list[dict[str, list[float]]] = [{name: [] for name in job.names} for job in jobs]
+    files: Mapping[str, Path],
+    open_model: Callable[[Path], Model],
+    jobs: Sequence[Callable[[Mapping[str, Model]], Times]],
+    loads: int,
+) -> list[Times]:
+    """Each job's times, pooled over fresh loads: where its weights land moves a session's time by some 3%."""
+    pooled: list[Times] = [{} for _ in jobs]
     rng = np.random.default_rng(0)
     for _ in range(loads):
-        sessions = {name: load(files[name], provider) for name in rng.permutation(list(files)).tolist()}
+        models = {name: open_model(files[name]) for name in rng.permutation(list(files)).tolist()}
         for job, times in zip(jobs, pooled, strict=True):
-            found = take_turns({name: bind(sessions[name], job.work, provider) for name in job.names}, job.rounds)
-            for name, seconds in found.items():
-                times[name] += seconds
-        sessions.clear()
+            for name, seconds in job(models).items():
+                times.setdefault(name, []).extend(seconds)
+        models.clear()
     return pooled
 
 
