@@ -11,12 +11,12 @@ from onnx_cachefix.errors import (
     UsageError,
     VerificationError,
 )
-from onnx_cachefix.report import Report
+from onnx_cachefix.report.schema import Report
 from onnx_cachefix.version import __version__
 
 if TYPE_CHECKING:
     from onnx_cachefix.api import fix, inspect, verify
-    from onnx_cachefix.runtime.decoder import Decoder
+    from onnx_cachefix.run.decoder import Decoder
 
 __all__ = [
     "CacheFixError",
@@ -33,7 +33,7 @@ __all__ = [
     "verify",
 ]
 # These import onnx and onnxruntime, which `--help` should not wait for.
-_LAZY = {"fix": "api", "inspect": "api", "verify": "api", "Decoder": "runtime.decoder"}
+_LAZY = {"fix": "api", "inspect": "api", "verify": "api", "Decoder": "run.decoder"}
 
 
 def __getattr__(name: str) -> Any:

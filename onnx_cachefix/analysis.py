@@ -4,18 +4,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from onnx_cachefix.attention.cut import cut, wire
-from onnx_cachefix.attention.fallback import OpenCache, open_caches
-from onnx_cachefix.attention.find import Trace, find_attention, refuse
-from onnx_cachefix.attention.layers import Layer, describe_layers, exported_length
-from onnx_cachefix.attention.leftovers import refuse_leftovers
-from onnx_cachefix.attention.probe import Probe, ScoreProbe
-from onnx_cachefix.attention.state import State
-from onnx_cachefix.attention.view import View, require_products
 from onnx_cachefix.files.read import Model, read
 from onnx_cachefix.graph.nodes import Flow, Program, Unsupported, dims, operands
 from onnx_cachefix.graph.region import EvaluationError
-from onnx_cachefix.source import Source, no_cache, open_source
+from onnx_cachefix.mixers.attention.cut import cut, wire
+from onnx_cachefix.mixers.attention.fallback import OpenCache, open_caches
+from onnx_cachefix.mixers.attention.find import Trace, find_attention, refuse
+from onnx_cachefix.mixers.attention.layers import Layer, describe_layers, exported_length
+from onnx_cachefix.mixers.attention.leftovers import refuse_leftovers
+from onnx_cachefix.mixers.attention.probe import Probe, ScoreProbe
+from onnx_cachefix.mixers.attention.state import State
+from onnx_cachefix.mixers.attention.view import View, require_products
+from onnx_cachefix.step.source import Source, no_cache, open_source
 from onnx_cachefix.tokens.positions import PositionLimit, position_limit, replace_counting
 from onnx_cachefix.tokens.shrink import shrink
 

@@ -12,14 +12,14 @@ from onnx_cachefix.files.staging import refuse_overwriting, staged
 from onnx_cachefix.files.write import needs_data_file, weights_of, write
 from onnx_cachefix.metadata import marks_fixed_file
 from onnx_cachefix.options import Options, Precision, Provider, Target, choose
-from onnx_cachefix.report import Report
-from onnx_cachefix.reporting import report_emitted, report_opened
-from onnx_cachefix.runtime import verify as verification
-from onnx_cachefix.runtime.interface import NotFixed, interface_of, model_in, open_fixed
-from onnx_cachefix.runtime.providers import choose_provider
-from onnx_cachefix.runtime.subject import subject_of
+from onnx_cachefix.report.build import report_emitted, report_opened
+from onnx_cachefix.report.schema import Report
+from onnx_cachefix.run.interface import NotFixed, interface_of, model_in, open_fixed
+from onnx_cachefix.run.providers import choose_provider
 from onnx_cachefix.targets import folder
 from onnx_cachefix.targets.emit import emit
+from onnx_cachefix.verification import compare as verification
+from onnx_cachefix.verification.subject import subject_of
 
 PathLike = str | os.PathLike[str]
 

@@ -10,10 +10,10 @@ from support import FUSED, LLAMA, Case, assert_refused, run
 
 import onnx_cachefix
 from onnx_cachefix.options import Provider
-from onnx_cachefix.runtime import providers
-from onnx_cachefix.runtime.engines import NativeEngine
-from onnx_cachefix.runtime.interface import open_fixed
-from onnx_cachefix.runtime.providers import choose_provider
+from onnx_cachefix.run import providers
+from onnx_cachefix.run.engines import NativeEngine
+from onnx_cachefix.run.interface import open_fixed
+from onnx_cachefix.run.providers import choose_provider
 
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 HAS_GPU = choose_provider(Provider.AUTO).name == CUDA
@@ -94,7 +94,7 @@ def test_auto_goes_back_to_the_cpu_when_the_gpu_is_too_small(out, monkeypatch):
 
     monkeypatch.setattr(ort, "get_available_providers", lambda: [CUDA, CPU])
     monkeypatch.setattr(providers, "_cuda_problem", lambda: None)
-    monkeypatch.setattr("onnx_cachefix.runtime.engines.open_session", small_gpu)
+    monkeypatch.setattr("onnx_cachefix.run.engines.open_session", small_gpu)
 
     with pytest.raises(onnx_cachefix.CannotVerifyError, match="Memory ran out"):
         onnx_cachefix.fix(LLAMA.model, out, provider="cuda")

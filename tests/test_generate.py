@@ -10,9 +10,9 @@ from support import FUSED, LLAMA, Case, assert_refused, code_block, run, save
 
 import onnx_cachefix
 from onnx_cachefix import Decoder, UsageError
-from onnx_cachefix.runtime.conversation import Conversation
-from onnx_cachefix.runtime.engines import NativeEngine
-from onnx_cachefix.runtime.interface import open_fixed
+from onnx_cachefix.run.conversation import Conversation
+from onnx_cachefix.run.engines import NativeEngine
+from onnx_cachefix.run.interface import open_fixed
 
 
 @pytest.fixture

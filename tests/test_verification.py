@@ -14,8 +14,9 @@ from synthetic import Spec
 
 import onnx_cachefix
 from onnx_cachefix import CannotVerifyError, VerificationError
-from onnx_cachefix.attention import layers
-from onnx_cachefix.runtime import memory, script
+from onnx_cachefix.mixers.attention import layers
+from onnx_cachefix.run import memory
+from onnx_cachefix.verification import plan as script
 
 
 def nodes(model, operator):
@@ -131,7 +132,7 @@ def test_catches_a_wrong_window_past_the_exported_cache(name, fault, out):
 def test_a_far_edge_is_reported_only_if_it_was_checked(reached, out, monkeypatch):
     # Once the session is gone there is more free memory, and asking again would give another answer.
     answers = iter([reached, [48]])
-    monkeypatch.setattr("onnx_cachefix.runtime.verify.far_edges", lambda *_: next(answers))
+    monkeypatch.setattr("onnx_cachefix.verification.compare.far_edges", lambda *_: next(answers))
 
     notes = onnx_cachefix.fix(Case("tf4.52-mistral-window48").model, out, provider="cpu")["verification"]["notes"]
 

@@ -4,8 +4,6 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from onnx_cachefix.attention.cut import placeholders
-from onnx_cachefix.attention.layers import Layer
 from onnx_cachefix.fusions.projections import packed
 from onnx_cachefix.fusions.rotary import ROTATE
 from onnx_cachefix.graph import build
@@ -21,6 +19,8 @@ from onnx_cachefix.graph.nodes import (
     operands,
 )
 from onnx_cachefix.graph.tensors import HALF
+from onnx_cachefix.mixers.attention.cut import placeholders
+from onnx_cachefix.mixers.attention.layers import Layer
 
 # (query, key, value, cos, sin). With no key and value the query holds all three. With angles, query and key are turned.
 FUSED_ATTEND = f"{PLACEHOLDER}.FusedAttend"

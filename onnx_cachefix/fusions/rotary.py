@@ -7,7 +7,6 @@ from functools import cache
 import numpy as np
 import onnx_ir as ir
 
-from onnx_cachefix.attention.cut import placeholders
 from onnx_cachefix.graph import build
 from onnx_cachefix.graph.assemble import merge_repeats
 from onnx_cachefix.graph.fold import positions_from
@@ -31,6 +30,7 @@ from onnx_cachefix.graph.nodes import (
 from onnx_cachefix.graph.region import EvaluationError, Region
 from onnx_cachefix.graph.shapes import Shapes
 from onnx_cachefix.graph.tensors import Array
+from onnx_cachefix.mixers.attention.cut import placeholders
 
 # (x [heads, dim], cos [pairs], sin [pairs]) -> x with its first `pairs` pairs turned.
 # A pair is two neighbours if `interleaved`, and otherwise elements that lie `pairs` apart.

@@ -6,14 +6,13 @@ from collections.abc import Mapping, Sequence
 import onnx_ir as ir
 
 from onnx_cachefix.analysis import Analysis, Opened, Understood, open_only
-from onnx_cachefix.attention.cut import placeholders
 from onnx_cachefix.fusions.attention import fuse_attention
 from onnx_cachefix.fusions.norm import join_residuals, recognise_norms
 from onnx_cachefix.fusions.rotary import recognise_rotary
 from onnx_cachefix.fusions.transposed import mark_transposed_weights
 from onnx_cachefix.graph.nodes import Program, Unsupported, dims, operands
+from onnx_cachefix.mixers.attention.cut import placeholders
 from onnx_cachefix.options import Options, Target
-from onnx_cachefix.precision import convert
 from onnx_cachefix.targets.call import (
     Call,
     GrowingCall,
@@ -28,6 +27,7 @@ from onnx_cachefix.targets.outputs import declare_outputs, last_token_nodes, out
 from onnx_cachefix.targets.sizes import BATCH, CACHE, SEQUENCE, Bound, Sizes, decide
 from onnx_cachefix.targets.standard import LLM_OPSET, StandardEmitter, suits_rotary_operator
 from onnx_cachefix.tokens.mapping import map_over_tokens
+from onnx_cachefix.weights.precision import convert
 
 # These changed their meaning between opset 18 and `LLM_OPSET`.
 VERSION_BOUND = ("GridSample", "DFT", "GroupNormalization")

@@ -8,9 +8,9 @@ from typing import Any
 
 import onnx_ir as ir
 
-from onnx_cachefix.attention.layers import Layer
 from onnx_cachefix.errors import UnfixableError, UsageError
 from onnx_cachefix.files import hub
+from onnx_cachefix.mixers.attention.layers import Layer
 from onnx_cachefix.options import Target
 from onnx_cachefix.targets.model import Fixed
 

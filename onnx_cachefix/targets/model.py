@@ -11,7 +11,7 @@ from onnx_cachefix.graph.nodes import Opsets
 from onnx_cachefix.graph.ort import version_tuple
 from onnx_cachefix.metadata import Metadata
 from onnx_cachefix.options import Options
-from onnx_cachefix.source import Source
+from onnx_cachefix.step.source import Source
 from onnx_cachefix.targets.sizes import Sizes
 from onnx_cachefix.targets.standard import LLM_OPSET
 from onnx_cachefix.version import __version__

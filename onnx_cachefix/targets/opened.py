@@ -7,10 +7,10 @@ from onnx_cachefix.errors import UnfixableError
 from onnx_cachefix.graph import build
 from onnx_cachefix.graph.nodes import Program, dims, dtype, is_static
 from onnx_cachefix.options import Options
-from onnx_cachefix.precision import convert
 from onnx_cachefix.targets.call import END, KINDS, cache_name
 from onnx_cachefix.targets.model import Fixed, finish
 from onnx_cachefix.targets.sizes import BATCH, CACHE, SEQUENCE, Bound, decide
+from onnx_cachefix.weights.precision import convert
 
 
 def emit_opened(opened: Opened, options: Options) -> Fixed:

@@ -2,10 +2,10 @@
 
 import onnx_ir as ir
 
-from onnx_cachefix.attention.cut import ATTEND
 from onnx_cachefix.fusions.attention import FUSED_ATTEND
 from onnx_cachefix.graph import build
 from onnx_cachefix.graph.nodes import Flow, Program, dims, dtype, is_static, kind, operands, upstream
+from onnx_cachefix.mixers.attention.cut import ATTEND
 from onnx_cachefix.targets.sizes import BATCH, SEQUENCE, Bound, Sizes
 from onnx_cachefix.tokens.mapper import Mapper, shape_tensor
 

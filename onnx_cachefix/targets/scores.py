@@ -3,10 +3,10 @@
 import numpy as np
 import onnx_ir as ir
 
-from onnx_cachefix.attention.record import Attention
 from onnx_cachefix.graph import build
 from onnx_cachefix.graph.build import op
 from onnx_cachefix.graph.tensors import Array
+from onnx_cachefix.mixers.attention.record import Attention
 from onnx_cachefix.targets.call import Places
 
 FLOAT = ir.DataType.FLOAT

@@ -3,13 +3,13 @@
 import onnx_ir as ir
 
 from onnx_cachefix.analysis import Understood
-from onnx_cachefix.attention.cut import ATTEND
-from onnx_cachefix.attention.layers import Layer
 from onnx_cachefix.fusions.norm import RMS_NORM
 from onnx_cachefix.fusions.rotary import ROTATE
 from onnx_cachefix.graph import build
 from onnx_cachefix.graph.build import op
 from onnx_cachefix.graph.nodes import attribute, dims, dtype, kind, operands
+from onnx_cachefix.mixers.attention.cut import ATTEND
+from onnx_cachefix.mixers.attention.layers import Layer
 from onnx_cachefix.targets.call import Cache, Call
 from onnx_cachefix.targets.scores import BroadcastScores, OperatorScores, Scores
 from onnx_cachefix.tokens.mapper import Core, Mapper, Rule

@@ -11,7 +11,6 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from onnx_cachefix.attention.cut import ATTEND
 from onnx_cachefix.graph import build, operators
 from onnx_cachefix.graph.fold import positions_from
 from onnx_cachefix.graph.nodes import (
@@ -35,6 +34,7 @@ from onnx_cachefix.graph.nodes import (
 from onnx_cachefix.graph.region import EvaluationError, Region
 from onnx_cachefix.graph.shapes import InvalidNode, Shapes
 from onnx_cachefix.graph.tensors import Array
+from onnx_cachefix.mixers.attention.cut import ATTEND
 from onnx_cachefix.tokens.positions import replace_with_position
 from onnx_cachefix.tokens.rules import RULES
 

@@ -1,0 +1,68 @@
+"""Replace each attention layer with a placeholder. Masks, index tables and caches are then dead code."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from onnx_cachefix.graph import build
+from onnx_cachefix.graph.nodes import (
+    PLACEHOLDER,
+    Program,
+    attribute,
+    before_reshapes,
+    dims,
+    dtype,
+    kind,
+    operands,
+    size,
+)
+from onnx_cachefix.graph.shapes import Shapes
+from onnx_cachefix.graph.tensors import Array
+from onnx_cachefix.mixers.attention.layers import Layer
+from onnx_cachefix.mixers.attention.probe import Probe
+
+# (query, new key, new value) -> output. Once wired, each is [heads, dim] for one token.
+ATTEND = f"{PLACEHOLDER}.Attend"
+
+
+def cut(probes: Sequence[Probe]) -> None:
+    """Until `wire`, the placeholders take the source's tensors as they are."""
+    outputs = [
+        build.op(ATTEND, probe.query, probe.site.key_write.update, probe.site.value_write.update, layer=index)
+        for index, probe in enumerate(probes)
+    ]
+    for probe, output in zip(probes, outputs, strict=True):
+        old = probe.site.mix.outputs[0]
+        build.replace(old, build.typed(output, dtype(old), dims(old)))
+
+
+def placeholders(program: Program) -> list[ir.Node]:
+    return [node for node in program.nodes() if kind(node) == ATTEND]
+
+
+def wire(program: Program, layers: Sequence[Layer]) -> None:
+    """Give the one-token program's placeholders their heads in the record's order."""
+    shapes = Shapes(program.opsets)
+
+    def pick(value: ir.Value, index: Array) -> ir.Value:
+        value = before_reshapes(value)
+        count, width = index.shape
+        rows = index[:, 0] // width
+        if np.array_equal(index.ravel(), np.arange(size(value))):
+            return build.reshape(value, (count, width))
+        if size(value) % width == 0 and np.array_equal(index, rows[:, None] * width + np.arange(width)):
+            return shapes.op("Gather", build.reshape(value, (size(value) // width, width)), rows, axis=0)
+        return shapes.op("Gather", build.reshape(value, (size(value),)), index, axis=0)
+
+    def by_head(order: Array, width: int) -> Array:
+        return np.arange(order.size * width).reshape(-1, width)[order]
+
+    for node in placeholders(program):
+        index, old = attribute(node, "layer"), node.outputs[0]
+        record, wiring = layers[index].record, layers[index].wiring
+        wanted = (by_head(wiring.head_order, record.key_dim), wiring.key_index, wiring.value_index)
+        output = build.op(ATTEND, *map(pick, operands(node), wanted), layer=index)
+        build.typed(output, dtype(old), (record.heads, record.value_dim))
+        restored = pick(output, by_head(np.argsort(wiring.head_order), record.value_dim))
+        build.replace(old, build.reshape(restored, dims(old)))

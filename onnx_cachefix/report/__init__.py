@@ -1,0 +1,1 @@
+"""What a run reports: its schema, how it is filled in, and its text."""

@@ -1,0 +1,80 @@
+"""A report as a few lines of text."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from onnx_cachefix.report.schema import AttentionLayer, Report, Signature, Tensor, Verification
+
+
+def printable(text: str) -> str:
+    """Names come from the file, and must not reach a terminal as escapes or as lines of their own."""
+    return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)
+
+
+def summarise(report: Report, verdict: str) -> str:
+    lines = [f"{label:9}{text}" for label, text in _rows(report)]
+    return "\n".join(map(printable, [*lines, verdict]))
+
+
+def _rows(report: Report) -> Iterator[tuple[str, str]]:
+    origin = "frozen " if report["before"] else ""
+    yield "found", f"{2 * report['caches']} {origin}caches (keys and values of {_count(report['caches'], 'layer')})"
+    for description, count in Counter(map(_layer, report["layers"])).items():
+        yield "", f"{count} x {description}"
+    if report["before"] is not None:
+        yield from _signature("before", report["before"], 0)
+    yield from _signature("after" if report["before"] else "has", report["after"], 2 * report["caches"])
+    if report["min_onnxruntime"]:
+        yield "needs", f"onnxruntime {report['min_onnxruntime']} or later"
+    if report["verification"] is not None:
+        yield from _verification(report["verification"])
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"
+
+
+def _layer(layer: AttentionLayer) -> str:
+    traits = [
+        f"{_count(layer['heads'], 'head')} on {_count(layer['kv_heads'], 'cache head')} of {layer['key_dim']}",
+        layer["window"] and f"window {layer['window']}",
+        layer["chunk"] and f"chunks of {layer['chunk']}",
+        layer["softcap"] and f"soft cap {layer['softcap']:g}",
+        layer["distance_bias"] and "distance bias",
+        layer["sinks"] and "sinks",
+    ]
+    return ", ".join(str(trait) for trait in traits if trait)
+
+
+def _tensor(tensor: Tensor) -> str:
+    return f"{tensor['name']} {tensor['dtype']}[{', '.join(map(str, tensor['shape'] or ()))}]"
+
+
+def _signature(label: str, signature: Signature, caches: int) -> Iterator[tuple[str, str]]:
+    for arrow, tensors in (("in ", signature["inputs"]), ("out", signature["outputs"])):
+        own, cached = tensors[: len(tensors) - caches], tensors[len(tensors) - caches :]
+        yield label, f"{arrow} {', '.join(map(_tensor, own))}"
+        if cached:
+            yield "", f"    {_tensor(cached[0])} ... {cached[-1]['name']}"
+        label = ""
+
+
+def _numbers(values: Sequence[int]) -> str:
+    return ", ".join(map(str, values))
+
+
+def _verification(found: Verification) -> Iterator[tuple[str, str]]:
+    positions = ", ".join(str(first) if first == last else f"{first}-{last}" for first, last in found["positions"])
+    lengths = _numbers(found["cache_lengths"]) or "growing"
+    sizes = (
+        f"batch {_numbers(found['batch_sizes'])}; tokens a call {_numbers(found['sequence_lengths'])}; cache {lengths}"
+    )
+    yield "checked", f"positions {positions}; {sizes}"
+    for check in found["checks"]:
+        where = f"{check['precision']}{' (widened)' * check['widened']} on {check['provider']}"
+        yield "error", f"{check['error']:.1e} in {where} ({check['metric']}, limit {check['tolerance']:.2g})"
+        if check["arithmetic_on_cpu"]:
+            yield "", f"these fell to the CPU: {', '.join(check['arithmetic_on_cpu'])}"
+    yield "", f"{found['frozen_error']:.1e} for the frozen source, both in standard deviations of the logits"
+    for note in found["notes"]:
+        yield "note", note

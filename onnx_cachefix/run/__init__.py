@@ -1,0 +1,1 @@
+"""Run a fixed file in onnxruntime."""

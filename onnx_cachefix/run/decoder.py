@@ -1,0 +1,113 @@
+"""The decode loop."""
+
+import math
+import os
+from collections.abc import Collection, Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import ArrayLike, NDArray
+
+from onnx_cachefix.errors import CannotVerifyError, UsageError
+from onnx_cachefix.graph.ort import CPU
+from onnx_cachefix.graph.region import EvaluationError
+from onnx_cachefix.options import Provider, choose
+from onnx_cachefix.run.conversation import Conversation
+from onnx_cachefix.run.engines import Engine, NativeEngine, WidenedEngine
+from onnx_cachefix.run.interface import open_fixed
+from onnx_cachefix.run.providers import choose_provider
+
+DEFAULT_CACHE_LENGTH = 2048
+
+
+class Decoder:
+    """Runs a fixed file or folder, with its caches bound in place.
+
+    On a CPU a bfloat16 file is widened as it runs, which is slow: convert it with `dtype="float32"` instead.
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        batch_size: int | None = None,
+        cache_length: int | None = None,
+        provider: str = "auto",
+    ) -> None:
+        fixed = self._fixed = open_fixed(Path(path))
+        for name, asked, pinned in (
+            ("batch", batch_size, fixed.batch_size),
+            ("cache", cache_length, fixed.cache_length),
+        ):
+            if asked is not None and (asked < 1 or (pinned is not None and asked != pinned)):
+                raise UsageError(f"A {name} of {asked} does not suit this file. Use {pinned or 'a positive size'}.")
+        self.batch_size: int = fixed.batch_size or batch_size or 1
+        self._length = fixed.cache_length or cache_length or DEFAULT_CACHE_LENGTH
+        #: How many positions fit: the cache's length, or a limit that the file records.
+        self.capacity: int = min(self._length, fixed.metadata.max_positions or self._length)
+        self.provider: str = choose_provider(choose(Provider, provider, "provider")).name
+        try:
+            widen = self.provider == CPU and fixed.precision == ir.DataType.BFLOAT16
+            self._engine: Engine = WidenedEngine(fixed) if widen else NativeEngine(fixed, self.provider)
+            self.reset()
+        except EvaluationError as error:
+            needs = fixed.metadata.min_onnxruntime
+            advice = f"It needs onnxruntime {needs} or later." if needs else "Try --provider cpu."
+            raise CannotVerifyError(f"'{path}' does not load on {self.provider}: {error}. {advice}") from error
+
+    def reset(self) -> None:
+        """Forget the conversation."""
+        self.position = 0
+        self._conversation = Conversation(self._fixed, self._engine, self.batch_size, self.capacity)
+
+    def feed(self, tokens: ArrayLike) -> NDArray[np.float32]:
+        """Append `tokens`, of shape [batch_size, n], and return the next logits: [batch_size, vocabulary]."""
+        given = np.asarray(tokens)
+        if given.ndim != 2 or len(given) != self.batch_size or not given.size or given.dtype.kind not in "iu":
+            raise UsageError(f"Tokens must be integers of shape [{self.batch_size}, n], not {list(given.shape)}.")
+        count, size = given.shape[1], self._fixed.sequence_length or given.shape[1]
+        # A file that takes a fixed number of tokens is fed padding, which the next call overwrites.
+        padded = math.ceil(count / size) * size
+        if self.position + padded > self.capacity:
+            # CUDA would overwrite the last slot without an error.
+            raise UsageError(f"{self.position + padded} positions do not fit: there is room for {self.capacity}.")
+        if padded > count and self._fixed.metadata.last_token_logits:
+            raise UsageError(
+                f"This file takes {size} tokens a call and returns the last logits only, so it cannot take {count}."
+            )
+        vocabulary = (self._fixed.results[0].shape or [None])[-1]
+        if given.min() < 0 or (isinstance(vocabulary, int) and given.max() >= vocabulary):
+            raise UsageError(f"A token id lies outside the model's vocabulary of {vocabulary}. Is this its tokenizer?")
+        given = np.pad(given, [(0, 0), (0, padded - count)])
+        for start in range(0, padded, size):
+            positions = np.tile(self.position + start + np.arange(size), (self.batch_size, 1))
+            try:
+                logits = self._conversation.feed(given[:, start : start + size], positions)[0]
+            except EvaluationError as error:
+                raise UsageError(f"The model does not run on these tokens: {error}") from error
+        assert logits is not None
+        self.position += count
+        return logits.reshape(self.batch_size, -1, logits.shape[-1])[:, count - padded - 1].astype(np.float32)
+
+    def generate(
+        self,
+        prompt: Sequence[int],
+        max_new_tokens: int,
+        *,
+        stop: Collection[int] = (),
+        temperature: float = 0.0,
+        seed: int | None = None,
+    ) -> Iterator[int]:
+        """Go on from `prompt`, greedily at `temperature` 0. A token in `stop` ends it, and is not yielded."""
+        if not 0 <= temperature < math.inf or (seed or 0) < 0:
+            raise UsageError("The temperature and the seed cannot be negative.")
+        rng, pending = np.random.default_rng(seed), list(prompt)
+        for _ in range(max_new_tokens):
+            logits = self.feed([pending] * self.batch_size)[0].astype(np.float64)
+            # The largest logit after Gumbel noise is a sample from the softmax.
+            token = int(np.argmax(logits + temperature * rng.gumbel(size=logits.shape) if temperature else logits))
+            if token in stop:
+                return
+            yield token
+            pending = [token]

@@ -1,1 +1,0 @@
-"""Run models in onnxruntime, to verify them and to generate text."""

@@ -1,0 +1,1 @@
+"""Recover the step function that the export froze. Knows nothing about attention."""

@@ -1,0 +1,1 @@
+"""Compare a fixed file with its source."""

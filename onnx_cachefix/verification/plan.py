@@ -1,0 +1,146 @@
+"""Plan the calls of a verification, within a budget of forward passes."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain, cycle, islice, repeat
+
+import numpy as np
+
+from onnx_cachefix.errors import CannotVerifyError
+from onnx_cachefix.graph.tensors import Array
+from onnx_cachefix.run.interface import Interface
+from onnx_cachefix.verification.subject import Subject
+
+
+@dataclass(frozen=True)
+class Budget:
+    """What a model with up to `weight_bytes` of weights can afford."""
+
+    weight_bytes: float
+    # The oracle steps this many positions in a row, for this many rows.
+    positions: int
+    rows: int
+    # Whether the fixed file is also stepped token by token, and tried with a longer cache.
+    thorough: bool
+
+
+BUDGETS = (Budget(32 << 20, 64, 3, True), Budget(1 << 30, 10, 3, True), Budget(math.inf, 5, 2, False))
+# Not the same when reversed or rotated, even with only two distinct rows.
+OTHER_ROWS = (1, 0, 2)
+
+
+@dataclass(frozen=True)
+class Call:
+    """Each is [rows, tokens]: the oracle's row that a token is from, its position, and False for padding."""
+
+    rows: Array
+    positions: Array
+    is_token: Array
+
+
+@dataclass(frozen=True)
+class Scenario:
+    name: str
+    length: int
+    dirty: bool
+    calls: Sequence[Call]
+
+
+@dataclass(frozen=True)
+class Script:
+    # The oracle steps all its rows through `dense`, then its first rows through each of `jumps`.
+    rows: int
+    dense: range
+    jumps: Sequence[range]
+    # Where the untouched source is run too. A mask may hide all of the past at one position, but hardly at two.
+    frozen_starts: Sequence[int]
+    scenarios: Sequence[Scenario]
+
+
+def write_script(subject: Subject, fixed: Interface) -> Script:
+    unit = math.lcm(subject.tokens, fixed.sequence_length or 1)
+    weight_bytes = sum(tensor.nbytes for tensor in subject.weights)
+    budget = next(each for each in BUDGETS if weight_bytes <= each.weight_bytes)
+    wanted = max(2 * unit, budget.positions)
+    limits = [limit for limit in (subject.length, fixed.cache_length, fixed.metadata.max_positions) if limit]
+    span = min(limits, default=max(wanted, *subject.edges, 0) + 2 * unit)
+    dense = range(min(wanted, span) // unit * unit)
+    if not dense:
+        raise CannotVerifyError(
+            f"The source works for {span} positions, fewer than one call of {unit} tokens, so there is nothing to "
+            "compare with. Verify a file with a shorter --sequence-length, and write this one with --no-verify."
+        )
+    jumps = list(_jumps(subject, dense.stop, span, unit))
+    rows = math.ceil(budget.rows / subject.rows) * subject.rows
+    # Only the oracle's first rows make the jumps.
+    exported_rows = [row % subject.rows for row in range(fixed.batch_size or subject.rows)]
+    other_size = fixed.batch_size or len(OTHER_ROWS) + (subject.rows == len(OTHER_ROWS))
+    other_rows = [row % rows for row in islice(cycle(OTHER_ROWS), other_size)]
+
+    def calls(chosen: Sequence[int], positions: range, sizes: Sequence[int]) -> list[Call]:
+        parts = _split(positions, [fixed.sequence_length] if fixed.sequence_length else sizes)
+        return [_call(chosen, [part] * len(chosen)) for part in parts]
+
+    stepwise = [1] if budget.thorough else [1, len(dense)]
+    stepped = [call for positions in (dense, *jumps) for call in calls(exported_rows, positions, stepwise)]
+    part = max(2, len(dense) * 2 // 5)
+    short = len(dense) + 3 + (len(dense) + 3 == subject.length)
+    scenarios = [
+        Scenario("steps", span, False, stepped),
+        Scenario("batched prompt", short, True, _batched(fixed, calls(other_rows, dense, [part, part, 1]), len(dense))),
+    ]
+    if budget.thorough and fixed.cache_length is None and not fixed.grows:
+        scenarios.append(Scenario("longer cache", span + 7, True, calls(exported_rows, dense, [len(dense)])))
+    if fixed.per_row and len(other_rows) > 1 and len(dense) >= 2 * unit + 2:
+        scenarios.append(Scenario("ragged rows", short, True, _ragged(fixed, other_rows, dense)))
+    return Script(rows, dense, jumps, dense[:: subject.tokens][-1 - budget.thorough :], scenarios)
+
+
+def _jumps(subject: Subject, reached: int, span: int, unit: int) -> Iterator[range]:
+    """Across each window's edge, and to the last position. Slots that are jumped over hold zeros on both sides."""
+    for first, end in [*((edge - 1, edge + 1) for edge in subject.edges), (span - 1, span)]:
+        size = -(-(end - max(first, reached)) // unit) * unit
+        start = max(reached, min(first, span - size))
+        may_skip = subject.still_until is None or start <= subject.still_until or start == reached
+        if size > 0 and start + size <= span and may_skip:
+            yield range(start, start + size)
+            reached = start + size
+
+
+def _split(positions: range, sizes: Sequence[int]) -> Iterator[range]:
+    """The last size repeats."""
+    for size in chain(sizes, repeat(sizes[-1])):
+        if not positions:
+            return
+        yield positions[:size]
+        positions = positions[size:]
+
+
+def _call(rows: Sequence[int], positions: Sequence[Sequence[int]]) -> Call:
+    """A position of -1 is padding."""
+    grid = np.array(positions)
+    return Call(np.broadcast_to(np.array(rows)[:, None], grid.shape), np.maximum(grid, 0), grid >= 0)
+
+
+def _batched(fixed: Interface, calls: list[Call], count: int) -> list[Call]:
+    """onnxruntime-genai sends a batch one prompt, and then single tokens."""
+    if fixed.mask is None or fixed.grows:
+        return calls
+    rows = calls[0].rows[:, 0].tolist()
+    return [_call(rows, [part] * len(rows)) for part in _split(range(count), [max(1, count - 2), 1])]
+
+
+def _ragged(fixed: Interface, rows: Sequence[int], dense: range) -> list[Call]:
+    size = fixed.sequence_length or len(dense) - 2
+    if fixed.mask is None:
+        # Every other row starts again with other tokens, while its neighbours go on.
+        step = fixed.sequence_length or 1
+        restarted = [(row + 1) % 2 if index % 2 else row for index, row in enumerate(rows)]
+        starts = [0 if index % 2 else size for index in range(len(rows))]
+        later = [_call(restarted, [range(s + n * step, s + (n + 1) * step) for s in starts]) for n in range(2)]
+        return [_call(rows, [range(size)] * len(rows)), *(call for call in later if call.positions.max() < len(dense))]
+    lengths = [max(1, size >> index) for index in range(len(rows))]
+    padding = [[-1] * (size - length) for length in lengths]
+    prompts = [[*pad, *range(n)] if fixed.grows else [*range(n), *pad] for pad, n in zip(padding, lengths, strict=True)]
+    return [_call(rows, prompts), *(_call(rows, [[length + step] for length in lengths]) for step in range(2))]

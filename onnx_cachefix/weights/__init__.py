@@ -1,0 +1,1 @@
+"""Change how the weights are stored."""
