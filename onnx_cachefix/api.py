@@ -3,23 +3,27 @@
 import contextlib
 import os
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 
 from onnx_cachefix.analysis import analyse
 from onnx_cachefix.errors import UsageError, VerificationError
-from onnx_cachefix.files.read import read
+from onnx_cachefix.files.read import Model, read
 from onnx_cachefix.files.staging import refuse_overwriting, staged
 from onnx_cachefix.files.write import needs_data_file, weights_of, write
 from onnx_cachefix.metadata import marks_fixed_file
-from onnx_cachefix.options import Options, Precision, Provider, Target, choose
+from onnx_cachefix.options import Options, Precision, Provider, Quantization, Target, choose
 from onnx_cachefix.report.build import report_emitted, report_opened
-from onnx_cachefix.report.schema import Report
-from onnx_cachefix.run.interface import NotFixed, interface_of, model_in, open_fixed
-from onnx_cachefix.run.providers import choose_provider
+from onnx_cachefix.report.schema import Report, Verification
+from onnx_cachefix.run.interface import Interface, NotFixed, interface_of, model_in, open_fixed
+from onnx_cachefix.run.providers import Chosen, choose_provider
 from onnx_cachefix.targets import folder
 from onnx_cachefix.targets.emit import emit
+from onnx_cachefix.targets.stored import store_weights
 from onnx_cachefix.verification import compare as verification
-from onnx_cachefix.verification.subject import subject_of
+from onnx_cachefix.verification.loss import add_loss
+from onnx_cachefix.verification.subject import Subject, subject_of
+from onnx_cachefix.weights.calibrate import calibrate
 
 PathLike = str | os.PathLike[str]
 
@@ -39,6 +43,8 @@ def fix(
     last_token_logits: bool = False,
     per_row_positions: bool = False,
     dtype: str | None = None,
+    quantize: str | None = None,
+    tie_weights: bool = False,
 ) -> Report:
     """Repair the export `source` and write it to `output`. The arguments are the command's flags.
 
@@ -47,6 +53,8 @@ def fix(
     precision = None if dtype is None else choose(Precision, dtype, "type to convert to")
     pins = batch_size, sequence_length, cache_length
     options = Options(choose(Target, target, "target"), *pins, strict, last_token_logits, per_row_positions, precision)
+    width = None if quantize is None else choose(Quantization, quantize, "type to quantise to")
+    options = replace(options, quantize=width, tie_weights=tie_weights)
     wanted = choose(Provider, provider, "provider")
     destination, layout = _destination(output, options.target)
     configuration = _configuration(options.target, config)
@@ -57,6 +65,8 @@ def fix(
     sources = [model.path, *model.data_files]
     loose_past = bool(configuration and layers and folder.misjudges_cache(options.target, configuration, layers))
     fixed = emit(analysis, options, loose_past=loose_past)
+    calibration = None if width is None else calibrate(_unrounded(model.path), subject.vocabulary)
+    fixed = store_weights(fixed, options, calibration)
     external = needs_data_file(fixed.model, source_had_one=bool(model.data_files))
     report = report_emitted(analysis, fixed)
     companions: dict[str, bytes] = {}
@@ -75,9 +85,9 @@ def fix(
             write(fixed.model, stage.files / layout.graph, layout.data_name if external else None)
             for name, content in companions.items():
                 (stage.files / name).write_bytes(content)
-            del analysis, fixed
+            del analysis, fixed, calibration
             if chosen is not None:
-                report["verification"] = verification.verify(subject, open_fixed(stage.files / layout.graph), chosen)
+                report["verification"] = _verify(subject, open_fixed(stage.files / layout.graph), chosen)
                 report["verified"] = True
             stage.commit()
     report["output"] = os.fspath(output)
@@ -105,9 +115,26 @@ def verify(source: PathLike, fixed: PathLike, *, provider: str = "auto") -> Repo
     del analysis
     verification.require_runtime(interface.metadata.min_onnxruntime)
     verification.require_memory(subject, interface.model.weights())
-    report["verification"] = verification.verify(subject, interface, chosen)
+    report["verification"] = _verify(subject, interface, chosen)
     report["verified"] = True
     return report
+
+
+def _verify(subject: Subject, fixed: Interface, provider: Chosen) -> Verification:
+    found = verification.verify(subject, fixed, provider)
+    if fixed.metadata.quantized_to is not None:
+        add_loss(found, _unrounded(subject.path), fixed, subject.vocabulary)
+    return found
+
+
+def _unrounded(source: Path) -> Interface:
+    """Return the default target's model, unwritten. It reads the source's weights where they lie."""
+    model = emit(analyse(read(source)), Options()).model
+    inputs, outputs = tuple(model.graph.inputs), tuple(model.graph.outputs)
+    unwritten = Model(
+        source, inputs, outputs, model.opset_imports, model.ir_version, model.metadata_props, {}, frozenset()
+    )
+    return interface_of(unwritten, source)
 
 
 def _destination(output: PathLike, target: Target) -> tuple[Path, folder.Layout]:

@@ -23,6 +23,7 @@ class Metadata:
     max_positions: int | None = None
     min_onnxruntime: str | None = None
     warnings: tuple[str, ...] = ()
+    quantized_to: str | None = None
 
     def to_props(self) -> dict[str, str]:
         entries = {
@@ -31,6 +32,7 @@ class Metadata:
             "target": self.target,
             "logits": "last" if self.last_token_logits else "all",
             "converted_to": self.converted_to,
+            "quantized_to": self.quantized_to,
             "max_positions": self.max_positions,
             "min_onnxruntime": self.min_onnxruntime,
             "warnings": json.dumps(self.warnings) if self.warnings else None,
@@ -54,6 +56,7 @@ class Metadata:
                 int(own["max_positions"]) if "max_positions" in own else None,
                 own.get("min_onnxruntime"),
                 tuple(map(str, json.loads(own.get("warnings", "[]")))),
+                own.get("quantized_to"),
             )
         except (ValueError, TypeError) as error:
             raise UsageError(f"The file's {PREFIX}* metadata is damaged. Fix the original export again.") from error

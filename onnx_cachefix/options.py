@@ -40,6 +40,15 @@ class Precision(StrEnum):
     FLOAT16 = "float16"
 
 
+class Quantization(StrEnum):
+    INT4 = "int4"
+    INT8 = "int8"
+
+    @property
+    def bits(self) -> int:
+        return int(self.removeprefix("int"))
+
+
 def choose(choices: type[Choice], given: str, what: str) -> Choice:
     try:
         return choices(given)
@@ -57,6 +66,8 @@ class Options:
     last_token_logits: bool = False
     per_row_positions: bool = False
     dtype: Precision | None = None
+    quantize: Quantization | None = None
+    tie_weights: bool = False
 
     def __post_init__(self) -> None:
         for name, size in self.pins.items():
@@ -71,6 +82,11 @@ class Options:
                 f"--per-row-positions cannot go with --target {self.target}: "
                 "that interface has no cache_position, and its position_ids are per row already."
             )
+
+    @property
+    def keeps_weights(self) -> bool:
+        """Whether each weight matrix stays where it is and as it lies."""
+        return self.target is Target.ONNX and self.quantize is None and not self.tie_weights
 
     @property
     def pins(self) -> dict[str, int | None]:

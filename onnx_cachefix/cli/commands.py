@@ -11,7 +11,7 @@ import typer
 import onnx_cachefix
 from onnx_cachefix.cli.console import running, say, show
 from onnx_cachefix.errors import UsageError
-from onnx_cachefix.options import Precision, Provider, Target
+from onnx_cachefix.options import Precision, Provider, Quantization, Target
 from onnx_cachefix.report.text import printable
 
 NAME = "onnx-cachefix"
@@ -62,6 +62,11 @@ def fix(
         bool, typer.Option("--per-row-positions", help="Give each row of a batch its own positions.")
     ] = False,
     dtype: Annotated[Precision | None, typer.Option(help="Convert the weights and the arithmetic.")] = None,
+    quantize: Annotated[Quantization | None, typer.Option(help="Store the weights in 4 or 8 bits.")] = None,
+    tie_weights: Annotated[
+        bool,
+        typer.Option("--tie-weights", help="Store tied weights once, as the other targets always do."),
+    ] = False,
     as_json: Json = False,
     quiet: Quiet = False,
     version: Version = False,
@@ -82,6 +87,8 @@ def fix(
             last_token_logits=last_token_logits,
             per_row_positions=per_row_positions,
             dtype=dtype,
+            quantize=quantize,
+            tie_weights=tie_weights,
         )
     show(
         report, f"Wrote {output}: {'verified' if report['verified'] else 'not verified'}.", as_json=as_json, quiet=quiet

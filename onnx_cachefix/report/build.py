@@ -41,6 +41,7 @@ def _report(
         dimensions=dict(zip((BATCH, SEQUENCE, CACHE), sizes, strict=True)),
         max_positions=metadata.max_positions,
         min_onnxruntime=metadata.min_onnxruntime,
+        quantized_to=metadata.quantized_to and str(metadata.quantized_to),
         warnings=list(metadata.warnings),
         verified=False,
         verification=None,

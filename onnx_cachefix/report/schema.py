@@ -43,6 +43,14 @@ class Check(TypedDict):
     arithmetic_on_cpu: list[str]
 
 
+class Loss(TypedDict):
+    kl_divergence: float
+    top_token_agreement: float
+    tokens: int
+    # Whether the file ran in float32, so that the rounding of activations is left out.
+    widened: bool
+
+
 class Verification(TypedDict):
     provider: str
     positions: list[list[int]]
@@ -52,6 +60,8 @@ class Verification(TypedDict):
     frozen_error: float
     checks: list[Check]
     notes: list[str]
+    # What --quantize cost.
+    loss: Loss | None
 
 
 class Report(TypedDict):
@@ -66,6 +76,7 @@ class Report(TypedDict):
     dimensions: dict[str, int | None]
     max_positions: int | None
     min_onnxruntime: str | None
+    quantized_to: str | None
     warnings: list[str]
     verified: bool
     verification: Verification | None

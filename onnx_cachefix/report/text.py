@@ -24,6 +24,8 @@ def _rows(report: Report) -> Iterator[tuple[str, str]]:
     if report["before"] is not None:
         yield from _signature("before", report["before"], 0)
     yield from _signature("after" if report["before"] else "has", report["after"], 2 * report["caches"])
+    if report["quantized_to"]:
+        yield "weights", report["quantized_to"]
     if report["min_onnxruntime"]:
         yield "needs", f"onnxruntime {report['min_onnxruntime']} or later"
     if report["verification"] is not None:
@@ -76,5 +78,8 @@ def _verification(found: Verification) -> Iterator[tuple[str, str]]:
         if check["arithmetic_on_cpu"]:
             yield "", f"these fell to the CPU: {', '.join(check['arithmetic_on_cpu'])}"
     yield "", f"{found['frozen_error']:.1e} for the frozen source, both in standard deviations of the logits"
+    if loss := found["loss"]:
+        top = f"the same top token at {loss['top_token_agreement']:.0%} of {loss['tokens']} positions"
+        yield "loss", f"KL divergence {loss['kl_divergence']:.2g} from the unrounded model; {top}"
     for note in found["notes"]:
         yield "note", note

@@ -9,7 +9,6 @@ from onnx_cachefix.analysis import Analysis, Opened, Understood, open_only
 from onnx_cachefix.fusions.attention import fuse_attention
 from onnx_cachefix.fusions.norm import join_residuals, recognise_norms
 from onnx_cachefix.fusions.rotary import recognise_rotary
-from onnx_cachefix.fusions.transposed import mark_transposed_weights
 from onnx_cachefix.graph.nodes import Program, Unsupported, dims, operands
 from onnx_cachefix.mixers.attention.cut import placeholders
 from onnx_cachefix.options import Options, Target
@@ -27,6 +26,7 @@ from onnx_cachefix.targets.outputs import declare_outputs, last_token_nodes, out
 from onnx_cachefix.targets.sizes import BATCH, CACHE, SEQUENCE, Bound, Sizes, decide
 from onnx_cachefix.targets.standard import LLM_OPSET, StandardEmitter, suits_rotary_operator
 from onnx_cachefix.tokens.mapping import map_over_tokens
+from onnx_cachefix.weights.layout import plain_products
 from onnx_cachefix.weights.precision import convert
 
 # These changed their meaning between opset 18 and `LLM_OPSET`.
@@ -63,10 +63,11 @@ def _prepare(analysis: Understood, options: Options) -> list[str]:
     recognise_rotary(program)
     if options.dtype is not None:
         convert(program, options.dtype)
+    if not options.keeps_weights:
+        plain_products(program.outputs)
     if not options.target.is_fused:
         return []
     join_residuals(program)
-    mark_transposed_weights(program)
     obstacles = Counter(fuse_attention(program, analysis.layers))
     return [f"{n} of {len(analysis.layers)} layers keep standard operators: each {why}" for why, n in obstacles.items()]
 

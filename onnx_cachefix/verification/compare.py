@@ -3,6 +3,7 @@
 import gc
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import onnx_ir as ir
@@ -21,6 +22,7 @@ from onnx_cachefix.run.providers import Chosen
 from onnx_cachefix.verification.far_edges import far_edges, misplaced_edges
 from onnx_cachefix.verification.oracle import Place, Reference, by_token, consult
 from onnx_cachefix.verification.plan import Scenario, Script, write_script
+from onnx_cachefix.verification.rounded import round_like, widen_products
 from onnx_cachefix.verification.subject import Subject
 
 OUT_OF_MEMORY = ("out of memory", "failed to allocate", "bad_alloc", "bad allocation")
@@ -76,7 +78,7 @@ def require_runtime(minimum: str | None) -> None:
 def verify(subject: Subject, fixed: Interface, provider: Chosen) -> Verification:
     script = write_script(subject, fixed)
     # A runtime that pads would feed such a token itself.
-    reference = consult(subject, script, may_avoid=fixed.mask is None)
+    reference = consult(subject, script, partial(round_like, fixed.model), may_avoid=fixed.mask is None)
     tolerance = ROUNDED if fixed.metadata.converted_to == "float16" else EXACT
     if subject.quantised_by:
         tolerance = replace(
@@ -105,6 +107,7 @@ def verify(subject: Subject, fixed: Interface, provider: Chosen) -> Verification
         frozen_error=min(frozen, 1e30),
         checks=checks,
         notes=list(_notes(subject, fixed, provider, checks, edges, reference.avoided)),
+        loss=None,
     )
 
 
@@ -113,6 +116,8 @@ def _checks(
 ) -> tuple[list[Check], list[int]]:
     """A file whose own arithmetic rounds is checked twice: strictly when widened, and then as it is."""
     rounds = fixed.precision != ir.DataType.FLOAT or subject.dequantises_weights
+    if not subject.quantised_by and widen_products(fixed.model):
+        rounds = True
     fits = memory.loaded_bytes(fixed.model.weights(), subject.state_bytes) <= memory.available_bytes()
     runs_natively = provider == CUDA or (fits and fixed.precision != ir.DataType.BFLOAT16)
     runs: list[tuple[str | None, Tolerance]] = [(None, tolerance)] if rounds or not runs_natively else []

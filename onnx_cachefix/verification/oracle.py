@@ -1,13 +1,13 @@
 """What the source would compute if it remembered: the file itself, with only its state made feedable."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from onnx_cachefix import progress
 from onnx_cachefix.errors import CannotVerifyError, VerificationError
-from onnx_cachefix.files.read import read
+from onnx_cachefix.files.read import Model, read
 from onnx_cachefix.graph.nodes import upstream
 from onnx_cachefix.graph.region import EvaluationError, Region
 from onnx_cachefix.graph.tensors import Array
@@ -20,6 +20,8 @@ TOKEN_PERIOD = 4093
 NUDGE = 1.001
 # (output, row, position)
 Place = tuple[int, int, int]
+# Edits the source as it was read, to hold the weights that the fixed file has rounded.
+Rounding = Callable[[Model], None]
 
 
 @dataclass(frozen=True)
@@ -53,12 +55,12 @@ def by_token(
                 yield (index, int(rows[row, column]), int(positions[row, column])), part.astype(np.float32).ravel()
 
 
-def consult(subject: Subject, script: Script, *, may_avoid: bool) -> Reference:
+def consult(subject: Subject, script: Script, rounding: Rounding, *, may_avoid: bool) -> Reference:
     """With `may_avoid`, tokens that give NaN are left out. Padding does, once an optimiser drops a tiny epsilon."""
-    reference = _draw_and_step(subject, script, [])
+    reference = _draw_and_step(subject, script, rounding, [])
     suspects = _first_nan_tokens(reference, subject.tokens)
     if suspects and may_avoid and 2 * len(suspects) < subject.vocabulary:
-        reference = _draw_and_step(subject, script, suspects)
+        reference = _draw_and_step(subject, script, rounding, suspects)
         suspects = _first_nan_tokens(reference, subject.tokens)
     if suspects:
         raise CannotVerifyError(
@@ -68,11 +70,11 @@ def consult(subject: Subject, script: Script, *, may_avoid: bool) -> Reference:
     return reference
 
 
-def _draw_and_step(subject: Subject, script: Script, avoided: Sequence[int]) -> Reference:
+def _draw_and_step(subject: Subject, script: Script, rounding: Rounding, avoided: Sequence[int]) -> Reference:
     allowed = np.setdiff1d(np.arange(subject.vocabulary), avoided) if avoided else subject.vocabulary
     reference = Reference(np.random.default_rng(0).choice(allowed, (script.rows, TOKEN_PERIOD)), avoided, {}, {}, {})
     try:
-        _step_source(subject, script, reference)
+        _step_source(subject, script, rounding, reference)
     except (EvaluationError, KeyError) as error:
         raise CannotVerifyError(
             f"The source does not run in onnxruntime here: {error}. Export it again, or pass --no-verify."
@@ -90,8 +92,9 @@ def _first_nan_tokens(reference: Reference, count: int) -> list[int]:
     return sorted({int(token) for call in calls for token in call})
 
 
-def _step_source(subject: Subject, script: Script, reference: Reference) -> None:
+def _step_source(subject: Subject, script: Script, rounding: Rounding, reference: Reference) -> None:
     model = read(subject.path)
+    rounding(model)
     inputs, count = roles(model), subject.tokens
     own = len(model.outputs)
 

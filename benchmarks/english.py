@@ -1,0 +1,40 @@
+"""The loss of a file on English text: the prose of the language reference that ships with Python."""
+
+import re
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import numpy as np
+import peers
+import timing
+
+from onnx_cachefix.run.text import Tokenizer
+
+ROWS, LENGTH = 8, 256
+
+
+def tokens() -> np.ndarray:
+    """Return `ROWS` passages of `LENGTH` tokens, spread evenly over the text."""
+    paragraphs = (each for _, topic in sorted(topics.items()) for each in topic.split("\n\n"))
+    prose = [" ".join(each.split()) for each in paragraphs if len(each) > 300 and not re.search(r"^\W", each, re.M)]
+    encoded = Tokenizer(peers.MODEL).encode("\n".join(dict.fromkeys(prose)), chat=False)
+    return np.array([encoded[start : start + LENGTH] for start in np.linspace(0, len(encoded) - LENGTH, ROWS, dtype=int)])
+
+
+def log_probabilities(path: Path, passages: np.ndarray) -> np.ndarray:
+    """Return the file's prediction after each token. Serves our interface and the builder's."""
+    session, found = timing.load(path, "cpu"), []
+    empty = np.zeros((1, timing.KV_HEADS, LENGTH, timing.HEAD_SIZE), np.float32)
+    for passage in passages:
+        known = {"input_ids": [passage], "cache_position": np.arange(LENGTH), "attention_mask": [[1] * LENGTH]}
+        feeds = {each.name: np.asarray(known.get(each.name, empty)) for each in session.get_inputs()}
+        logits = session.run([session.get_outputs()[0].name], feeds)[0][0]
+        logits -= logits.max(axis=1, keepdims=True)
+        found.append(logits - np.log(np.exp(logits).sum(axis=1, keepdims=True)))
+    return np.concatenate(found)
+
+
+def loss(exact: np.ndarray, found: np.ndarray) -> tuple[float, float]:
+    """Return the mean KL divergence, and the share of equal top tokens."""
+    divergence = np.mean([np.exp(p) @ (p - q) for p, q in zip(exact, found, strict=True)])
+    return float(divergence), float(np.mean(exact.argmax(axis=1) == found.argmax(axis=1)))

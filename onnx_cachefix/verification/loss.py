@@ -1,0 +1,82 @@
+"""Measure what quantising cost: the fixed file's predictions against the unrounded model's."""
+
+import gc
+from collections.abc import Iterator
+
+import numpy as np
+
+from onnx_cachefix import progress
+from onnx_cachefix.graph.ort import CPU
+from onnx_cachefix.graph.region import EvaluationError
+from onnx_cachefix.graph.tensors import Array
+from onnx_cachefix.report.schema import Loss, Verification
+from onnx_cachefix.run.conversation import Conversation
+from onnx_cachefix.run.engines import Engine, NativeEngine, WidenedEngine
+from onnx_cachefix.run.interface import Interface
+from onnx_cachefix.weights.sample import Sampling, afford, sample, sampling_obstacle
+
+# The seed differs from that of the tokens which chose the scales.
+SAMPLING = Sampling(rows=8, length=64, seed=1)
+
+
+def add_loss(verification: Verification, unrounded: Interface, fixed: Interface, vocabulary: int) -> None:
+    """Put the loss into the report, or a note that says why it was not measured."""
+    sampling = afford(SAMPLING, unrounded)
+    obstacle = sampling_obstacle(unrounded, vocabulary, sampling, 8 * sampling.rows * sampling.length * vocabulary)
+    if obstacle is None and (fixed.sequence_length or 1) > sampling.length:
+        obstacle = f"the file takes more than {sampling.length} tokens at a time"
+    if obstacle is None:
+        try:
+            verification["loss"] = _measure(unrounded, fixed, vocabulary, sampling, verification)
+            return
+        except EvaluationError as error:
+            obstacle = f"the model does not run here: {error}"
+    verification["notes"].append(f"what the rounding cost was not measured: {obstacle}")
+
+
+def _measure(
+    unrounded: Interface, fixed: Interface, vocabulary: int, sampling: Sampling, verification: Verification
+) -> Loss:
+    steps = list(sample(unrounded, vocabulary, sampling, "Sampling tokens to measure the loss"))
+    by_position = [[step for step in steps if step.position == at] for at in range(steps[-1].position + 1)]
+    tokens = np.stack([np.concatenate([step.tokens for step in each]) for each in by_position], axis=1)
+    expected = [[row for step in each for row in step.logits] for each in by_position]
+    gc.collect()  # the unrounded model's session
+
+    streamed = all(check["streamed"] for check in verification["checks"] if check["provider"] == CPU)
+    engine = WidenedEngine(fixed) if streamed else NativeEngine(fixed, CPU)
+    divergences, agreements = [], []
+    for row, position, logits in _predictions(fixed, engine, tokens):
+        exact, found = _log_softmax(expected[position][row]), _log_softmax(logits)
+        possible = np.isfinite(exact)
+        divergences.append(np.exp(exact[possible]) @ (exact[possible] - found[possible]))
+        agreements.append(exact.argmax() == found.argmax())
+    return Loss(
+        kl_divergence=float(np.nan_to_num(np.mean(divergences), nan=1e30, posinf=1e30)),
+        top_token_agreement=float(np.mean(agreements)),
+        tokens=len(agreements),
+        widened=streamed,
+    )
+
+
+def _predictions(fixed: Interface, engine: Engine, tokens: Array) -> Iterator[tuple[int, int, Array]]:
+    """Yield the row, the position and the logits of each prediction that the file makes on `tokens`."""
+    length = min(tokens.shape[1], fixed.cache_length or tokens.shape[1])
+    batch = fixed.batch_size or len(tokens)
+    size = fixed.sequence_length or (1 if fixed.metadata.last_token_logits else length)
+    for first in range(0, len(tokens), batch):
+        rows = np.arange(first, first + batch)
+        conversation = Conversation(fixed, engine, batch, length)
+        for end in range(size, length + 1, size):
+            progress.advance("Measuring the loss", (first + batch * end / length) / max(batch, len(tokens)))
+            positions = np.tile(np.arange(end - size, end), (batch, 1))
+            logits = conversation.feed(tokens[rows % len(tokens), end - size : end], positions)[0]
+            assert logits is not None
+            for row, own in zip(rows[rows < len(tokens)], logits.reshape(batch, -1, logits.shape[-1]), strict=False):
+                yield from ((row, position, each) for position, each in enumerate(own, end - len(own)))
+
+
+def _log_softmax(logits: Array) -> Array:
+    shifted = logits.astype(np.float64) - float(logits.max())
+    result: Array = shifted - np.log(np.exp(shifted).sum())
+    return result

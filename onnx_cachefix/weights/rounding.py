@@ -1,0 +1,132 @@
+"""Round a matrix [inputs, outputs] to a few bits, so that its products with typical inputs change least.
+
+Each output has one scale for each block of inputs, and a weight is its level times that scale. Two things use the
+inputs' second moments. Scales are chosen by an error in which each input counts by its mean square. Then the inputs are
+rounded in turn, the largest first, and later ones make up for the error of those that they correlate with: this is
+GPTQ (Frantar et al., 2022) in the form that QuIP (Chee et al., 2023) calls LDLQ. Unlike there, no weight may move by
+more than `step`, which is what lets verification tell a rounded weight from a wrong one.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from onnx_cachefix.graph.tensors import Array
+
+BLOCK = 32
+# Correlations count within groups of this many inputs. The work and the memory grow with it.
+GROUP = 512
+# A block's largest weight is divided by the largest level plus one of these. A positive one clips it.
+MARGINS = (-0.6, -0.3, 0.0, 0.3, 0.6, 0.9, 1.2)
+# The share of the mean square that is added to each input's own, since a sample misses some directions.
+DAMPING = 0.02
+# This many outputs at a time keep a block's arrays in the CPU's cache.
+COLUMNS = 2048
+
+
+@dataclass(frozen=True)
+class Grid:
+    """The levels of `bits` bits, from `-half` to `half - 1`, with scales of the type `element`."""
+
+    bits: int
+    element: ir.DataType
+
+    @property
+    def half(self) -> int:
+        return 1 << (self.bits - 1)
+
+    def step(self, largest: Array) -> Array:
+        """Return how far a weight may move in a block whose largest magnitude is `largest`."""
+        # Below this, scales are too coarse to follow the weights.
+        smallest_scale = 2.0**-24 if self.element == ir.DataType.FLOAT16 else np.finfo(np.float32).tiny
+        step: Array = largest / np.float32(self.half - 1) + np.float32(self.half * smallest_scale)
+        return step
+
+    def storable(self, scales: Array) -> Array:
+        """Return the nearest scales that the type holds."""
+        return scales.astype(self.element.numpy()).astype(np.float32)
+
+
+def round_group(weights: Array, moments: Array | None, grid: Grid) -> tuple[Array, Array]:
+    """Return the int8 levels and the scales of up to `GROUP` rows. `moments` is the mean of x xᵀ for their inputs."""
+    feedback = None if moments is None or not np.trace(moments) > 0 else _Feedback.of(moments)
+    importance = np.ones(len(weights), np.float32) if feedback is None else feedback.importance
+    levels = np.empty(weights.shape, np.int8)
+    scales = np.empty((len(weights) // BLOCK, weights.shape[1]), np.float32)
+    for start in range(0, weights.shape[1], COLUMNS):
+        part = np.s_[:, start : start + COLUMNS]
+        wide = weights[part].astype(np.float32)
+        steps = np.empty_like(scales[part])
+        for index, rows in enumerate(np.s_[first : first + BLOCK] for first in range(0, len(wide), BLOCK)):
+            scales[part][index], steps[index] = _choose_scales(wide[rows], importance[rows], grid)
+        if feedback is None:
+            levels[part] = _nearest(wide, np.repeat(_inverse(scales[part]), BLOCK, axis=0), grid)
+        else:
+            levels[part] = feedback.round(wide, scales[part], steps, grid)
+    return levels, scales
+
+
+def _inverse(scales: Array) -> Array:
+    return np.divide(1, scales, out=np.zeros_like(scales), where=np.abs(scales) >= np.finfo(np.float32).tiny)
+
+
+def _nearest(weights: Array, inverse: Array, grid: Grid) -> Array:
+    levels: Array = weights * inverse
+    np.rint(levels, out=levels)
+    return levels.clip(-grid.half, grid.half - 1, out=levels)
+
+
+def _choose_scales(block: Array, importance: Array, grid: Grid) -> tuple[Array, Array]:
+    """Return each column's best scale and its step. The sign puts the largest weight on the side with more levels."""
+    low, high = block.min(axis=0), block.max(axis=0)
+    peak, opposite = np.where(high > -low, high, low), np.maximum(0, np.minimum(high, -low))
+    largest = np.abs(peak)
+    step = grid.step(largest)
+    # Errors are compared in units of the step, where their squares neither overflow nor vanish.
+    unit = _inverse(step)
+    best, least = grid.storable(peak / (1 - grid.half)), np.full_like(peak, np.inf)
+    for margin in MARGINS:
+        scale = grid.storable(peak / -(grid.half + margin))
+        errors = _nearest(block, _inverse(scale), grid)
+        errors *= scale
+        errors -= block
+        errors *= unit
+        cost = importance @ np.square(errors, out=errors)
+        clipped = np.maximum(largest - grid.half * np.abs(scale), opposite - (grid.half - 1) * np.abs(scale))
+        better = (cost < least) & (clipped <= step)
+        best, least = np.where(better, scale, best), np.where(better, cost, least)
+    return best, step
+
+
+@dataclass(frozen=True)
+class _Feedback:
+    """The order in which inputs are rounded, and in that order, the share of each earlier error that one takes on."""
+
+    importance: Array
+    order: Array
+    shares: Array
+
+    @classmethod
+    def of(cls, moments: Array) -> "_Feedback":
+        damped = moments.astype(np.float64) / np.diag(moments).mean() + DAMPING * np.eye(len(moments))
+        rising = np.argsort(np.diag(damped), kind="stable")
+        factor = np.linalg.cholesky(damped[np.ix_(rising, rising)])
+        shares = (factor / np.diag(factor))[::-1, ::-1].T
+        return cls(np.diag(damped).astype(np.float32), rising[::-1], np.ascontiguousarray(shares, np.float32))
+
+    def round(self, weights: Array, scales: Array, steps: Array, grid: Grid) -> Array:
+        """Return the levels."""
+        levels, errors = np.empty(weights.shape, np.int8), np.empty_like(weights)
+        inverse, slack = _inverse(scales), steps - np.abs(scales) / 2
+        for start in range(0, len(weights), BLOCK):
+            # One matrix product brings in all errors up to here, and only the latest few come one by one.
+            earlier = self.shares[start : start + BLOCK, :start] @ errors[:start]
+            for turn, shift in enumerate(earlier, start):
+                row = self.order[turn]
+                block = row // BLOCK
+                shift += self.shares[turn, start:turn] @ errors[start:turn]
+                np.maximum(np.minimum(shift, slack[block], out=shift), -slack[block], out=shift)
+                levels[row] = nearest = _nearest(weights[row] + shift, inverse[block], grid)
+                errors[turn] = weights[row] - nearest * scales[block]
+        return levels
