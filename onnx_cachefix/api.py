@@ -12,13 +12,14 @@ from onnx_cachefix.files.read import Model, read
 from onnx_cachefix.files.staging import refuse_overwriting, staged
 from onnx_cachefix.files.write import needs_data_file, weights_of, write
 from onnx_cachefix.metadata import marks_fixed_file
-from onnx_cachefix.options import Options, Precision, Provider, Quantization, Target, choose
+from onnx_cachefix.options import Options, Precision, Quantization, Target, choose
 from onnx_cachefix.report.build import report_emitted, report_opened
 from onnx_cachefix.report.schema import Report, Verification
+from onnx_cachefix.run.choice import Choice, check_request, choose_backend
 from onnx_cachefix.run.interface import Interface, NotFixed, interface_of, model_in, open_fixed
-from onnx_cachefix.run.providers import Chosen, choose_provider
 from onnx_cachefix.targets import folder
 from onnx_cachefix.targets.emit import emit
+from onnx_cachefix.targets.hints import declare_noted_shapes
 from onnx_cachefix.targets.stored import store_weights
 from onnx_cachefix.verification import compare as verification
 from onnx_cachefix.verification.loss import add_loss
@@ -34,6 +35,7 @@ def fix(
     *,
     verify: bool = True,
     provider: str = "auto",
+    device: int | None = None,
     batch_size: int | None = None,
     sequence_length: int | None = None,
     cache_length: int | None = None,
@@ -55,10 +57,10 @@ def fix(
     options = Options(choose(Target, target, "target"), *pins, strict, last_token_logits, per_row_positions, precision)
     width = None if quantize is None else choose(Quantization, quantize, "type to quantise to")
     options = replace(options, quantize=width, tie_weights=tie_weights)
-    wanted = choose(Provider, provider, "provider")
+    check_request(provider, device)
     destination, layout = _destination(output, options.target)
     configuration = _configuration(options.target, config)
-    chosen = choose_provider(wanted) if verify else None
+    chosen = choose_backend(provider, device) if verify else None
 
     analysis = analyse(read(Path(source)))
     model, layers, subject = analysis.source.model, analysis.layers, subject_of(analysis)
@@ -67,6 +69,7 @@ def fix(
     fixed = emit(analysis, options, loose_past=loose_past)
     calibration = None if width is None else calibrate(_unrounded(model.path), subject.vocabulary)
     fixed = store_weights(fixed, options, calibration)
+    declare_noted_shapes(fixed.model.graph)
     external = needs_data_file(fixed.model, source_had_one=bool(model.data_files))
     report = report_emitted(analysis, fixed)
     companions: dict[str, bytes] = {}
@@ -103,9 +106,9 @@ def inspect(source: PathLike) -> Report:
     return report_emitted(analysis, emit(analysis, Options()))
 
 
-def verify(source: PathLike, fixed: PathLike, *, provider: str = "auto") -> Report:
+def verify(source: PathLike, fixed: PathLike, *, provider: str = "auto", device: int | None = None) -> Report:
     """Check the fixed file or folder against the export that it was made from, on this machine."""
-    chosen = choose_provider(choose(Provider, provider, "provider"))
+    chosen = choose_backend(provider, device)
     analysis = analyse(read(Path(source)))
     try:
         interface = open_fixed(Path(fixed))
@@ -120,8 +123,8 @@ def verify(source: PathLike, fixed: PathLike, *, provider: str = "auto") -> Repo
     return report
 
 
-def _verify(subject: Subject, fixed: Interface, provider: Chosen) -> Verification:
-    found = verification.verify(subject, fixed, provider)
+def _verify(subject: Subject, fixed: Interface, choice: Choice) -> Verification:
+    found = verification.verify(subject, fixed, choice)
     if fixed.metadata.quantized_to is not None:
         add_loss(found, _unrounded(subject.path), fixed, subject.vocabulary)
     return found

@@ -1,6 +1,18 @@
 """One exception type for each exit status."""
 
+import re
 from typing import ClassVar
+
+_ARGUMENTS = r"\((?:[^()]|\((?:[^()]|\([^()]*\))*\))*\)"
+# GCC gives a return type, a qualified name, its arguments and what may follow them. Other compilers give one word.
+_FUNCTION = (
+    rf"(?:[\w:<>,*&~{{}} ]*?::[\w:<>,~{{}} ]+{_ARGUMENTS}(?: const)?(?:::<lambda{_ARGUMENTS}>)*"
+    r"(?: \[with [^\]]*\])?|\S+)"
+)
+# What onnxruntime puts around a cause: its status, each place in its C++ source, and the particulars of a CUDA call.
+_AROUND_THE_CAUSE = re.compile(
+    rf"\[ONNXRuntimeError\] : \d+ : \w+ : |(?<!\S)\S+\.(?:cc|cpp|cu|cuh|h):\d+ {_FUNCTION} | ; GPU=.*?; expr=.*"
+)
 
 
 class CacheFixError(Exception):
@@ -40,6 +52,6 @@ class CannotVerifyError(CacheFixError):
 
 
 def brief(error: BaseException) -> str:
-    """A library's message on one line of bounded length."""
-    text = " ".join(str(error).split()) or type(error).__name__
+    """A library's message on one line of bounded length, without C++ paths and signatures."""
+    text = _AROUND_THE_CAUSE.sub("", " ".join(str(error).split())) or type(error).__name__
     return text if len(text) <= 400 else f"{text[:200]} ... {text[-200:]}"

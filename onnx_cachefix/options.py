@@ -33,6 +33,7 @@ class Provider(StrEnum):
     AUTO = "auto"
     CPU = "cpu"
     CUDA = "cuda"
+    WEBGPU = "webgpu"
 
 
 class Precision(StrEnum):

@@ -1,24 +1,28 @@
-"""CUDA: what runs on a GPU (`make test-gpu`), and what must happen without one."""
+"""CUDA: what runs on a GPU (`make test-gpu`), and what must happen without one. See also devices/."""
 
-import json
 import os
 
 import numpy as np
-import onnxruntime as ort
 import pytest
 from support import FUSED, LLAMA, Case, assert_refused, run
 
 import onnx_cachefix
-from onnx_cachefix.options import Provider
-from onnx_cachefix.run import providers
+from onnx_cachefix.run.backends import HOST
+from onnx_cachefix.run.choice import choose_backend
 from onnx_cachefix.run.engines import NativeEngine
 from onnx_cachefix.run.interface import open_fixed
-from onnx_cachefix.run.providers import choose_provider
 
-CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
-HAS_GPU = choose_provider(Provider.AUTO).name == CUDA
+CUDA = "CUDAExecutionProvider"
+HAS_GPU = choose_backend("auto", None).backend.name == CUDA
 without_gpu = pytest.mark.skipif(HAS_GPU, reason="CUDA works here")
-NAMES = ["tf5.27-llama", "tf4.52-qwen2-fp16", "tf4.57-qwen3-bf16", "tf4.52-gemma3-hybrid", "tf5.27-gemma2-softcap"]
+NAMES = [
+    "tf5.27-llama",
+    "tf4.52-qwen2-fp16",
+    "tf4.57-qwen3-bf16",
+    "tf4.52-gemma-bf16",
+    "tf4.52-gemma3-hybrid",
+    "tf5.27-gemma2-softcap",
+]
 
 
 def on_gpu(test):
@@ -66,45 +70,28 @@ def test_asking_for_cuda_and_not_getting_it_is_status_5(out):
     assert not list(out.parent.iterdir())
 
 
-@without_gpu
-def test_a_silent_fallback_is_noticed(out, monkeypatch):
-    """As with the GPU wheel on a machine without a GPU: CUDA is listed, and the session comes up on the CPU."""
-    monkeypatch.setattr(ort, "get_available_providers", lambda: [CUDA, CPU])
-
-    with pytest.raises(onnx_cachefix.CannotVerifyError, match="installed but cannot load"):
-        onnx_cachefix.fix(LLAMA.model, out, provider="cuda")
-    found = onnx_cachefix.fix(LLAMA.model, out)["verification"]
-    assert found["provider"] == CPU and "installed but cannot load" in found["notes"][0]
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [(("--device", -1), "from 0"), (("--provider", "webgpu", "--device", 1), "no choice of card")],
+)
+def test_a_device_that_cannot_be_meant_is_bad_usage(flags, words, out):
+    assert_refused(run(LLAMA.model, "-o", out, *flags), 2, words)
 
 
-@without_gpu
-@pytest.mark.skipif(CUDA not in ort.get_available_providers(), reason="needs onnxruntime-gpu on a machine with no GPU")
-def test_the_gpu_wheel_without_a_gpu(out):
-    result = run(LLAMA.model, "-o", out, "--json")
-
-    assert "installed but cannot load" in json.loads(result.stdout)["verification"]["notes"][0]
-    assert result.stderr == ""
+@pytest.mark.parametrize("flags", [("--provider", "cpu"), ("--no-verify",)])
+def test_a_cpu_user_is_told_how_to_run_bfloat16(flags, out):
+    assert "--dtype float32 makes the file run" in run(Case("tf4.52-gemma-bf16").model, "-o", out, *flags).stdout
 
 
-def test_auto_goes_back_to_the_cpu_when_the_gpu_is_too_small(out, monkeypatch):
-    def small_gpu(model, provider, options):
-        if provider == CUDA:
-            raise RuntimeError("CUDA failure 2: out of memory")
-        return providers.open_session(model, provider, options)
+def test_a_cpu_user_hears_nothing_of_cuda(out):
+    result = run(LLAMA.model, "-o", out, "--target", "onnxruntime", "--batch-size", 1, "--provider", "cpu")
 
-    monkeypatch.setattr(ort, "get_available_providers", lambda: [CUDA, CPU])
-    monkeypatch.setattr(providers, "_cuda_problem", lambda: None)
-    monkeypatch.setattr("onnx_cachefix.run.engines.open_session", small_gpu)
-
-    with pytest.raises(onnx_cachefix.CannotVerifyError, match="Memory ran out"):
-        onnx_cachefix.fix(LLAMA.model, out, provider="cuda")
-    found = onnx_cachefix.fix(LLAMA.model, out)["verification"]
-    assert found["provider"] == CPU and "too little memory" in found["notes"][0]
+    assert (result.returncode, result.stderr) == (0, "") and "cuda" not in result.stdout.replace(str(out), "").lower()
 
 
 def test_arithmetic_on_shapes_is_not_counted_as_fallen(out):
     onnx_cachefix.fix(LLAMA.model, out, verify=False)
 
-    operators = NativeEngine(open_fixed(out), CPU).arithmetic_on_cpu()
+    operators = NativeEngine(open_fixed(out), HOST).arithmetic_on_cpu()
 
     assert {"MatMul", "Softmax", "ScatterND"} <= set(operators) and not {"Shape", "Range"} & set(operators)

@@ -19,8 +19,8 @@ from support import (
 )
 
 import onnx_cachefix
-from onnx_cachefix import precision
 from onnx_cachefix.fusions import projections
+from onnx_cachefix.weights import precision
 
 VARIED = [Case(n) for n in ("tf4.52-gemma3-hybrid", "tf5.27-gpt2", "hand-alibi", "hand-shared", "hand-interleaved")]
 BFLOAT16 = Case("tf4.57-qwen3-bf16")

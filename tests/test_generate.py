@@ -10,6 +10,7 @@ from support import FUSED, LLAMA, Case, assert_refused, code_block, run, save
 
 import onnx_cachefix
 from onnx_cachefix import Decoder, UsageError
+from onnx_cachefix.run.backends import HOST
 from onnx_cachefix.run.conversation import Conversation
 from onnx_cachefix.run.engines import NativeEngine
 from onnx_cachefix.run.interface import open_fixed
@@ -84,7 +85,7 @@ def test_bfloat16_buffers_are_bound_in_place(out):
         }""")
     model.graph.initializer.append(onnx.numpy_helper.from_array(table, "table"))
     fixed = open_fixed(save(model, out))
-    conversation = Conversation(fixed, NativeEngine(fixed, "CPUExecutionProvider"), 1, 2)
+    conversation = Conversation(fixed, NativeEngine(fixed, HOST), 1, 2)
 
     conversation.feed(np.array([[2]]), np.array([[0]]))
     (logits,) = conversation.feed(np.array([[1]]), np.array([[1]]))

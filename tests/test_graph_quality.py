@@ -80,8 +80,7 @@ def test_the_fused_target_takes_in_rotary_projections_and_norms(name, out):
     assert (counts["GroupQueryAttention"], counts["SkipSimplifiedLayerNormalization"]) == (2, 4)
     for node in (node for node in graph.node if node.op_type == "GroupQueryAttention"):
         assert node.input[7] and node.input[8]
-        # The unoptimised export's weights lie transposed, and are read as they lie.
-        assert (node.input[1:3] == ["", ""]) == ("unoptimized" not in name)
+        assert node.input[1:3] == ["", ""]
 
 
 @pytest.mark.parametrize(
@@ -90,7 +89,7 @@ def test_the_fused_target_takes_in_rotary_projections_and_norms(name, out):
         ("tf4.52-llama", 4, True),
         ("hand-interleaved", 4, True),
         ("tf5.27-gpt2", 0, False),
-        ("tf4.57-qwen3-bf16", 0, False),
+        ("tf4.57-qwen3-bf16", 4, True),
     ],
 )
 def test_the_opset_moves_only_for_an_operator_that_is_used(name, rotations, moves, out):
@@ -99,13 +98,6 @@ def test_the_opset_moves_only_for_an_operator_that_is_used(name, rotations, move
     before, after = (onnx.load(path).opset_import[0].version for path in (Case(name).model, out))
     assert Counter(node.op_type for node in graph.node)["RotaryEmbedding"] == rotations
     assert after == (23 if moves else before)
-
-
-def test_the_fused_target_reads_a_tied_embedding_as_it_lies_and_does_not_copy_the_logits(out):
-    graph = fixed_graph("tf5.27-llama-unoptimized", out, target="onnxruntime")
-
-    (head,) = (node for node in graph.node if graph.output[0].name in node.output)
-    assert head.op_type == "FusedMatMul" and head.input[1] in {tensor.name for tensor in graph.initializer}
 
 
 def test_a_partial_interleaved_rotation_is_fused_on_its_own(out):

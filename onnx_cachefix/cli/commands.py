@@ -36,6 +36,7 @@ def _print_version(wanted: bool) -> None:
 Model = Annotated[Path, typer.Argument(metavar="MODEL", help="The exported .onnx file.", readable=False)]
 Fixed = Annotated[Path, typer.Argument(metavar="FIXED", help="The fixed file or folder.", readable=False)]
 Where = Annotated[Provider, typer.Option(help="Where to run. auto takes CUDA when it works.")]
+Device = Annotated[int | None, typer.Option(metavar="N", help="Which CUDA card to run on. By default the first.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
 Quiet = Annotated[bool, typer.Option("--quiet", "-q", help="Print only warnings and errors.")]
 Pin = Annotated[int | None, typer.Option(metavar="N", help="Pin this dimension.")]
@@ -47,6 +48,7 @@ def fix(
     output: Annotated[str, typer.Option("--output", "-o", metavar="OUT", help="The file or folder to write.")],
     no_verify: Annotated[bool, typer.Option("--no-verify", help="Write without checking.")] = False,
     provider: Where = Provider.AUTO,
+    device: Device = None,
     batch_size: Pin = None,
     sequence_length: Pin = None,
     cache_length: Pin = None,
@@ -78,6 +80,7 @@ def fix(
             output,
             verify=not no_verify,
             provider=provider,
+            device=device,
             batch_size=batch_size,
             sequence_length=sequence_length,
             cache_length=cache_length,
@@ -105,11 +108,16 @@ def inspect(model: Model, as_json: Json = False, quiet: Quiet = False) -> None:
 
 
 def verify(
-    model: Model, fixed: Fixed, provider: Where = Provider.AUTO, as_json: Json = False, quiet: Quiet = False
+    model: Model,
+    fixed: Fixed,
+    provider: Where = Provider.AUTO,
+    device: Device = None,
+    as_json: Json = False,
+    quiet: Quiet = False,
 ) -> None:
     """Check a fixed file against the export that it was made from, on this machine."""
     with running(as_json=as_json, quiet=quiet):
-        report = onnx_cachefix.verify(model, fixed, provider=provider)
+        report = onnx_cachefix.verify(model, fixed, provider=provider, device=device)
     show(report, f"{fixed} is verified.", as_json=as_json, quiet=quiet)
 
 
@@ -129,6 +137,7 @@ def generate(
     seed: Annotated[int | None, typer.Option(min=0, help="Makes sampling repeatable.")] = None,
     cache_length: Annotated[int | None, typer.Option(metavar="N", min=1, help="By default, what is needed.")] = None,
     provider: Where = Provider.AUTO,
+    device: Device = None,
     as_json: Json = False,
     quiet: Annotated[bool, typer.Option("--quiet", "-q", help="Print only the text.")] = False,
 ) -> None:
@@ -145,11 +154,14 @@ def generate(
         from onnx_cachefix.run.text import Sampling, Tokenizer, generate_text
 
         words, sampling = Tokenizer(tokenizer or str(fixed)), Sampling(max_new_tokens, temperature, seed)
-        result = generate_text(fixed, words, words.encode(prompt, chat=chat), sampling, cache_length, provider, stream)
+        ids = words.encode(prompt, chat=chat)
+        result = generate_text(fixed, words, ids, sampling, cache_length, stream, provider=provider, device=device)
     say(json.dumps(result, indent=2) if as_json else "", sys.stdout)
     if result["stopped"] == "cache_full":
         say("warning: stopped because there is no room for more positions", sys.stderr)
     if not quiet and not as_json:
+        if result["note"]:
+            say(f"note: {printable(result['note'])}", sys.stderr)
         speed = "" if result["tokens_per_second"] is None else f", {result['tokens_per_second']:.1f} tokens/s"
         start = f"prompt of {len(result['prompt_tokens'])} in {result['prompt_seconds']:.2f} s"
         say(f"{len(result['tokens'])} tokens{speed} on {result['provider']} ({start})", sys.stderr)

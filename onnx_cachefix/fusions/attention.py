@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from onnx_cachefix.fusions.projections import packed
+from onnx_cachefix.fusions.projections import packed, packed_parts
 from onnx_cachefix.fusions.rotary import ROTATE
 from onnx_cachefix.graph import build
 from onnx_cachefix.graph.nodes import (
@@ -44,6 +44,15 @@ def fuse_attention(program: Program, layers: Sequence[Layer]) -> list[str]:
         fused = build.op(FUSED_ATTEND, *inputs, *angles, layer=index, interleaved=interleaved)
         build.replace(old, build.typed(fused, dtype(old), dims(old)))
     return obstacles
+
+
+def pack_projections(program: Program) -> None:
+    """Compute each layer's query, key and value in one product and a Split: on a GPU, two launches for three."""
+    for node in placeholders(program):
+        turned = [before_reshapes(value) for value in operands(node)]
+        data = [operand(turn, 0) if (turn := v.producer()) and kind(turn) == ROTATE else v for v in turned]
+        for old, new in packed_parts(data).items():
+            build.replace(old, new)
 
 
 def _obstacle(node: ir.Node, index: int, layers: Sequence[Layer]) -> str | None:

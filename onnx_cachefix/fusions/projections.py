@@ -1,4 +1,4 @@
-"""Pack parallel projections into one product. This changes the weights' bytes, so only fused targets do it."""
+"""Pack parallel projections into one product. This changes the weights' bytes."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -34,6 +34,17 @@ def packed(values: Sequence[ir.Value]) -> ir.Value | None:
         np.zeros(size(v), element.numpy()) if p.bias is None else p.bias for v, p in zip(values, found, strict=True)
     ]
     return build.typed(build.op("Add", result, np.concatenate(biases)), element, shape)
+
+
+def packed_parts(values: Sequence[ir.Value]) -> dict[ir.Value, ir.Value]:
+    """Each of the values with its part of their packed product, or nothing if they cannot be packed."""
+    if (together := packed(values)) is None:
+        return {}
+    parts = build.multi_op("Split", len(values), together, [size(value) for value in values], axis=1)
+    return {
+        value: build.reshape(build.typed(part, dtype(value), (1, size(value))), dims(value))
+        for value, part in zip(values, parts, strict=True)
+    }
 
 
 def _as_projection(value: ir.Value) -> _Projection | None:

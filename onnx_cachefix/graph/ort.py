@@ -9,10 +9,9 @@ import onnx
 import onnxruntime as ort
 from onnxruntime.capi import onnxruntime_pybind11_state as _binding
 
-__all__ = ["CPU", "CUDA", "ERRORS", "VERSION", "ort", "quiet_options", "trial_model", "version_tuple"]
+__all__ = ["CPU", "ERRORS", "VERSION", "ort", "quiet_options", "trial_model", "version_tuple"]
 
 CPU = "CPUExecutionProvider"
-CUDA = "CUDAExecutionProvider"
 
 # onnxruntime's exceptions share no base class, and an IOBinding raises plain RuntimeError.
 ERRORS: tuple[type[Exception], ...] = (

@@ -5,6 +5,8 @@ from collections.abc import Iterator, Sequence
 
 from onnx_cachefix.report.schema import AttentionLayer, Report, Signature, Tensor, Verification
 
+BFLOAT16_NOTE = "onnxruntime has no bfloat16 on a CPU: --dtype float32 makes the file run there"
+
 
 def printable(text: str) -> str:
     """Names come from the file, and must not reach a terminal as escapes or as lines of their own."""
@@ -30,6 +32,8 @@ def _rows(report: Report) -> Iterator[tuple[str, str]]:
         yield "needs", f"onnxruntime {report['min_onnxruntime']} or later"
     if report["verification"] is not None:
         yield from _verification(report["verification"])
+    elif any(tensor["dtype"] == "bfloat16" for tensor in report["after"]["outputs"]):
+        yield "note", BFLOAT16_NOTE
 
 
 def _count(number: int, noun: str) -> str:

@@ -24,7 +24,7 @@ class Conversation:
 
         engine.set_caches(fresh(list(present.shape or past.shape or ())) for past, present in interface.caches)
 
-    def feed(self, tokens: Array, positions: Array, is_token: Array | None = None) -> list[Array | None]:
+    def feed(self, tokens: Array, positions: Array, is_token: Array | None = None) -> list[Array]:
         """All three are [rows, tokens]. `is_token` is False for padding, which only a mask can express."""
         interface = self._interface
         rank = len(interface.position.shape or ())

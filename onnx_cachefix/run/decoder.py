@@ -1,22 +1,21 @@
 """The decode loop."""
 
+import contextlib
 import math
 import os
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
-import onnx_ir as ir
 from numpy.typing import ArrayLike, NDArray
 
 from onnx_cachefix.errors import CannotVerifyError, UsageError
-from onnx_cachefix.graph.ort import CPU
+from onnx_cachefix.graph.ort import VERSION, version_tuple
 from onnx_cachefix.graph.region import EvaluationError
-from onnx_cachefix.options import Provider, choose
+from onnx_cachefix.run.choice import Choice, blame_machine, choose_backend, require_support
 from onnx_cachefix.run.conversation import Conversation
 from onnx_cachefix.run.engines import Engine, NativeEngine, WidenedEngine
 from onnx_cachefix.run.interface import open_fixed
-from onnx_cachefix.run.providers import choose_provider
 
 DEFAULT_CACHE_LENGTH = 2048
 
@@ -34,6 +33,7 @@ class Decoder:
         batch_size: int | None = None,
         cache_length: int | None = None,
         provider: str = "auto",
+        device: int | None = None,
     ) -> None:
         fixed = self._fixed = open_fixed(Path(path))
         for name, asked, pinned in (
@@ -46,20 +46,55 @@ class Decoder:
         self._length = fixed.cache_length or cache_length or DEFAULT_CACHE_LENGTH
         #: How many positions fit: the cache's length, or a limit that the file records.
         self.capacity: int = min(self._length, fixed.metadata.max_positions or self._length)
-        self.provider: str = choose_provider(choose(Provider, provider, "provider")).name
+        #: Why `auto` went back to the CPU, if it did.
+        self.note: str | None = choose_backend(provider, device).attempt(self._load).note
+
+    @property
+    def provider(self) -> str:
+        """The execution provider that runs the file."""
+        return self._backend.name
+
+    def _load(self, choice: Choice) -> Choice:
+        fixed, backend = self._fixed, choice.backend
+        self._backend = backend
         try:
-            widen = self.provider == CPU and fixed.precision == ir.DataType.BFLOAT16
-            self._engine: Engine = WidenedEngine(fixed) if widen else NativeEngine(fixed, self.provider)
-            self.reset()
+            if backend.is_host and fixed.precision in backend.missing_types:
+                self._engine: Engine = WidenedEngine(fixed)
+            else:
+                require_support(backend, fixed)
+                self._engine = NativeEngine(fixed, backend)
+            if not backend.is_host:
+                self._warm_up()
         except EvaluationError as error:
-            needs = fixed.metadata.min_onnxruntime
-            advice = f"It needs onnxruntime {needs} or later." if needs else "Try --provider cpu."
-            raise CannotVerifyError(f"'{path}' does not load on {self.provider}: {error}. {advice}") from error
+            blame_machine(backend, str(error))
+            advice = "Check it with `onnx-cachefix verify`" if backend.is_host else "Try --provider cpu"
+            if (needs := fixed.metadata.min_onnxruntime) and version_tuple(needs) > VERSION:
+                advice = f"It needs onnxruntime {needs} or later"
+            raise CannotVerifyError(
+                f"'{fixed.model.path}' does not load on {backend.name}: {error}. {advice}."
+            ) from error
+        self.reset()
+        return choice
+
+    def _warm_up(self) -> None:
+        """Make one call. A device loads some libraries only then, and `auto` can still choose the CPU."""
+        self.reset()
+        tokens = np.zeros((self.batch_size, self._fixed.sequence_length or 1), np.int64)
+        self._conversation.feed(tokens, tokens + np.arange(tokens.shape[1]))
 
     def reset(self) -> None:
         """Forget the conversation."""
         self.position = 0
-        self._conversation = Conversation(self._fixed, self._engine, self.batch_size, self.capacity)
+        with self._running():
+            self._conversation = Conversation(self._fixed, self._engine, self.batch_size, self.capacity)
+
+    @contextlib.contextmanager
+    def _running(self) -> Iterator[None]:
+        try:
+            yield
+        except EvaluationError as error:
+            blame_machine(self._backend, str(error))
+            raise UsageError(f"The model does not run on these tokens: {error}") from error
 
     def feed(self, tokens: ArrayLike) -> NDArray[np.float32]:
         """Append `tokens`, of shape [batch_size, n], and return the next logits: [batch_size, vocabulary]."""
@@ -82,11 +117,8 @@ class Decoder:
         given = np.pad(given, [(0, 0), (0, padded - count)])
         for start in range(0, padded, size):
             positions = np.tile(self.position + start + np.arange(size), (self.batch_size, 1))
-            try:
+            with self._running():
                 logits = self._conversation.feed(given[:, start : start + size], positions)[0]
-            except EvaluationError as error:
-                raise UsageError(f"The model does not run on these tokens: {error}") from error
-        assert logits is not None
         self.position += count
         return logits.reshape(self.batch_size, -1, logits.shape[-1])[:, count - padded - 1].astype(np.float32)
 

@@ -28,6 +28,8 @@ class Generation(TypedDict):
     # "end_of_text", "max_new_tokens" or "cache_full"
     stopped: str
     provider: str
+    # Why `auto` went back to the CPU, if it did.
+    note: str | None
     prompt_seconds: float
     tokens_per_second: float | None
 
@@ -102,8 +104,10 @@ def generate_text(
     prompt: list[int],
     sampling: Sampling,
     cache_length: int | None,
-    provider: str,
     show: Callable[[str], None],
+    *,
+    provider: str,
+    device: int | None,
 ) -> Generation:
     if not prompt:
         raise UsageError("The prompt has no tokens. Give --prompt some text.")
@@ -117,7 +121,7 @@ def generate_text(
             f"A prompt of {len(prompt)} tokens and {sampling.max_new_tokens or 1} new ones do not fit the {capacity} "
             f"positions that {'the cache' if capacity == length else 'the model'} has. Shorten them."
         )
-    decoder = Decoder(path, cache_length=length, provider=provider)
+    decoder = Decoder(path, cache_length=length, provider=provider, device=device)
     tokens: list[int] = []
     times, shown = [time.perf_counter()], ""
     options: dict[str, Any] = {"stop": tokenizer.end_tokens, "temperature": sampling.temperature, "seed": sampling.seed}
@@ -136,6 +140,7 @@ def generate_text(
         prompt_tokens=prompt,
         stopped="max_new_tokens" if len(tokens) == wanted else "cache_full" if len(tokens) == room else "end_of_text",
         provider=decoder.provider,
+        note=decoder.note,
         prompt_seconds=(times[1] if tokens else time.perf_counter()) - times[0],
         tokens_per_second=(len(tokens) - 1) / (times[-1] - times[1]) if len(tokens) > 1 else None,
     )

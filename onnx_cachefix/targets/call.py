@@ -57,6 +57,15 @@ class Call(ABC):
     def cache_length(self) -> Extent:
         return extent(self.sizes.cache, self.caches[0][0].past, 2)
 
+    @cached_property
+    def count_on_device(self) -> ir.Value:
+        """The number of new tokens, as [1]. A Range takes a shape on the host and writes on the device, where a Shape
+        would have to be copied over, and a graph with such a copy cannot be captured."""
+        if isinstance(self.batch.count, int):
+            return shape_tensor(self.batch.count)
+        count = op("Squeeze", self.batch.count)
+        return op("Range", count, op("Add", count, 1), 1)
+
     def write(self, cache: Cache, new: ir.Value, heads: int, width: int) -> ir.Value:
         """`new` is [rows, tokens, heads, dim]. onnxruntime skips ScatterND's copy when both buffers are the same."""
         each = shape_tensor(self.batch.rows, self.batch.count, heads, 1)
@@ -142,7 +151,7 @@ class RightPaddedCall(MaskCall):
 
     @cached_property
     def _start(self) -> ir.Value:
-        return op("Max", op("Sub", self.filled, shape_tensor(self.batch.count)), 0)
+        return op("Max", op("Sub", self.filled, self.count_on_device), 0)
 
     @cached_property
     def slots(self) -> Mapped:

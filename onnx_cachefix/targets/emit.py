@@ -6,12 +6,12 @@ from collections.abc import Mapping, Sequence
 import onnx_ir as ir
 
 from onnx_cachefix.analysis import Analysis, Opened, Understood, open_only
-from onnx_cachefix.fusions.attention import fuse_attention
+from onnx_cachefix.fusions.attention import fuse_attention, pack_projections
 from onnx_cachefix.fusions.norm import join_residuals, recognise_norms
 from onnx_cachefix.fusions.rotary import recognise_rotary
 from onnx_cachefix.graph.nodes import Program, Unsupported, dims, operands
 from onnx_cachefix.mixers.attention.cut import placeholders
-from onnx_cachefix.options import Options, Target
+from onnx_cachefix.options import Options, Precision, Target
 from onnx_cachefix.targets.call import (
     Call,
     GrowingCall,
@@ -20,11 +20,12 @@ from onnx_cachefix.targets.call import (
     RightPaddedCall,
 )
 from onnx_cachefix.targets.fused import FusedEmitter
+from onnx_cachefix.targets.hints import note_norm_shapes
 from onnx_cachefix.targets.model import Fixed, finish
 from onnx_cachefix.targets.opened import emit_opened
 from onnx_cachefix.targets.outputs import declare_outputs, last_token_nodes, output_bounds
 from onnx_cachefix.targets.sizes import BATCH, CACHE, SEQUENCE, Bound, Sizes, decide
-from onnx_cachefix.targets.standard import LLM_OPSET, StandardEmitter, suits_rotary_operator
+from onnx_cachefix.targets.standard import LLM_OPSET, StandardEmitter, has_bfloat16, suits_rotary_operator
 from onnx_cachefix.tokens.mapping import map_over_tokens
 from onnx_cachefix.weights.layout import plain_products
 from onnx_cachefix.weights.precision import convert
@@ -66,6 +67,8 @@ def _prepare(analysis: Understood, options: Options) -> list[str]:
     if not options.keeps_weights:
         plain_products(program.outputs)
     if not options.target.is_fused:
+        if options.target is Target.ONNX and options.dtype is Precision.FLOAT16:  # the weights change in any case
+            pack_projections(program)
         return []
     join_residuals(program)
     obstacles = Counter(fuse_attention(program, analysis.layers))
@@ -94,12 +97,13 @@ def _call(program: Program, sizes: Sizes, options: Options, loose_past: bool) ->
 
 
 def _opset(program: Program, options: Options) -> int:
-    """The source's, unless a later operator pays: Attention spares a CPU the cast of a whole float16 cache on each
-    call, and RotaryEmbedding does the work of five nodes."""
+    """The source's, unless later operators pay: Attention over half-precision caches, RotaryEmbedding in place of
+    five nodes, and RMSNormalization beside bfloat16. Only the last is of use to a fused target."""
     is_float16 = any(operands(node)[1].dtype == ir.DataType.FLOAT16 for node in placeholders(program))
-    pays = is_float16 or any(map(suits_rotary_operator, program.nodes()))
+    unfused_pays = is_float16 or any(map(suits_rotary_operator, program.nodes()))
+    pays = has_bfloat16(program) or (unfused_pays and not options.target.is_fused)
     can_move = not any(node.op_type in VERSION_BOUND for node in program.nodes())
-    wanted = LLM_OPSET if pays and can_move and options.target is Target.ONNX else 0
+    wanted = LLM_OPSET if pays and can_move and not options.target.grows_cache else 0
     return max(program.opsets[""], wanted)
 
 
@@ -109,6 +113,7 @@ def _emit_mapped(analysis: Understood, options: Options, call: Call, notes: Sequ
     emitter = (FusedEmitter if options.target.is_fused else StandardEmitter)(call, analysis, opset)
     last_only = last_token_nodes(program) if options.last_token_logits else set()
     mapper = map_over_tokens(program, call.batch, emitter.rules(), last_only)
+    note_norm_shapes(mapper, sizes)
 
     results = declare_outputs(program, mapper, sizes, last_token=options.last_token_logits)
     inputs = call.inputs
@@ -121,7 +126,7 @@ def _emit_mapped(analysis: Understood, options: Options, call: Call, notes: Sequ
     results |= {cache.declared: cache.present for cache in caches if cache.present is not None}
 
     warnings = [*sizes.warnings, *([f"positions must stay below {limit.count}: {limit.reason}"] if limit else [])]
-    warnings += [*notes, *emitter.warnings()]
+    warnings += notes
     interface = [*inputs, *(cache.past for cache in caches)]
     opsets = {**program.opsets, "": opset}
     return finish(

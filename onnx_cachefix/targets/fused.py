@@ -1,20 +1,17 @@
 """Attention, norms and rotary embeddings in onnxruntime's fused operators, so that work follows the filled length."""
 
-from dataclasses import replace
-
 import onnx_ir as ir
 
 from onnx_cachefix.analysis import Understood
 from onnx_cachefix.fusions.attention import FUSED_ATTEND
 from onnx_cachefix.fusions.norm import ADD_RMS_NORM
-from onnx_cachefix.fusions.transposed import TIMES_TRANSPOSED
 from onnx_cachefix.graph import build
 from onnx_cachefix.graph.build import op
 from onnx_cachefix.graph.nodes import MICROSOFT, attribute, dims, dtype, operands, size
 from onnx_cachefix.targets.call import Call, RightPaddedCall, count_to
-from onnx_cachefix.targets.standard import FLOAT, StandardEmitter
-from onnx_cachefix.tokens.mapper import Core, Mapper, Rule, shape_tensor
-from onnx_cachefix.tokens.mapping import map_over_tokens
+from onnx_cachefix.targets.standard import StandardEmitter
+from onnx_cachefix.targets.tables import rotary_tables
+from onnx_cachefix.tokens.mapper import Mapper, Rule, shape_tensor
 
 INT32 = ir.DataType.INT32
 # From here `local_window_size` counts the query's own position.
@@ -28,22 +25,17 @@ COS, SIN, HEAD_SINK, QUERY_SEQLENS = 7, 8, 11, 16
 class FusedEmitter(StandardEmitter):
     def __init__(self, call: Call, analysis: Understood, opset: int) -> None:
         super().__init__(call, analysis, opset)
-        self._fused_types: set[ir.DataType] = set()
+        self._has_fused = False
 
     def rules(self) -> dict[str, Rule]:
         return {
             **super().rules(),
             FUSED_ATTEND: self.fused_attend,
             ADD_RMS_NORM: self.add_rms_norm,
-            TIMES_TRANSPOSED: self.times_transposed,
         }
 
     def min_onnxruntime(self) -> str | None:
-        return CHUNKS_VERSION if self._fused_types and self._batches_chunks() else GQA_VERSION
-
-    def warnings(self) -> list[str]:
-        advice = "GroupQueryAttention has no float32 kernel on CUDA: for a GPU, add --dtype float16"
-        return [advice] if FLOAT in self._fused_types else []
+        return CHUNKS_VERSION if self._has_fused and self._batches_chunks() else GQA_VERSION
 
     def _batches_chunks(self) -> bool:
         sizes = self.call.sizes
@@ -52,16 +44,16 @@ class FusedEmitter(StandardEmitter):
     def fused_attend(self, mapper: Mapper, node: ir.Node) -> None:
         record, element, batch = self.layer(node).record, dtype(node.outputs[0]), self.call.batch
         key, value = self.declare_caches(node, element, element)
-        newest, total = self._lengths(element)
+        newest, total = self._lengths()
         data = [each and mapper.view(each, (size(each),)) for each in node.inputs[:3]]
         lengths = (build.cast(op("Squeeze", each, [-1]), INT32) for each in (newest, total))
         inputs = dict(enumerate([*data, key.past, value.past, *lengths]))
         if angles := [each for each in node.inputs[3:] if each is not None]:
-            inputs[COS], inputs[SIN] = self._tables(angles, total)
+            inputs[COS], inputs[SIN] = rotary_tables(self.call, self.analysis, angles, total)
         if record.visibility.sinks is not None:
             inputs[HEAD_SINK] = build.number(record.visibility.sinks, element)
         if self._batches_chunks():
-            inputs[QUERY_SEQLENS] = op("Expand", build.cast(shape_tensor(batch.count), INT32), shape_tensor(batch.rows))
+            inputs[QUERY_SEQLENS] = op("Expand", build.cast(self.call.count_on_device, INT32), shape_tensor(batch.rows))
         mixed, key.present, value.present = build.multi_op(
             f"{MICROSOFT}.GroupQueryAttention",
             3,
@@ -74,10 +66,10 @@ class FusedEmitter(StandardEmitter):
             do_rotary=1 if angles else None,
             rotary_interleaved=attribute(node, "interleaved"),
         )
-        self._fused_types.add(element)
+        self._has_fused = True
         mapper.define(node, mixed, (size(node.outputs[0]),))
 
-    def _lengths(self, element: ir.DataType) -> tuple[ir.Value, ir.Value]:
+    def _lengths(self) -> tuple[ir.Value, ir.Value]:
         """Each row's newest slot as [rows, 1], and a bound on the filled length as [1].
 
         The bound never exceeds the buffer's length, so a write past the end is an error instead of a longer present.
@@ -85,29 +77,9 @@ class FusedEmitter(StandardEmitter):
         call = self.call
         if isinstance(call, RightPaddedCall):
             return op("Sub", call.filled, 1), call.total
-        newest, total = call.take_last(call.slots).value, shape_tensor(call.cache_length)
-        # CUDA reads the bound on the host, where a shape is known without waiting. float32 runs on a CPU alone.
-        if element == FLOAT:
-            total = op("Min", total, op("Add", op("ReduceMax", newest, [0], keepdims=0), 1))
-        return op("Expand", newest, shape_tensor(call.batch.rows, 1)), total
-
-    def _tables(self, angles: list[ir.Value], total: ir.Value) -> list[ir.Value]:
-        """Cosines and sines by slot. The operator wants `total` rows, but reads only those of the call's own tokens."""
-        program, slots = replace(self.analysis.program, outputs=tuple(angles)), self.call.slots
-        limit = self.analysis.limit
-        # The slots of padding may lie past the source's own table.
-        positions = slots.value if limit is None else op("Min", slots.value, limit.count - 1)
-        grid = build.cast(positions, dtype(program.position))
-        mapper = map_over_tokens(program, replace(self.call.batch, positions=replace(slots, value=grid)), {}, ())
-        return [
-            op(
-                "ScatterND",
-                op("Expand", build.number(0, dtype(each)), shape_tensor(total, size(each))),
-                op("Unsqueeze", slots.value, [2]),
-                mapper.view(each, (size(each),)),
-            )
-            for each in angles
-        ]
+        # CUDA reads the bound on the host, where a shape is known without waiting.
+        newest = op("Expand", call.take_last(call.slots).value, shape_tensor(call.batch.rows, 1))
+        return newest, shape_tensor(call.cache_length)
 
     def add_rms_norm(self, mapper: Mapper, node: ir.Node) -> None:
         *sides, weight = operands(node)
@@ -121,12 +93,6 @@ class FusedEmitter(StandardEmitter):
         mean.name = spread.name = ""
         mapper.define(node, normed, dims(weight))
         mapper.define(node, total, dims(weight), 1)
-
-    def times_transposed(self, mapper: Mapper, node: ir.Node) -> None:
-        source, weight = operands(node)
-        core = Core(dims(source), [-1])
-        product = op(f"{MICROSOFT}.FusedMatMul", mapper.view(source, core.of(source)), weight, transB=1)
-        mapper.define(node, product, core.of(node.outputs[0]))
 
     def rotate(self, mapper: Mapper, node: ir.Node) -> None:
         """For a rotation that GroupQueryAttention has not taken in. The tables hold the call's own tokens."""

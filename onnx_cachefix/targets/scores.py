@@ -35,14 +35,19 @@ class Scores:
         """For a GPU: the heads of a group become more rows of one product, so each cache is read once."""
         record = self.record
         by_head = op("Transpose", self.scaled(query), perm=SWAP_TOKENS_AND_HEADS)
-        grouped = op("Reshape", by_head, [0, record.kv_heads, -1, record.key_dim])
+        grouped = self.grouped(by_head, record.key_dim)
         # keys @ query.T needs no transposed cache, whatever the runtime fuses.
         products = op("Transpose", op("MatMul", keys, op("Transpose", grouped, perm=SWAP_LAST)), perm=SWAP_LAST)
         weights = self.weights(op("Reshape", products, [0, record.heads, -1, 0]))
-        mixed = op("MatMul", op("Reshape", weights, [0, record.kv_heads, -1, 0]), values)
-        return op(
-            "Transpose", op("Reshape", mixed, [0, record.heads, -1, record.value_dim]), perm=SWAP_TOKENS_AND_HEADS
-        )
+        return self.by_token(op("MatMul", self.grouped(weights, 0), values))
+
+    def grouped(self, by_head: ir.Value, width: int) -> ir.Value:
+        """[rows, heads, tokens, width] as [rows, kv_heads, group * tokens, width]. A width of 0 is kept as it is."""
+        return op("Reshape", by_head, [0, self.record.kv_heads, -1, width])
+
+    def by_token(self, grouped: ir.Value) -> ir.Value:
+        by_head = op("Reshape", grouped, [0, self.record.heads, -1, self.record.value_dim])
+        return op("Transpose", by_head, perm=SWAP_TOKENS_AND_HEADS)
 
     def scaled(self, query: ir.Value) -> ir.Value:
         return op("Mul", query, build.number(self.record.scale / (self.record.softcap or 1), self.element))
@@ -96,9 +101,16 @@ class BroadcastScores(Scores):
 
 
 class OperatorScores(Scores):
-    """The Attention operator, which takes a float16 cache as it is where a CPU's MatMul would cast all of it."""
+    """The Attention operator: few launches on a GPU, and on a CPU no cast of a float16 cache.
+
+    A group's heads become more rows of the query. Given grouped heads and a mask, CUDA would copy the cache for each.
+    """
 
     def attend(self, query: ir.Value, keys: ir.Value, values: ir.Value) -> ir.Value:
-        by_head = op("Transpose", query, perm=SWAP_TOKENS_AND_HEADS)
-        mixed = op("Attention", by_head, keys, values, self.mask(), scale=self.record.scale)
-        return op("Transpose", mixed, perm=SWAP_TOKENS_AND_HEADS)
+        record, mask = self.record, self.mask()
+        if record.visibility.slopes is not None:
+            mask = self.grouped(mask, 0)
+        elif record.heads > record.kv_heads:
+            mask = op("Tile", mask, [1, 1, record.heads // record.kv_heads, 1])
+        rows = self.grouped(op("Transpose", query, perm=SWAP_TOKENS_AND_HEADS), record.key_dim)
+        return self.by_token(op("Attention", rows, keys, values, mask, scale=record.scale))

@@ -7,7 +7,8 @@ from onnx_cachefix.fusions.norm import RMS_NORM
 from onnx_cachefix.fusions.rotary import ROTATE
 from onnx_cachefix.graph import build
 from onnx_cachefix.graph.build import op
-from onnx_cachefix.graph.nodes import attribute, dims, dtype, kind, operands
+from onnx_cachefix.graph.nodes import Program, attribute, dims, dtype, kind, operands
+from onnx_cachefix.graph.tensors import HALF
 from onnx_cachefix.mixers.attention.cut import ATTEND
 from onnx_cachefix.mixers.attention.layers import Layer
 from onnx_cachefix.targets.call import Cache, Call
@@ -15,20 +16,25 @@ from onnx_cachefix.targets.scores import BroadcastScores, OperatorScores, Scores
 from onnx_cachefix.tokens.mapper import Core, Mapper, Rule
 
 FLOAT = ir.DataType.FLOAT
-# The first opset with the Attention and RotaryEmbedding operators.
+# The first opset with the Attention, RMSNormalization and RotaryEmbedding operators.
 LLM_OPSET = 23
 # Those whose Attention has a CUDA kernel.
 ATTENTION_OPSETS = (23, 24)
 
 
 def suits_rotary_operator(node: ir.Node) -> bool:
-    """The operator wants an even head size. Its gain was measured in float32 alone."""
-    return kind(node) == ROTATE and dtype(node.outputs[0]) == FLOAT and dims(node.outputs[0])[1] % 2 == 0
+    """The operator wants an even head size."""
+    return kind(node) == ROTATE and dtype(node.outputs[0]) in (FLOAT, *HALF) and dims(node.outputs[0])[1] % 2 == 0
+
+
+def has_bfloat16(program: Program) -> bool:
+    return any(value.dtype == ir.DataType.BFLOAT16 for node in program.nodes() for value in node.outputs)
 
 
 class StandardEmitter:
     def __init__(self, call: Call, analysis: Understood, opset: int) -> None:
         self.call, self.analysis, self.opset = call, analysis, opset
+        self._has_bfloat16 = has_bfloat16(analysis.program)
 
     def rules(self) -> dict[str, Rule]:
         return {ATTEND: self.attend, RMS_NORM: self.rms_norm, ROTATE: self.rotate}
@@ -36,9 +42,6 @@ class StandardEmitter:
     def min_onnxruntime(self) -> str | None:
         """What the emitted operators need, beyond their opset."""
         return None
-
-    def warnings(self) -> list[str]:
-        return []
 
     def layer(self, node: ir.Node) -> Layer:
         return self.analysis.layers[int(attribute(node, "layer"))]
@@ -64,7 +67,8 @@ class StandardEmitter:
             if cache.present is not None
         )
         is_plain = record.softcap is None and record.visibility.sinks is None and dtype(query) == element
-        form = OperatorScores if is_plain and self.opset in ATTENTION_OPSETS else Scores
+        # TensorRT builds no Attention of a single head.
+        form = OperatorScores if is_plain and record.kv_heads > 1 and self.opset in ATTENTION_OPSETS else Scores
         form = BroadcastScores if dtype(query) == FLOAT else form
         scores = form(record, self.call.places(last_only=mapper.last_only), dtype(query), element)
         mixed = scores.attend(mapper.view(query, (*scores.head_shape(), record.key_dim)), keys, values)
@@ -74,9 +78,15 @@ class StandardEmitter:
         source, weight = operands(node)
         shape, element, epsilon = Core(dims(source), [-1]).of(source), dtype(source), attribute(node, "epsilon")
         x = mapper.view(source, shape)
-        # This is the spelling that onnxruntime fuses when it loads the file.
+        # When it loads the file, onnxruntime fuses the spelling with Pow, and takes in a Cast before it. From
+        # bfloat16, with a float32 weight as in Gemma, CUDA has no kernel for the result.
+        must_not_fuse = element == FLOAT and self._has_bfloat16
+        if must_not_fuse and self.opset >= LLM_OPSET:
+            mapper.define(node, op("RMSNormalization", x, weight, epsilon=epsilon), shape)
+            return
         wide = x if element == FLOAT else op("Cast", x, to=FLOAT.value)
-        mean = op("ReduceMean", op("Pow", wide, build.literal(2, FLOAT)), [-1])
+        squares = op("Mul", wide, wide) if must_not_fuse else op("Pow", wide, build.literal(2, FLOAT))
+        mean = op("ReduceMean", squares, [-1])
         unit = op("Div", wide, op("Sqrt", op("Add", mean, build.literal(epsilon, FLOAT))))
         mapper.define(node, op("Mul", build.cast(build.typed(unit, FLOAT, None), element), weight), shape)
 

@@ -10,22 +10,22 @@ import onnx_ir as ir
 
 from onnx_cachefix import progress
 from onnx_cachefix.errors import CannotVerifyError, VerificationError
-from onnx_cachefix.graph.ort import CPU, CUDA, VERSION, ort, version_tuple
+from onnx_cachefix.graph.ort import VERSION, ort, version_tuple
 from onnx_cachefix.graph.region import EvaluationError
 from onnx_cachefix.graph.tensors import Array
 from onnx_cachefix.report.schema import Check, Verification, type_name
+from onnx_cachefix.report.text import BFLOAT16_NOTE
 from onnx_cachefix.run import memory
+from onnx_cachefix.run.backends import HOST, Backend
+from onnx_cachefix.run.choice import Choice, blame_machine, require_loading, require_support
 from onnx_cachefix.run.conversation import Conversation
-from onnx_cachefix.run.engines import Engine, NativeEngine, WidenedEngine
+from onnx_cachefix.run.engines import Engine, LoadError, NativeEngine, WidenedEngine
 from onnx_cachefix.run.interface import Interface
-from onnx_cachefix.run.providers import Chosen
 from onnx_cachefix.verification.far_edges import far_edges, misplaced_edges
 from onnx_cachefix.verification.oracle import Place, Reference, by_token, consult
 from onnx_cachefix.verification.plan import Scenario, Script, write_script
 from onnx_cachefix.verification.rounded import round_like, widen_products
 from onnx_cachefix.verification.subject import Subject
-
-OUT_OF_MEMORY = ("out of memory", "failed to allocate", "bad_alloc", "bad allocation")
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,9 @@ def require_runtime(minimum: str | None) -> None:
         )
 
 
-def verify(subject: Subject, fixed: Interface, provider: Chosen) -> Verification:
+def verify(subject: Subject, fixed: Interface, choice: Choice) -> Verification:
+    if not choice.backend.is_host:
+        require_support(choice.backend, fixed)
     script = write_script(subject, fixed)
     # A runtime that pads would feed such a token itself.
     reference = consult(subject, script, partial(round_like, fixed.model), may_avoid=fixed.mask is None)
@@ -91,39 +93,35 @@ def verify(subject: Subject, fixed: Interface, provider: Chosen) -> Verification
             "Pass --no-verify to write the file unchecked."
         )
 
-    try:
-        checks, edges = _checks(subject, fixed, provider.name, script, reference, tolerance)
-    except CannotVerifyError:
-        if provider.name == CPU or provider.demanded:
-            raise
-        provider = Chosen(CPU, note="the GPU has too little memory for this model, so the CPU was used")
-        checks, edges = _checks(subject, fixed, CPU, script, reference, tolerance)
+    choice, (checks, edges) = choice.attempt(
+        lambda tried: (tried, _checks(subject, fixed, tried.backend, script, reference, tolerance))
+    )
     return Verification(
-        provider=provider.name,
+        provider=choice.backend.name,
         positions=_ranges([script.dense, *script.jumps]),
         batch_sizes=sorted({len(scenario.calls[0].rows) for scenario in script.scenarios}),
         sequence_lengths=sorted({call.rows.shape[1] for scenario in script.scenarios for call in scenario.calls}),
         cache_lengths=[] if fixed.grows else sorted({fixed.cache_length or each.length for each in script.scenarios}),
         frozen_error=min(frozen, 1e30),
         checks=checks,
-        notes=list(_notes(subject, fixed, provider, checks, edges, reference.avoided)),
+        notes=list(_notes(subject, fixed, choice, checks, edges, reference.avoided)),
         loss=None,
     )
 
 
 def _checks(
-    subject: Subject, fixed: Interface, provider: str, script: Script, reference: Reference, tolerance: Tolerance
+    subject: Subject, fixed: Interface, backend: Backend, script: Script, reference: Reference, tolerance: Tolerance
 ) -> tuple[list[Check], list[int]]:
     """A file whose own arithmetic rounds is checked twice: strictly when widened, and then as it is."""
     rounds = fixed.precision != ir.DataType.FLOAT or subject.dequantises_weights
     if not subject.quantised_by and widen_products(fixed.model):
         rounds = True
     fits = memory.loaded_bytes(fixed.model.weights(), subject.state_bytes) <= memory.available_bytes()
-    runs_natively = provider == CUDA or (fits and fixed.precision != ir.DataType.BFLOAT16)
-    runs: list[tuple[str | None, Tolerance]] = [(None, tolerance)] if rounds or not runs_natively else []
+    runs_natively = (fits or not backend.is_host) and fixed.precision not in backend.missing_types
+    runs: list[tuple[Backend | None, Tolerance]] = [(None, tolerance)] if rounds or not runs_natively else []
     if runs_natively:
         narrow = replace(NARROW_ARITHMETIC, limit=max(NARROW_ARITHMETIC.limit, tolerance.limit))
-        runs.append((provider, narrow if rounds else tolerance))
+        runs.append((backend, narrow if rounds else tolerance))
     results = [_check(subject, fixed, where, script, reference, allowed) for where, allowed in runs]
     return [check for check, _ in results], [edge for _, edges in results for edge in edges]
 
@@ -131,17 +129,20 @@ def _checks(
 def _notes(
     subject: Subject,
     fixed: Interface,
-    provider: Chosen,
+    choice: Choice,
     checks: Sequence[Check],
     edges: Sequence[int],
     avoided: Sequence[int],
 ) -> Iterator[str]:
-    if provider.note:
-        yield provider.note
+    if choice.note:
+        yield choice.note
+    if "GroupQueryAttention" in checks[-1]["arithmetic_on_cpu"] and fixed.precision == ir.DataType.FLOAT:
+        yield "GroupQueryAttention has no float32 kernel on this GPU: add --dtype float16"
     if subject.quantised_by:
         yield f"{subject.quantised_by} rounds activations, so agreement is approximate and has its own tolerance"
     if checks[-1]["widened"] and fixed.precision == ir.DataType.BFLOAT16:
-        yield "a CPU runs bfloat16 only when widened to float32: use `verify --provider cuda` for the file as it is"
+        yield BFLOAT16_NOTE
+        yield "it was checked widened to float32: use `verify --provider cuda` for the file as it is"
     elif checks[-1]["streamed"]:
         yield "memory was too short to load the file in the ordinary way, so its weights were streamed"
     if subject.length is not None and fixed.cache_length is None:
@@ -163,14 +164,20 @@ def _ranges(parts: Sequence[range]) -> list[list[int]]:
 
 
 def _check(
-    subject: Subject, fixed: Interface, provider: str | None, script: Script, reference: Reference, tolerance: Tolerance
+    subject: Subject,
+    fixed: Interface,
+    backend: Backend | None,
+    script: Script,
+    reference: Reference,
+    tolerance: Tolerance,
 ) -> tuple[Check, list[int]]:
-    """Without a provider, the file runs widened. Also returns the far edges that were checked."""
+    """Without a backend, the file runs widened. Also returns the far edges that were checked."""
     gc.collect()  # the previous model's session
-    precision = "float32" if provider is None else type_name(fixed.precision)
-    where, worst = f"in {precision} on {provider or CPU}", 0.0
+    precision = "float32" if backend is None else type_name(fixed.precision)
+    runner = backend or HOST
+    where, worst = f"in {precision} on {runner.name}", 0.0
     try:
-        engine = WidenedEngine(fixed) if provider is None else NativeEngine(fixed, provider)
+        engine = WidenedEngine(fixed) if backend is None else NativeEngine(fixed, backend)
         for done, scenario in enumerate(script.scenarios):
             progress.advance(f"Checking {where}", done / len(script.scenarios))
             errors = sorted(_errors(fixed, engine, scenario, reference, tolerance))
@@ -187,18 +194,19 @@ def _check(
         for edge in misplaced_edges(subject, fixed, engine, edges, int(reference.token_table[0, 0])):
             raise _failed(f"{where} its window does not end at {edge} positions, as the source's mask does")
     except EvaluationError as error:
-        if any(sign in str(error).lower() for sign in OUT_OF_MEMORY):
-            raise CannotVerifyError(f"Memory ran out {where}. Use --provider cpu or --no-verify.") from error
+        blame_machine(runner, str(error))
+        if isinstance(error, LoadError) and not runner.is_host:
+            require_loading(runner, subject.path)
         raise _failed(f"it does not run {where}: {error}") from error
     check = Check(
-        provider=provider or CPU,
+        provider=runner.name,
         precision=precision,
-        widened=provider is None and fixed.precision != ir.DataType.FLOAT,
-        streamed=provider is None,
+        widened=backend is None and fixed.precision != ir.DataType.FLOAT,
+        streamed=backend is None,
         metric=tolerance.metric,
         error=worst,
         tolerance=tolerance.limit,
-        arithmetic_on_cpu=engine.arithmetic_on_cpu() if isinstance(engine, NativeEngine) and provider == CUDA else [],
+        arithmetic_on_cpu=engine.arithmetic_on_cpu() if isinstance(engine, NativeEngine) and not runner.is_host else [],
     )
     return check, edges
 

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 import numpy as np
 
 from onnx_cachefix import progress
-from onnx_cachefix.graph.ort import CPU
 from onnx_cachefix.graph.region import EvaluationError
 from onnx_cachefix.graph.tensors import Array
 from onnx_cachefix.report.schema import Loss, Verification
+from onnx_cachefix.run.backends import HOST
 from onnx_cachefix.run.conversation import Conversation
 from onnx_cachefix.run.engines import Engine, NativeEngine, WidenedEngine
 from onnx_cachefix.run.interface import Interface
@@ -43,8 +43,8 @@ def _measure(
     expected = [[row for step in each for row in step.logits] for each in by_position]
     gc.collect()  # the unrounded model's session
 
-    streamed = all(check["streamed"] for check in verification["checks"] if check["provider"] == CPU)
-    engine = WidenedEngine(fixed) if streamed else NativeEngine(fixed, CPU)
+    streamed = all(check["streamed"] for check in verification["checks"] if check["provider"] == HOST.name)
+    engine = WidenedEngine(fixed) if streamed else NativeEngine(fixed, HOST)
     divergences, agreements = [], []
     for row, position, logits in _predictions(fixed, engine, tokens):
         exact, found = _log_softmax(expected[position][row]), _log_softmax(logits)

@@ -36,7 +36,7 @@ class Step:
     # [rows, vocabulary]
     logits: Array
     # The model's other results.
-    others: list[Array | None]
+    others: list[Array]
 
 
 def afford(sampling: Sampling, model: Interface) -> Sampling:

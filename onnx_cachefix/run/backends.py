@@ -1,0 +1,151 @@
+"""The execution providers, as data: how to open a session on each, and how to move tensors to it and back."""
+
+import contextlib
+import io
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cache
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from onnx_cachefix.graph.ort import CPU, ort
+from onnx_cachefix.graph.tensors import Array
+from onnx_cachefix.options import Provider
+
+WARNING, FATAL = 2, 4
+
+
+class ProviderMissing(RuntimeError):
+    """The provider is installed, and finds nothing to run on."""
+
+
+def _preload_cuda() -> None:
+    with contextlib.redirect_stdout(io.StringIO()):  # it prints each library that it does not find
+        ort.preload_dlls()
+
+
+def _copy_by_value(source: Any, destination: Any) -> None:
+    destination.update_inplace(source)
+
+
+def _copy_by_environment(source: Any, destination: Any) -> None:
+    ort.copy_tensors([source], [destination])
+
+
+@dataclass(frozen=True)
+class Backend:
+    provider: Provider
+    # onnxruntime's names for the provider and for its memory.
+    name: str
+    memory: str
+    # What to do when it is not installed, and when it is but does not work.
+    install: str = ""
+    repair: str = ""
+    # The module of a plugin. Without one, the provider is part of the onnxruntime wheel.
+    plugin: str | None = None
+    preload: Callable[[], None] = lambda: None
+    options: Mapping[str, str] = field(default_factory=dict)
+    # The option that chooses a card, if there is one.
+    device_option: str | None = None
+    device: int = 0
+    copy: Callable[[Any, Any], None] = _copy_by_value
+    missing_types: frozenset[ir.DataType] = frozenset()
+    # Operators that it runs without an error and gets wrong, each with how.
+    unsound: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def is_host(self) -> bool:
+        return self.name == CPU
+
+    def is_installed(self) -> bool:
+        return find_spec(self.plugin) is not None if self.plugin else self.name in ort.get_available_providers()
+
+    @contextlib.contextmanager
+    def quiet(self) -> Iterator[None]:
+        """Silence the process's logger, which a device's kernels use in place of their session's."""
+        if self.is_host:
+            yield
+            return
+        ort.set_default_logger_severity(FATAL)
+        try:
+            yield
+        finally:
+            ort.set_default_logger_severity(WARNING)
+
+    def open_session(self, model: str | bytes, options: Any) -> Any:
+        """Return a session on this provider. onnxruntime would fall back to the CPU, even when told not to."""
+        settings = {**self.options, **({self.device_option: str(self.device)} if self.device_option else {})}
+        providers = None
+        if self.plugin:
+            options.add_provider_for_devices([_plugin_device(self.plugin, self.name)], settings)
+        else:
+            providers = [(self.name, settings)]
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            session = ort.InferenceSession(model, options, providers, enable_fallback=False)
+        if session.get_providers()[0] != self.name:
+            raise ProviderMissing("its libraries or a GPU could not be loaded")
+        return session
+
+    def upload(self, array: Array, element: ir.DataType) -> Any:
+        """Return a copy of `array` in this provider's memory."""
+        value = ort.OrtValue.ortvalue_from_shape_and_type(array.shape, element.value, self.memory, self.device)
+        self.copy(host_value(np.require(array, element.numpy(), "C"), element), value)
+        return value
+
+    def download(self, value: Any, element: ir.DataType) -> Array:
+        """Return a copy of `value` as an array, also in bfloat16, which onnxruntime's own `numpy()` refuses."""
+        array = np.empty(value.shape(), element.numpy())
+        self.copy(value, host_value(array, element))
+        return array
+
+
+def host_value(array: Array, element: ir.DataType) -> Any:
+    """Return an OrtValue over the array's own memory."""
+    return ort.OrtValue.ortvalue_from_numpy_with_onnx_type(array, element.value)
+
+
+@cache
+def _register(plugin: str) -> None:
+    ort.register_execution_provider_library(plugin, import_module(plugin).get_library_path())
+
+
+def _plugin_device(plugin: str, name: str) -> Any:
+    def find() -> Any:
+        return next((device for device in ort.get_ep_devices() if device.ep_name == name), None)
+
+    if find() is None:  # the application may have registered it already
+        _register(plugin)
+    if (device := find()) is None:
+        raise ProviderMissing("it finds no GPU")
+    return device
+
+
+HOST = Backend(Provider.CPU, CPU, "cpu", missing_types=frozenset({ir.DataType.BFLOAT16}))
+CUDA = Backend(
+    Provider.CUDA,
+    "CUDAExecutionProvider",
+    "cuda",
+    install="Run `pip uninstall -y onnxruntime onnxruntime-gpu && pip install 'onnxruntime-gpu[cuda,cudnn]'`",
+    repair="Check the driver with nvidia-smi and install 'onnxruntime-gpu[cuda,cudnn]'",
+    preload=_preload_cuda,
+    options={"use_tf32": "0"},
+    device_option="device_id",
+)
+WEBGPU = Backend(
+    Provider.WEBGPU,
+    "WebGpuExecutionProvider",
+    "webgpu",
+    install="Install onnx-cachefix with its `webgpu` extra",
+    repair="Check the GPU's driver (on Linux, the Vulkan loader too)",
+    plugin="onnxruntime_ep_webgpu",
+    copy=_copy_by_environment,
+    missing_types=frozenset({ir.DataType.BFLOAT16}),
+    unsound={"com.microsoft.GroupQueryAttention": "ignores a soft cap and query_seqlens, and can get prompts wrong"},
+)
+BACKENDS = {backend.provider: backend for backend in (HOST, CUDA, WEBGPU)}

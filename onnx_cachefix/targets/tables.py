@@ -1,0 +1,80 @@
+"""The tables of cosines and sines, one row for each slot, that GroupQueryAttention reads."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import onnx_ir as ir
+
+from onnx_cachefix.analysis import Understood
+from onnx_cachefix.graph import build
+from onnx_cachefix.graph.build import op
+from onnx_cachefix.graph.nodes import dtype, size
+from onnx_cachefix.graph.region import EvaluationError, Region
+from onnx_cachefix.graph.tensors import HALF
+from onnx_cachefix.targets.call import INT64, Call
+from onnx_cachefix.tokens.mapper import Extent, Mapped, shape_tensor
+from onnx_cachefix.tokens.mapping import map_over_tokens
+
+# Of a cache whose length is free, this many rows are constants. They cost a megabyte or two.
+CONSTANT_ROWS = 4096
+
+
+def rotary_tables(call: Call, analysis: Understood, angles: Sequence[ir.Value], total: ir.Value) -> list[ir.Value]:
+    """Return a table of at least `total` rows for each of `angles`, which depend on the position alone."""
+    tables = _Tables(call, analysis, angles)
+    if dtype(angles[0]) in HALF:
+        if isinstance(call.sizes.cache, int):
+            return tables.span(0, call.sizes.cache)
+        if tables.can_be_empty():
+            return tables.constant_first(total)
+    return tables.own_rows(total)
+
+
+class _Tables:
+    def __init__(self, call: Call, analysis: Understood, angles: Sequence[ir.Value]) -> None:
+        self._call, self._limit, self._angles = call, analysis.limit, angles
+        self._program = replace(analysis.program, outputs=tuple(angles))
+
+    def own_rows(self, total: ir.Value) -> list[ir.Value]:
+        """For a CPU, where arithmetic counts: zeros, but for the rows that this call reads."""
+        slots = self._call.slots
+        return [
+            op(
+                "ScatterND",
+                op("Expand", build.number(0, dtype(each)), shape_tensor(total, size(each))),
+                op("Unsqueeze", slots.value, [2]),
+                rows,
+            )
+            for each, rows in zip(self._angles, self._at(slots, self._call.batch.count), strict=True)
+        ]
+
+    def constant_first(self, total: ir.Value) -> list[ir.Value]:
+        """For a GPU, where launches count: rows that onnxruntime folds when it loads the file, then any further ones.
+
+        Mostly there are none, and an operator on an empty tensor launches nothing.
+        """
+        parts = zip(self.span(0, CONSTANT_ROWS), self.span(CONSTANT_ROWS, op("Squeeze", total)), strict=True)
+        return [op("Concat", first, rest, axis=0) for first, rest in parts]
+
+    def can_be_empty(self) -> bool:
+        """Whether a span of no rows runs. A Reshape, for one, may read its zero as another size."""
+        end = build.variable(INT64, [])
+        try:
+            return not any(map(len, Region([end], self.span(0, end), self._program.opsets)(np.array(0))))
+        except EvaluationError:
+            return False
+
+    def span(self, start: int, end: int | ir.Value) -> list[ir.Value]:
+        """The rows from `start` up to `end`."""
+        positions = op("Range", start, end, 1)
+        count = end - start if isinstance(end, int) else op("Shape", positions)
+        slots = Mapped(op("Unsqueeze", positions, [0]), (), per_row=False)
+        return [op("Squeeze", rows, [0]) for rows in self._at(slots, count)]
+
+    def _at(self, slots: Mapped, count: Extent) -> list[ir.Value]:
+        # A slot that no token uses may lie past the source's own table.
+        positions = slots.value if self._limit is None else op("Min", slots.value, self._limit.count - 1)
+        grid = replace(slots, value=build.cast(positions, dtype(self._program.position)))
+        mapper = map_over_tokens(self._program, replace(self._call.batch, count=count, positions=grid), {}, ())
+        return [mapper.view(each, (size(each),)) for each in self._angles]
