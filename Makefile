@@ -6,7 +6,8 @@ export WORK ?= build/work
 export ORT_DISABLE_TELEMETRY ?= 1
 PROVIDER ?= cpu
 
-.PHONY: demo test lint test-oldest test-wheel test-gpu test-runtimes test-real bench bench-size bench-genai clean
+.PHONY: demo test lint test-oldest test-wheel test-devices test-gpu test-runtimes test-real clean
+.PHONY: bench bench-size bench-genai bench-launches
 .DELETE_ON_ERROR:
 
 demo: $(VENV)/.done
@@ -30,6 +31,19 @@ test-wheel:
 	$(ENVS)/wheel/bin/pip install --quiet .
 	cd $(ENVS)/wheel && bin/onnx-cachefix "$(CURDIR)/fixtures/cases/tf4.57-qwen3-bf16/model.onnx" -o fixed.onnx
 
+# Each device's packages lie in a folder of their own, which goes ahead of the usual environment.
+DEVICES = $(abspath $(ENVS))
+ON_STANDIN = PYTHONPATH=$(DEVICES)/standin LD_LIBRARY_PATH=$(DEVICES)/standin/lib:$(DEVICES)/standin/cudnn
+ON_LAVAPIPE = LD_LIBRARY_PATH=$(DEVICES)/vulkan/lib ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER=1 \
+	VK_ICD_FILENAMES=$(wildcard $(DEVICES)/vulkan/share/vulkan/icd.d/lvp_icd.*.json)
+DEVICE_TESTS = $(VENV)/bin/pytest -n auto --dist worksteal -m devices
+
+# Needs Linux on x86-64, g++ and micromamba, and no GPU.
+test-devices: $(VENV)/.webgpu $(ENVS)/standin/.built $(ENVS)/vulkan/.done $(ENVS)/others/.done
+	$(ON_STANDIN) $(DEVICE_TESTS) tests/devices/test_cuda_files.py tests/devices/test_cuda_machines.py
+	$(ON_LAVAPIPE) $(DEVICE_TESTS) tests/devices/test_webgpu.py
+	PYTHONPATH=$(DEVICES)/others $(DEVICE_TESTS) tests/devices/test_other_runtimes.py
+
 test-gpu: $(ENVS)/gpu/.done
 	ONNX_CACHEFIX_REQUIRE_GPU=1 $(ENVS)/gpu/bin/pytest -m gpu
 
@@ -52,6 +66,9 @@ bench-size: $(VENV)/.bench $(EXPORTERS)
 
 bench-genai: $(VENV)/.done $(ENVS)/tf5.27/.done
 	$(VENV)/bin/python benchmarks/genai.py
+
+bench-launches: $(VENV)/.done $(ENVS)/standin/.built $(ENVS)/tf5.27/.done
+	$(ON_STANDIN) $(VENV)/bin/python benchmarks/launches.py
 
 clean:
 	rm -rf build $(VENV)
@@ -81,6 +98,30 @@ $(ENVS)/gpu/.done: pyproject.toml
 	$(call install,--editable '.[test]')
 	$(@D)/bin/pip uninstall --quiet --yes onnxruntime onnxruntime-gpu
 	$(@D)/bin/pip install --quiet 'onnxruntime-gpu[cuda,cudnn]'
+
+$(VENV)/.webgpu: $(VENV)/.done
+	$(VENV)/bin/pip install --quiet --editable '.[webgpu]'
+	touch $@
+
+# Without dependencies, which also leaves out the real CUDA libraries and OpenVINO's telemetry.
+define unpack
+	$(VENV)/bin/pip install --quiet --no-deps --upgrade --target $(@D) $(1)
+	touch $@
+endef
+
+$(ENVS)/standin/.done: | $(VENV)/.done
+	$(call unpack,onnxruntime-gpu==1.32.0 'nvidia-cuda-runtime==13.0.*' 'nvidia-cuda-crt==13.0.*')
+
+$(ENVS)/standin/.built: $(ENVS)/standin/.done $(wildcard tests/devices/standin/*)
+	tests/devices/standin/build.sh $(@D)
+	touch $@
+
+$(ENVS)/others/.done: | $(VENV)/.done
+	$(call unpack,'openvino==2026.5.*' 'tensorrt-rtx-cu13-bindings==1.7.1.*' onnxruntime-ep-nv-tensorrt-rtx-cu13==0.5.0)
+
+$(ENVS)/vulkan/.done:
+	micromamba create --quiet --yes --prefix $(abspath $(@D)) --channel conda-forge mesa-lavapipe libvulkan-loader
+	touch $@
 
 $(ENVS)/genai/.done:
 	$(call install,onnxruntime-genai==0.18.0)

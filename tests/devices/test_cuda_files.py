@@ -1,0 +1,130 @@
+"""What onnxruntime's real CUDA provider does with our files. It runs over the stand-in, so no number is checked."""
+
+import numpy as np
+import onnx.parser
+import pytest
+from launches import is_captured, take_trace, trace_step
+from support import LLAMA, Case, save
+
+import onnx_cachefix
+from onnx_cachefix.run.choice import choose_backend
+from onnx_cachefix.run.engines import NativeEngine
+from onnx_cachefix.run.interface import model_in, open_fixed
+
+pytestmark = pytest.mark.devices
+GEMMA = "tf4.52-gemma-bf16"
+# Each case, and the type to convert it to.
+HALF = [
+    (GEMMA, None),
+    (GEMMA, "float16"),
+    ("tf4.57-qwen3-bf16", None),
+    ("tf5.27-phi3-unoptimized", None),
+    ("tf4.52-qwen2-fp16", None),
+    ("tf5.27-gemma2-softcap", "float16"),
+    ("tf5.27-gpt2", "float16"),
+    ("hand-alibi", "float16"),
+    ("hand-interleaved", "float16"),
+    ("hand-sinks", "float16"),
+]
+SINGLE = [(GEMMA, "float32"), (LLAMA.name, None)]
+PINNED = {"batch_size": 1, "sequence_length": 1, "cache_length": 1024}
+FLAGS = {"last_token_logits": True, "per_row_positions": True}
+BUFFERED = {
+    "onnx": {},
+    "onnx-flags": FLAGS,
+    "onnx-pinned": PINNED,
+    "onnxruntime": {"target": "onnxruntime"},
+    "onnxruntime-flags": {"target": "onnxruntime", **FLAGS},
+    "onnxruntime-pinned": {"target": "onnxruntime", **PINNED},
+    "genai": {"target": "genai"},
+    "genai-flags": {"target": "genai", "last_token_logits": True},
+}
+GROWING = {
+    "optimum": {"target": "optimum"},
+    "transformers-js-flags": {"target": "transformers-js", "last_token_logits": True},
+}
+VARIANTS = BUFFERED | GROWING
+# The kernel that repeats a cache for each head of a group.
+EXPANSION = "Ungroup"
+
+
+@pytest.fixture
+def fixed(tmp_path):
+    def make(name, dtype, variant):
+        options, output = dict(VARIANTS[variant]), tmp_path / "fixed"
+        if not variant.startswith("onnx"):
+            (tmp_path / "config.json").write_text('{"eos_token_id": 2}')
+            options["config"] = tmp_path
+        onnx_cachefix.fix(Case(name).model, output, verify=False, dtype=dtype, **options)
+        return model_in(output)
+
+    return make
+
+
+def assert_decodes(path):
+    """A prompt and a step, in a batch if the file allows."""
+    decoder = onnx_cachefix.Decoder(path, batch_size=open_fixed(path).batch_size or 2, provider="cuda")
+    for count in (5, 1):
+        assert decoder.feed(np.ones((decoder.batch_size, count), int)).shape == (decoder.batch_size, 96)
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize(("name", "dtype"), HALF)
+def test_a_half_precision_file_runs_wholly_on_the_device(name, dtype, variant, fixed):
+    path = fixed(name, dtype, variant)
+
+    assert_decodes(path)
+    assert NativeEngine(open_fixed(path), choose_backend("cuda", None).backend).arithmetic_on_cpu() == []
+    if variant in BUFFERED:
+        # Whether the length divides by 8 decides the attention kernel.
+        short, long = (trace_step(path, length=length) for length in (64, 123))
+        assert short.upload + short.download == [] and is_captured(path)
+        assert not [kernel for kernel in short.launch + long.launch if EXPANSION in kernel]
+        assert sum(long.copy) == sum(short.copy)
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize(("name", "dtype"), SINGLE)
+def test_a_float32_file_runs(name, dtype, variant, fixed):
+    assert_decodes(fixed(name, dtype, variant))
+
+
+@pytest.mark.parametrize("name", ["hand-bucket-bias", "hand-moe", "hand-ring", "hand-shared", "post-int8"])
+def test_fallbacks_and_unusual_layers_run(name, fixed):
+    assert_decodes(fixed(name, None, "onnx"))
+
+
+def test_the_stand_in_shows_an_expansion_and_a_copy_from_the_host(out):
+    """Both faults, written by hand, so that the checks above are known to see them."""
+    model = onnx.parser.parse_model("""
+        <ir_version: 11, opset_import: ["": 23]>
+        g (float16[1, 4, 1, 16] q, float16[1, 2, n, 16] k, float16[1, 1, 1, n] mask, int64[1] at)
+          => (float16[1, 4, 1, 16] y, int64[4] z) {
+            y = Attention(q, k, k, mask)
+            shape = Shape(k)
+            z = Sub(at, shape)
+        }""")
+    step = trace_step(save(model, out))
+
+    assert any(EXPANSION in kernel for kernel in step.launch) and step.upload and not is_captured(out)
+
+
+@pytest.mark.parametrize(("variant", "limit"), [("onnx", 22 + 2 * 19), ("onnxruntime", 6 + 2 * 9)])
+def test_launches_stay_within_those_of_the_benchmark(variant, limit, out):
+    """Some for the step, and some for each of the two layers: with thirty, that is 592 and 276."""
+    flags = {"batch_size": 1, "last_token_logits": True} if variant == "onnxruntime" else {}
+    onnx_cachefix.fix(LLAMA.model, out, verify=False, dtype="float16", target=variant, **flags)
+
+    assert len(trace_step(out).launch) <= limit
+
+
+@pytest.mark.parametrize("variant", ["onnx", "genai", "optimum"])
+def test_the_decoder_keeps_its_caches_on_the_device(variant, fixed):
+    decoder = onnx_cachefix.Decoder(fixed(GEMMA, None, variant), provider="cuda")
+    decoder.feed(np.ones((1, 100), int))
+    take_trace()
+
+    decoder.feed([[1]])
+
+    step, mask_bytes, logits_bytes = take_trace(), 8 * 101, 2 * 96
+    assert sum(step.upload) <= mask_bytes + 64 and sum(step.download) == logits_bytes

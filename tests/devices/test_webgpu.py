@@ -1,0 +1,67 @@
+"""The WebGPU provider, on whatever Vulkan device there is. These numbers are real."""
+
+import json
+
+import numpy as np
+import pytest
+from support import LLAMA, Case, assert_refused, run
+
+import onnx_cachefix
+
+pytestmark = pytest.mark.devices
+WEBGPU = "WebGpuExecutionProvider"
+FILES = [
+    (LLAMA.name, {}),
+    (LLAMA.name, {"target": "optimum"}),
+    (LLAMA.name, {"target": "transformers-js", "dtype": "float16"}),
+    ("tf5.27-gemma2-softcap", {"last_token_logits": True, "per_row_positions": True}),
+    ("tf4.52-gemma-bf16", {"dtype": "float16"}),
+    ("tf4.52-qwen2-fp16", {}),
+]
+
+
+@pytest.mark.parametrize(("name", "options"), FILES)
+def test_a_file_is_verified_and_gives_pytorchs_logits(name, options, out, config):
+    folder = {"config": config} if "target" in options else {}
+    report = onnx_cachefix.fix(Case(name).model, out, provider="webgpu", **options, **folder)
+    tokens, logits, tolerance = Case(name).reference()
+    decoder = onnx_cachefix.Decoder(out, batch_size=3, cache_length=64, provider="webgpu")
+
+    check = report["verification"]["checks"][-1]
+    assert check["provider"] == decoder.provider == WEBGPU and "MatMul" not in check["arithmetic_on_cpu"]
+    limit = tolerance if check["precision"] == "float32" else 0.1 * logits.std()
+    for start, end in ((0, 40), (40, 41), (41, 42), (42, 64)):
+        np.testing.assert_allclose(decoder.feed(tokens[:, start:end]), logits[:, end - 1], rtol=0, atol=limit)
+
+
+def test_verify_and_generate_take_the_provider(out, config):
+    onnx_cachefix.fix(LLAMA.model, out, verify=False)
+    arguments = "generate", out, "--tokenizer", config, "--prompt", "Hello", "--max-new-tokens", 8, "--json"
+
+    checked = json.loads(run("verify", LLAMA.model, out, "--provider", "webgpu", "--json").stdout)
+    on_cpu, on_gpu = (json.loads(run(*arguments, "--provider", each).stdout) for each in ("cpu", "webgpu"))
+
+    assert checked["verification"]["provider"] == on_gpu["provider"] == WEBGPU
+    assert on_gpu["tokens"] == on_cpu["tokens"]
+
+
+def test_auto_does_not_take_it(out):
+    assert onnx_cachefix.fix(LLAMA.model, out)["verification"]["provider"] == "CPUExecutionProvider"
+
+
+@pytest.mark.parametrize(
+    ("name", "target", "advice"),
+    [("tf4.52-gemma-bf16", "onnx", "--dtype float16"), ("tf5.27-gemma2-softcap", "onnxruntime", "--target onnx")],
+)
+def test_what_it_cannot_run_rightly_is_refused(name, target, advice, out):
+    assert_refused(run(Case(name).model, "-o", out, "--target", target, "--provider", "webgpu"), 5, WEBGPU, advice)
+
+    onnx_cachefix.fix(Case(name).model, out, target=target, verify=False)
+    with pytest.raises(onnx_cachefix.CannotVerifyError, match=advice):
+        onnx_cachefix.Decoder(out, provider="webgpu")
+
+
+def test_a_machine_without_a_driver_is_status_5(out):
+    result = run(LLAMA.model, "-o", out, "--provider", "webgpu", env={"VK_ICD_FILENAMES": str(out)})
+
+    assert result.returncode == 5 and f"{WEBGPU} is installed but cannot load" in result.stderr
