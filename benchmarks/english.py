@@ -18,7 +18,9 @@ def tokens() -> np.ndarray:
     paragraphs = (each for _, topic in sorted(topics.items()) for each in topic.split("\n\n"))
     prose = [" ".join(each.split()) for each in paragraphs if len(each) > 300 and not re.search(r"^\W", each, re.M)]
     encoded = Tokenizer(peers.MODEL).encode("\n".join(dict.fromkeys(prose)), chat=False)
-    return np.array([encoded[start : start + LENGTH] for start in np.linspace(0, len(encoded) - LENGTH, ROWS, dtype=int)])
+    return np.array(
+        [encoded[start : start + LENGTH] for start in np.linspace(0, len(encoded) - LENGTH, ROWS, dtype=int)]
+    )
 
 
 def log_probabilities(path: Path, passages: np.ndarray) -> np.ndarray:

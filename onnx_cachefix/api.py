@@ -47,6 +47,7 @@ def fix(
     dtype: str | None = None,
     quantize: str | None = None,
     tie_weights: bool = False,
+    window_caches: bool = False,
 ) -> Report:
     """Repair the export `source` and write it to `output`. The arguments are the command's flags.
 
@@ -56,7 +57,7 @@ def fix(
     pins = batch_size, sequence_length, cache_length
     options = Options(choose(Target, target, "target"), *pins, strict, last_token_logits, per_row_positions, precision)
     width = None if quantize is None else choose(Quantization, quantize, "type to quantise to")
-    options = replace(options, quantize=width, tie_weights=tie_weights)
+    options = replace(options, quantize=width, tie_weights=tie_weights, window_caches=window_caches)
     check_request(provider, device)
     destination, layout = _destination(output, options.target)
     configuration = _configuration(options.target, config)

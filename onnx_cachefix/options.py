@@ -69,6 +69,7 @@ class Options:
     dtype: Precision | None = None
     quantize: Quantization | None = None
     tie_weights: bool = False
+    window_caches: bool = False
 
     def __post_init__(self) -> None:
         for name, size in self.pins.items():
@@ -82,6 +83,13 @@ class Options:
             raise UsageError(
                 f"--per-row-positions cannot go with --target {self.target}: "
                 "that interface has no cache_position, and its position_ids are per row already."
+            )
+        if self.window_caches and not self.target.is_fused:
+            raise UsageError(f"--window-caches cannot go with --target {self.target}. Use onnxruntime or genai.")
+        if self.window_caches and self.sequence_length not in (None, 1):
+            raise UsageError(
+                "--window-caches cannot go with a --sequence-length above 1: "
+                "the padding of a call would push tokens out of the window."
             )
 
     @property

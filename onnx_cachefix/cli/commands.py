@@ -69,6 +69,9 @@ def fix(
         bool,
         typer.Option("--tie-weights", help="Store tied weights once, as the other targets always do."),
     ] = False,
+    window_caches: Annotated[
+        bool, typer.Option("--window-caches", help="In a fused target, keep only the window of a windowed layer.")
+    ] = False,
     as_json: Json = False,
     quiet: Quiet = False,
     version: Version = False,
@@ -92,6 +95,7 @@ def fix(
             dtype=dtype,
             quantize=quantize,
             tie_weights=tie_weights,
+            window_caches=window_caches,
         )
     show(
         report, f"Wrote {output}: {'verified' if report['verified'] else 'not verified'}.", as_json=as_json, quiet=quiet

@@ -12,16 +12,21 @@ from numpy.typing import ArrayLike, NDArray
 from onnx_cachefix.errors import CannotVerifyError, UsageError
 from onnx_cachefix.graph.ort import VERSION, version_tuple
 from onnx_cachefix.graph.region import EvaluationError
+from onnx_cachefix.graph.tensors import Array
 from onnx_cachefix.run.choice import Choice, blame_machine, choose_backend, require_support
 from onnx_cachefix.run.conversation import Conversation
 from onnx_cachefix.run.engines import Engine, NativeEngine, WidenedEngine
 from onnx_cachefix.run.interface import open_fixed
 
 DEFAULT_CACHE_LENGTH = 2048
+# A prompt goes in this many tokens at a time, over all rows. Scores and logits take memory for each token of a call.
+CHUNK_TOKENS = 256
+# A free cache grows by whole pages of this many slots, and at least by this factor, since growing copies it.
+PAGE_SLOTS, GROWTH = 128, 1.25
 
 
 class Decoder:
-    """Runs a fixed file or folder, with its caches bound in place.
+    """Runs a fixed file or folder, with its caches bound in place. A free cache grows as it fills.
 
     On a CPU a bfloat16 file is widened as it runs, which is slow: convert it with `dtype="float32"` instead.
     """
@@ -85,8 +90,20 @@ class Decoder:
     def reset(self) -> None:
         """Forget the conversation."""
         self.position = 0
+        length = self._fixed.cache_length or self._room_for(self._fixed.sequence_length or 1)
         with self._running():
-            self._conversation = Conversation(self._fixed, self._engine, self.batch_size, self.capacity)
+            self._conversation = Conversation(self._fixed, self._engine, self.batch_size, length)
+
+    def _room_for(self, positions: float) -> int:
+        return min(self.capacity, PAGE_SLOTS * math.ceil(positions / PAGE_SLOTS))
+
+    def _chunk_size(self, count: int) -> int:
+        """Return the most tokens of a row that one call takes, out of `count`."""
+        fixed = self._fixed
+        # The interface of onnxruntime-genai takes a batch's prompt in one call.
+        if self.batch_size > 1 and fixed.mask is not None and not fixed.grows:
+            return count
+        return fixed.sequence_length or max(1, CHUNK_TOKENS // self.batch_size)
 
     @contextlib.contextmanager
     def _running(self) -> Iterator[None]:
@@ -101,7 +118,7 @@ class Decoder:
         given = np.asarray(tokens)
         if given.ndim != 2 or len(given) != self.batch_size or not given.size or given.dtype.kind not in "iu":
             raise UsageError(f"Tokens must be integers of shape [{self.batch_size}, n], not {list(given.shape)}.")
-        count, size = given.shape[1], self._fixed.sequence_length or given.shape[1]
+        count, size = given.shape[1], self._fixed.sequence_length or 1
         # A file that takes a fixed number of tokens is fed padding, which the next call overwrites.
         padded = math.ceil(count / size) * size
         if self.position + padded > self.capacity:
@@ -115,12 +132,18 @@ class Decoder:
         if given.min() < 0 or (isinstance(vocabulary, int) and given.max() >= vocabulary):
             raise UsageError(f"A token id lies outside the model's vocabulary of {vocabulary}. Is this its tokenizer?")
         given = np.pad(given, [(0, 0), (0, padded - count)])
-        for start in range(0, padded, size):
-            positions = np.tile(self.position + start + np.arange(size), (self.batch_size, 1))
-            with self._running():
-                logits = self._conversation.feed(given[:, start : start + size], positions)[0]
+        chunk = self._chunk_size(count)
+        for start in range(0, padded, chunk):
+            logits = self._call(given[:, start : start + chunk], self.position + start)
         self.position += count
         return logits.reshape(self.batch_size, -1, logits.shape[-1])[:, count - padded - 1].astype(np.float32)
+
+    def _call(self, tokens: Array, start: int) -> Array:
+        conversation, end = self._conversation, start + tokens.shape[1]
+        with self._running():
+            if end > conversation.length and not self._fixed.grows:
+                conversation.lengthen(self._room_for(max(end, GROWTH * conversation.length)))
+            return conversation.feed(tokens, np.tile(np.arange(start, end), (self.batch_size, 1)))[0]
 
     def generate(
         self,

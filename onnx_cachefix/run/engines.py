@@ -1,7 +1,7 @@
 """Two ways to run a fixed file while keeping its caches between calls."""
 
 import contextlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Protocol
 
 import onnx_ir as ir
@@ -15,6 +15,8 @@ from onnx_cachefix.run.backends import HOST, Backend, host_value
 from onnx_cachefix.run.interface import Interface
 
 Feeds = Mapping[ir.Value, Array]
+# Takes a cache's input and its contents, and returns its new contents.
+Change = Callable[[ir.Value, Array], Array]
 
 
 class Engine(Protocol):
@@ -23,6 +25,9 @@ class Engine(Protocol):
     def set_caches(self, caches: Iterable[Array]) -> None: ...
 
     def get_caches(self) -> list[Array]: ...
+
+    def change_caches(self, change: Change) -> None:
+        """Replace the caches one at a time, so that they are never held twice."""
 
     def run(self, feeds: Feeds) -> list[Array]:
         """The interface's results."""
@@ -34,7 +39,7 @@ class WidenedEngine:
     def __init__(self, interface: Interface) -> None:
         self._inputs = [value for value in interface.model.inputs if value not in dict(interface.caches)]
         pasts, presents = zip(*interface.caches, strict=True)
-        outputs = [*interface.results, *presents]
+        self._pasts, outputs = pasts, [*interface.results, *presents]
         self._region = Region([*self._inputs, *pasts], outputs, interface.model.opsets, whole_model=True)
         self._caches: list[Array] = []
 
@@ -43,6 +48,10 @@ class WidenedEngine:
 
     def get_caches(self) -> list[Array]:
         return self._caches
+
+    def change_caches(self, change: Change) -> None:
+        for index, past in enumerate(self._pasts):
+            self._caches[index] = change(past, self._caches[index])
 
     def run(self, feeds: Feeds) -> list[Array]:
         outputs = self._region(*(feeds[value] for value in self._inputs), *self._caches)
@@ -88,6 +97,15 @@ class NativeEngine:
         pasts = (past for past, _ in self._interface.caches)
         with self._reporting():
             return [self._backend.download(cache, dtype(past)) for cache, past in zip(self._caches, pasts, strict=True)]
+
+    def change_caches(self, change: Change) -> None:
+        self._binding.clear_binding_inputs()
+        self._binding.clear_binding_outputs()
+        with self._reporting():
+            for index, (past, _) in enumerate(self._interface.caches):
+                changed = change(past, self._backend.download(self._caches[index], dtype(past)))
+                self._caches[index] = self._backend.upload(changed, dtype(past))
+            self._bind_caches()
 
     def _bind_caches(self) -> None:
         """Bind each buffer as both past and present. The runtime allocates a cache that grows, beside its past."""

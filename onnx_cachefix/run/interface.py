@@ -1,12 +1,15 @@
 """Read from a fixed file how to call it."""
 
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import onnx_ir as ir
 
 from onnx_cachefix.errors import UsageError
 from onnx_cachefix.files.read import Model, read
+from onnx_cachefix.graph.nodes import attribute, upstream
 from onnx_cachefix.metadata import Metadata
 from onnx_cachefix.options import Target
 from onnx_cachefix.step.source import tokens_first
@@ -50,13 +53,24 @@ class Interface:
 
     @property
     def cache_length(self) -> int | None:
-        return min(filter(None, (_pinned(past, 2) for past, _ in self.caches)), default=None)
+        lengths = (_pinned(past, 2) for past, _ in self.caches if past not in self.windows)
+        return min(filter(None, lengths), default=None)
+
+    @cached_property
+    def windows(self) -> Mapping[ir.Value, int]:
+        return windows_in(upstream(self.model.outputs))
 
     @property
     def precision(self) -> ir.DataType:
         """The narrowest float type among the caches and the logits."""
         types = {value.dtype for value in (self.results[0], *(past for past, _ in self.caches))}
         return next((each for each in (ir.DataType.BFLOAT16, ir.DataType.FLOAT16) if each in types), ir.DataType.FLOAT)
+
+
+def windows_in(nodes: Iterable[ir.Node]) -> dict[ir.Value, int]:
+    """Return the length of each cache input that holds only its layer's window, the oldest position first."""
+    evicting = (node for node in nodes if attribute(node, "sliding_window_cache"))
+    return {past: attribute(node, "local_window_size") for node in evicting for past in node.inputs[3:5] if past}
 
 
 def _pinned(value: ir.Value, axis: int) -> int | None:

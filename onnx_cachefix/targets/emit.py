@@ -26,6 +26,7 @@ from onnx_cachefix.targets.opened import emit_opened
 from onnx_cachefix.targets.outputs import declare_outputs, last_token_nodes, output_bounds
 from onnx_cachefix.targets.sizes import BATCH, CACHE, SEQUENCE, Bound, Sizes, decide
 from onnx_cachefix.targets.standard import LLM_OPSET, StandardEmitter, has_bfloat16, suits_rotary_operator
+from onnx_cachefix.targets.windows import choose_windows
 from onnx_cachefix.tokens.mapping import map_over_tokens
 from onnx_cachefix.weights.layout import plain_products
 from onnx_cachefix.weights.precision import convert
@@ -110,7 +111,12 @@ def _opset(program: Program, options: Options) -> int:
 def _emit_mapped(analysis: Understood, options: Options, call: Call, notes: Sequence[str]) -> Fixed:
     program, limit, sizes = analysis.program, analysis.limit, call.sizes
     opset = _opset(program, options)
-    emitter = (FusedEmitter if options.target.is_fused else StandardEmitter)(call, analysis, opset)
+    windows = choose_windows(analysis, sizes, options.target) if options.window_caches else {}
+    emitter = (
+        FusedEmitter(call, analysis, opset, windows)
+        if options.target.is_fused
+        else StandardEmitter(call, analysis, opset)
+    )
     last_only = last_token_nodes(program) if options.last_token_logits else set()
     mapper = map_over_tokens(program, call.batch, emitter.rules(), last_only)
     note_norm_shapes(mapper, sizes)
@@ -127,6 +133,8 @@ def _emit_mapped(analysis: Understood, options: Options, call: Call, notes: Sequ
 
     warnings = [*sizes.warnings, *([f"positions must stay below {limit.count}: {limit.reason}"] if limit else [])]
     warnings += notes
+    if options.window_caches and not windows:
+        warnings.append("--window-caches changed nothing: no fused layer has a window shorter than its own cache")
     interface = [*inputs, *(cache.past for cache in caches)]
     opsets = {**program.opsets, "": opset}
     return finish(

@@ -12,6 +12,7 @@ from onnx_cachefix.errors import UnfixableError, UsageError
 from onnx_cachefix.files import hub
 from onnx_cachefix.mixers.attention.layers import Layer
 from onnx_cachefix.options import Target
+from onnx_cachefix.run.interface import windows_in
 from onnx_cachefix.targets.model import Fixed
 
 COPIED_FILES = (
@@ -141,13 +142,21 @@ def _genai_config(
     stated = _first(config, CONTEXT)
     context = min(filter(None, (stated and stated[1], fixed.metadata.max_positions)), default=DEFAULT_CONTEXT)
     pad = _first({**config, **hub.parse(files, "generation_config.json")}, ("pad_token_id",))
-    decoder = {
+    decoder: dict[str, Any] = {
         "filename": "model.onnx",
         "head_size": head_size,
         "num_attention_heads": layers[0].record.heads,
         "num_hidden_layers": len({layer.cache for layer in layers}),
         "num_key_value_heads": kv_heads,
     }
+    if windows := windows_in(fixed.model.graph):
+        decoder["sliding_window"] = {
+            "window_size": max(windows.values()),
+            "layers": sorted({int(str(past.name).split(".")[1]) for past in windows}),
+            # GroupQueryAttention does the sliding.
+            "slide_key_value_cache": False,
+            "slide_inputs": False,
+        }
     model = {
         "type": "decoder",
         "context_length": context,

@@ -1,5 +1,7 @@
 """Attention, norms and rotary embeddings in onnxruntime's fused operators, so that work follows the filled length."""
 
+from collections.abc import Mapping
+
 import onnx_ir as ir
 
 from onnx_cachefix.analysis import Understood
@@ -8,7 +10,7 @@ from onnx_cachefix.fusions.norm import ADD_RMS_NORM
 from onnx_cachefix.graph import build
 from onnx_cachefix.graph.build import op
 from onnx_cachefix.graph.nodes import MICROSOFT, attribute, dims, dtype, operands, size
-from onnx_cachefix.targets.call import Call, RightPaddedCall, count_to
+from onnx_cachefix.targets.call import Cache, Call, RightPaddedCall, count_to, extent
 from onnx_cachefix.targets.standard import StandardEmitter
 from onnx_cachefix.targets.tables import rotary_tables
 from onnx_cachefix.tokens.mapper import Mapper, Rule, shape_tensor
@@ -18,14 +20,21 @@ INT32 = ir.DataType.INT32
 GQA_VERSION = "1.24.4"
 # From here `query_seqlens` allows several tokens after a past in a batch of several rows.
 CHUNKS_VERSION = "1.32.0"
+# From here a cache that holds only its window is known to take calls of any length.
+WINDOWS_VERSION = "1.32.0"
 # Where GroupQueryAttention takes its optional inputs.
 COS, SIN, HEAD_SINK, QUERY_SEQLENS = 7, 8, 11, 16
 
 
 class FusedEmitter(StandardEmitter):
-    def __init__(self, call: Call, analysis: Understood, opset: int) -> None:
+    def __init__(self, call: Call, analysis: Understood, opset: int, windows: Mapping[int, int]) -> None:
+        """`windows` has the length of each cache that holds only its window."""
         super().__init__(call, analysis, opset)
-        self._has_fused = False
+        self._has_fused, self._windows = False, windows
+        self._has_full_cache = any(layer.cache not in windows for layer in analysis.layers)
+        # Stands for the first cache of the full length, which may be declared after its length is needed.
+        self._full_cache = ir.Value()
+        call.cache_length = extent(call.sizes.cache, self._full_cache, 2)
 
     def rules(self) -> dict[str, Rule]:
         return {
@@ -35,15 +44,30 @@ class FusedEmitter(StandardEmitter):
         }
 
     def min_onnxruntime(self) -> str | None:
+        if self._windows:
+            return WINDOWS_VERSION
         return CHUNKS_VERSION if self._has_fused and self._batches_chunks() else GQA_VERSION
 
     def _batches_chunks(self) -> bool:
         sizes = self.call.sizes
         return not isinstance(self.call, RightPaddedCall) and 1 not in (sizes.batch, sizes.sequence)
 
+    def declare_caches(self, node: ir.Node, key_type: ir.DataType, value_type: ir.DataType) -> tuple[Cache, Cache]:
+        caches = super().declare_caches(node, key_type, value_type)
+        window = self._windows.get(self.layer(node).cache)
+        if window is None:
+            build.replace(self._full_cache, caches[0].past)
+            return caches
+        # onnxruntime-genai chooses the length itself: on a CPU a little more than the window, to evict less often.
+        length = "window_length" if isinstance(self.call, RightPaddedCall) else window
+        for value in (value for cache in caches for value in (cache.past, cache.declared)):
+            value.shape = ir.Shape([length if axis == 2 else dim for axis, dim in enumerate(value.shape or ())])
+        return caches
+
     def fused_attend(self, mapper: Mapper, node: ir.Node) -> None:
         record, element, batch = self.layer(node).record, dtype(node.outputs[0]), self.call.batch
         key, value = self.declare_caches(node, element, element)
+        is_window = self.layer(node).cache in self._windows
         newest, total = self._lengths()
         data = [each and mapper.view(each, (size(each),)) for each in node.inputs[:3]]
         lengths = (build.cast(op("Squeeze", each, [-1]), INT32) for each in (newest, total))
@@ -54,6 +78,9 @@ class FusedEmitter(StandardEmitter):
             inputs[HEAD_SINK] = build.number(record.visibility.sinks, element)
         if self._batches_chunks():
             inputs[QUERY_SEQLENS] = op("Expand", build.cast(self.call.count_on_device, INT32), shape_tensor(batch.rows))
+        elif is_window and isinstance(self.call, RightPaddedCall):  # padding must not push tokens out
+            own = op("Min", self.call.filled, self.call.count_on_device)
+            inputs[QUERY_SEQLENS] = build.cast(op("Squeeze", own, [-1]), INT32)
         mixed, key.present, value.present = build.multi_op(
             f"{MICROSOFT}.GroupQueryAttention",
             3,
@@ -63,6 +90,7 @@ class FusedEmitter(StandardEmitter):
             scale=record.scale,
             softcap=record.softcap,
             local_window_size=record.visibility.window,
+            sliding_window_cache=1 if is_window else None,
             do_rotary=1 if angles else None,
             rotary_interleaved=attribute(node, "interleaved"),
         )
@@ -77,8 +105,10 @@ class FusedEmitter(StandardEmitter):
         call = self.call
         if isinstance(call, RightPaddedCall):
             return op("Sub", call.filled, 1), call.total
-        # CUDA reads the bound on the host, where a shape is known without waiting.
         newest = op("Expand", call.take_last(call.slots).value, shape_tensor(call.batch.rows, 1))
+        if not self._has_full_cache:
+            return newest, op("Add", op("ReduceMax", newest, [0], keepdims=0), 1)
+        # CUDA reads the bound on the host, where a shape is known without waiting.
         return newest, shape_tensor(call.cache_length)
 
     def add_rms_norm(self, mapper: Mapper, node: ir.Node) -> None:

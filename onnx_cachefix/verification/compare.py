@@ -20,11 +20,12 @@ from onnx_cachefix.run.backends import HOST, Backend
 from onnx_cachefix.run.choice import Choice, blame_machine, require_loading, require_support
 from onnx_cachefix.run.conversation import Conversation
 from onnx_cachefix.run.engines import Engine, LoadError, NativeEngine, WidenedEngine
-from onnx_cachefix.run.interface import Interface
+from onnx_cachefix.run.interface import Interface, open_fixed
+from onnx_cachefix.verification.activations import keep_activations, round_activations, rounding_products
 from onnx_cachefix.verification.far_edges import far_edges, misplaced_edges
 from onnx_cachefix.verification.oracle import Place, Reference, by_token, consult
 from onnx_cachefix.verification.plan import Scenario, Script, write_script
-from onnx_cachefix.verification.rounded import round_like, widen_products
+from onnx_cachefix.verification.rounded import round_like
 from onnx_cachefix.verification.subject import Subject
 
 
@@ -56,6 +57,8 @@ ROUNDED = Tolerance("rms", 0.05)
 NOISE_MARGIN = 2
 # Half-precision or 8-bit arithmetic can send a token to another expert. The widened check has seen every token already.
 NARROW_ARITHMETIC = Tolerance("rms", 0.1, quantile=0.75)
+# A model that 8-bit activations move further than this is as wrong as a frozen one.
+MAX_NOISE = 1.0
 
 
 def require_memory(subject: Subject, fixed_weights: Sequence[ir.TensorProtocol]) -> None:
@@ -114,16 +117,26 @@ def _checks(
 ) -> tuple[list[Check], list[int]]:
     """A file whose own arithmetic rounds is checked twice: strictly when widened, and then as it is."""
     rounds = fixed.precision != ir.DataType.FLOAT or subject.dequantises_weights
-    if not subject.quantised_by and widen_products(fixed.model):
+    adds_rounding = not subject.quantised_by and bool(rounding_products(fixed.model))
+    if adds_rounding:
+        keep_activations(fixed.model)
         rounds = True
     fits = memory.loaded_bytes(fixed.model.weights(), subject.state_bytes) <= memory.available_bytes()
     runs_natively = (fits or not backend.is_host) and fixed.precision not in backend.missing_types
-    runs: list[tuple[Backend | None, Tolerance]] = [(None, tolerance)] if rounds or not runs_natively else []
+    results = [_check(subject, fixed, None, script, reference, tolerance)] if rounds or not runs_natively else []
     if runs_natively:
-        narrow = replace(NARROW_ARITHMETIC, limit=max(NARROW_ARITHMETIC.limit, tolerance.limit))
-        runs.append((backend, narrow if rounds else tolerance))
-    results = [_check(subject, fixed, where, script, reference, allowed) for where, allowed in runs]
+        noise = _activation_noise(subject, fixed, script, reference) if adds_rounding else 0.0
+        narrow = replace(NARROW_ARITHMETIC, limit=max(NARROW_ARITHMETIC.limit, tolerance.limit, NOISE_MARGIN * noise))
+        results.append(_check(subject, fixed, backend, script, reference, narrow if rounds else tolerance))
     return [check for check, _ in results], [edge for _, edges in results for edge in edges]
+
+
+def _activation_noise(subject: Subject, fixed: Interface, script: Script, reference: Reference) -> float:
+    """Return the error that 8-bit activations alone give a file which has passed the strict check without them."""
+    rounding = open_fixed(fixed.model.path)
+    round_activations(rounding.model)
+    check, _ = _check(subject, rounding, None, script, reference, replace(NARROW_ARITHMETIC, limit=MAX_NOISE))
+    return check["error"]
 
 
 def _notes(

@@ -49,7 +49,7 @@ def _measure(
     for row, position, logits in _predictions(fixed, engine, tokens):
         exact, found = _log_softmax(expected[position][row]), _log_softmax(logits)
         possible = np.isfinite(exact)
-        divergences.append(np.exp(exact[possible]) @ (exact[possible] - found[possible]))
+        divergences.append(np.sum(np.exp(exact[possible]) * (exact[possible] - found[possible])))
         agreements.append(exact.argmax() == found.argmax())
     return Loss(
         kl_divergence=float(np.nan_to_num(np.mean(divergences), nan=1e30, posinf=1e30)),
@@ -71,7 +71,6 @@ def _predictions(fixed: Interface, engine: Engine, tokens: Array) -> Iterator[tu
             progress.advance("Measuring the loss", (first + batch * end / length) / max(batch, len(tokens)))
             positions = np.tile(np.arange(end - size, end), (batch, 1))
             logits = conversation.feed(tokens[rows % len(tokens), end - size : end], positions)[0]
-            assert logits is not None
             for row, own in zip(rows[rows < len(tokens)], logits.reshape(batch, -1, logits.shape[-1]), strict=False):
                 yield from ((row, position, each) for position, each in enumerate(own, end - len(own)))
 

@@ -17,7 +17,7 @@ from onnx_cachefix.files.read import Model
 from onnx_cachefix.graph import build
 from onnx_cachefix.graph.nodes import attribute, before_reshapes, kind, operands, transposed_matrix, upstream
 from onnx_cachefix.graph.tensors import BLOCK_ELEMENTS, FLOATS, Array, Derived, load, shape_of
-from onnx_cachefix.weights.layout import float_matrix
+from onnx_cachefix.weights.layout import float_matrix, source_name
 from onnx_cachefix.weights.packed import unpack
 from onnx_cachefix.weights.quantise import LOOKUP, PRODUCT
 from onnx_cachefix.weights.rounding import BLOCK, Grid
@@ -25,7 +25,6 @@ from onnx_cachefix.weights.transposed import copy_transposed, rows_of
 
 # Of a block's largest weight: --dtype float16 rounds it once before --quantize does.
 CONVERSION_ERROR = 2**-10
-FLOAT32_ARITHMETIC = 1
 
 
 @dataclass(frozen=True, eq=False)
@@ -105,21 +104,13 @@ def packed_matrices(model: Model) -> list[Packed]:
     return list(found.values())
 
 
-def widen_products(model: Model) -> bool:
-    """Forbid packed products to round their activations, and return whether any might. The file stays as it is."""
-    nodes = [node for node in upstream(model.outputs) if kind(node) == PRODUCT and attribute(node, "accuracy_level")]
-    for node in nodes:
-        node.attributes["accuracy_level"] = ir.AttrInt64("accuracy_level", FLOAT32_ARITHMETIC)
-    return bool(nodes)
-
-
 def round_like(fixed: Model, source: Model) -> None:
     """Replace in `source` each weight that `fixed` holds rounded. A rounded one that is no source's is an error."""
     own = {value.name for value in source.used_values()}
     packed = [each for each in packed_matrices(fixed) if each.name not in own]
     if not packed:
         return
-    kept = {value.name for value in fixed.used_values() if float_matrix(value) is not None}
+    kept = {source_name(value.name) for value in fixed.used_values() if float_matrix(value) is not None}
     weights = {value: tensor for value in source.used_values() if (tensor := float_matrix(value)) is not None}
     explained = {each: np.zeros(each.shape[0], bool) for each in packed}
     parts = {}
@@ -165,7 +156,7 @@ def _error(tensor: ir.TensorProtocol, part: Part) -> float | None:
         gaps = np.abs(levels[at] * scales[at] - exact)
         if not (gaps <= part.packed.limit(exact, part.axis + 1)).all():
             return None
-        total += float(np.vdot(gaps, gaps))
+        total += float(np.square(gaps, out=gaps).sum())
     return total
 
 

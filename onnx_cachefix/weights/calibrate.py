@@ -8,9 +8,9 @@ from onnx_cachefix.graph.nodes import dims, upstream
 from onnx_cachefix.graph.region import EvaluationError
 from onnx_cachefix.graph.tensors import Array
 from onnx_cachefix.run.interface import Interface
-from onnx_cachefix.weights.layout import products_in
+from onnx_cachefix.weights.layout import products_in, source_name
 from onnx_cachefix.weights.quantise import Calibration
-from onnx_cachefix.weights.rounding import GROUP
+from onnx_cachefix.weights.rounding import GROUP, one_blas_thread
 from onnx_cachefix.weights.sample import Sampling, afford, sample, sampling_obstacle
 
 SAMPLING = Sampling(rows=32, length=64, seed=0)
@@ -28,13 +28,13 @@ def calibrate(model: Interface, vocabulary: int) -> Calibration:
     sums = {source: _zeros(width) for source, width in widths.items()}
     tapped = replace(model, results=(model.results[0], *widths))
     try:
-        for step in sample(tapped, vocabulary, sampling, "Sampling tokens"):
-            for (source, width), seen in zip(widths.items(), step.others, strict=True):
-                assert seen is not None
-                _accumulate(sums[source], seen.reshape(-1, width))
+        with one_blas_thread():
+            for step in sample(tapped, vocabulary, sampling, "Sampling tokens"):
+                for (source, width), seen in zip(widths.items(), step.others, strict=True):
+                    _accumulate(sums[source], seen.reshape(-1, width))
     except EvaluationError as error:
         return Calibration({}, f"the model does not run here: {error}")
-    return Calibration({str(each.weight.name): sums[each.source] for each in products})
+    return Calibration({source_name(each.weight.name): sums[each.source] for each in products})
 
 
 def _zeros(width: int) -> list[Array]:

@@ -46,6 +46,11 @@ def float_matrix(value: ir.Value | None) -> ir.TensorProtocol | None:
     return tensor if tensor.dtype in (ir.DataType.FLOAT, *HALF) else None
 
 
+def source_name(name: str | None) -> str:
+    """Return the name of the source's weight that this one was made from, or of the first of several."""
+    return str(name).removesuffix(".packed").removesuffix(".transposed")
+
+
 def products_in(nodes: Iterable[ir.Node]) -> list[Product]:
     """Return the products with a weight, in each spelling that exporters use."""
     found = []
@@ -66,7 +71,7 @@ def plain_products(outputs: Sequence[ir.Value]) -> None:
     @cache
     def turned(weight: ir.Value) -> ir.Value:
         assert weight.const_value is not None
-        return build.weight(transposed(weight.const_value), weight.name)
+        return build.weight(transposed(weight.const_value), f"{weight.name}.transposed")
 
     for product in products_in(upstream(outputs)):
         node, weight = product.node, turned(product.weight) if product.is_flipped else product.weight

@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from onnx_cachefix.errors import UnfixableError
 from onnx_cachefix.graph.tensors import Array, Derived, shape_of
-from onnx_cachefix.weights.rounding import BLOCK, GROUP, Grid, round_group
+from onnx_cachefix.weights.rounding import BLOCK, GROUP, Grid, one_blas_thread, round_group
 from onnx_cachefix.weights.transposed import copy_transposed, rows_of
 
 
@@ -34,7 +34,8 @@ def packed_tensors(
 
     def part(index: int) -> Iterator[Array]:
         if index not in waiting:
-            waiting.update(enumerate(_round(name, matrix, moments, grid)))
+            with one_blas_thread():
+                waiting.update(enumerate(_round(name, matrix, moments, grid)))
         yield waiting.pop(index)
 
     return (

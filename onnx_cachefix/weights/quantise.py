@@ -9,7 +9,7 @@ from onnx_cachefix.errors import UnfixableError
 from onnx_cachefix.graph import build
 from onnx_cachefix.graph.nodes import MICROSOFT, downstream, kind, operand, operands, readers, upstream
 from onnx_cachefix.graph.tensors import Array, shape_of
-from onnx_cachefix.weights.layout import Matrix, matrices_in, products_in, width_of
+from onnx_cachefix.weights.layout import Matrix, matrices_in, products_in, source_name, width_of
 from onnx_cachefix.weights.packed import packed_tensors
 from onnx_cachefix.weights.rounding import BLOCK, Grid
 
@@ -44,13 +44,16 @@ def quantise(outputs: Sequence[ir.Value], bits: int, calibration: Calibration) -
     known = {node for matrix in matrices for node in (*matrix.products, *matrix.lookups)}
     # Rounding such a weight for some of its readers would only add a copy.
     read_otherwise = {value.name for node in nodes if node not in known for value in operands(node)}
+    obstacles = []
     for matrix in matrices:
         inputs, width = shape_of(matrix.tensor)
         # A table of another length than the output projection's is read by position.
-        is_used = (matrix.products or width in heads) and matrix.name not in read_otherwise
+        is_used = (matrix.products or width in heads) and source_name(matrix.name) not in read_otherwise
         if is_used and inputs % BLOCK == 0 and width >= MIN_OUTPUTS and routers.isdisjoint(matrix.products):
-            # Projections that were packed side by side have the first one's name and input.
-            moments = calibration.moments.get(matrix.name.removesuffix(".packed"))
+            # Projections that were packed side by side share their input.
+            moments = calibration.moments.get(source_name(matrix.name))
+            if matrix.products and moments is None:
+                obstacles.append(calibration.obstacle or f"the sampled tokens did not reach '{matrix.name}'")
             _replace(matrix, moments, Grid(bits, matrix.tensor.dtype))
 
     rule = f"--quantize takes the token table and float matrices with a multiple of {BLOCK} inputs, but no router"
@@ -58,8 +61,8 @@ def quantise(outputs: Sequence[ir.Value], bits: int, calibration: Calibration) -
     if kept == before:
         raise UnfixableError(f"No weight can be quantised: {rule}. Drop --quantize.")
     warnings = []
-    if calibration.obstacle is not None:
-        warnings.append(f"the weights were rounded plainly, which loses more: {calibration.obstacle}")
+    if obstacles:
+        warnings.append(f"{len(obstacles)} matrices were rounded plainly, which loses more: {obstacles[0]}")
     if kept > NOTABLE_SHARE * before:
         warnings.append(f"{kept / before:.0%} of the weights stay as they are: {rule}")
     return warnings

@@ -7,10 +7,12 @@ GPTQ (Frantar et al., 2022) in the form that QuIP (Chee et al., 2023) calls LDLQ
 more than `step`, which is what lets verification tell a rounded weight from a wrong one.
 """
 
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
+from threadpoolctl import threadpool_limits
 
 from onnx_cachefix.graph.tensors import Array
 
@@ -20,7 +22,7 @@ GROUP = 512
 # A block's largest weight is divided by the largest level plus one of these. A positive one clips it.
 MARGINS = (-0.6, -0.3, 0.0, 0.3, 0.6, 0.9, 1.2)
 # The share of the mean square that is added to each input's own, since a sample misses some directions.
-DAMPING = 0.02
+DAMPING = 0.1
 # This many outputs at a time keep a block's arrays in the CPU's cache.
 COLUMNS = 2048
 
@@ -48,8 +50,14 @@ class Grid:
         return scales.astype(self.element.numpy()).astype(np.float32)
 
 
+def one_blas_thread() -> AbstractContextManager[object]:
+    """Return a context for many small products. Threads that wait for each other make them far slower on busy cores."""
+    context: AbstractContextManager[object] = threadpool_limits(1, "blas")
+    return context
+
+
 def round_group(weights: Array, moments: Array | None, grid: Grid) -> tuple[Array, Array]:
-    """Return the int8 levels and the scales of up to `GROUP` rows. `moments` is the mean of x xᵀ for their inputs."""
+    """Return the int8 levels and the scales of up to `GROUP` rows. `moments` is the sum of x xᵀ over their inputs."""
     feedback = None if moments is None or not np.trace(moments) > 0 else _Feedback.of(moments)
     importance = np.ones(len(weights), np.float32) if feedback is None else feedback.importance
     levels = np.empty(weights.shape, np.int8)

@@ -73,8 +73,13 @@ def sample(model: Interface, vocabulary: int, sampling: Sampling, activity: str)
         for position in range(length):
             progress.advance(activity, (done + position / length) / conversations)
             logits, *others = conversation.feed(tokens[:, None], np.full((rows, 1), position))
-            assert logits is not None
             yield Step(position, tokens, logits.reshape(rows, -1), others)
             logits = logits.reshape(rows, -1)[:, :vocabulary]
             # The largest logit after Gumbel noise is a sample from the softmax.
-            tokens = np.argmax(logits + rng.gumbel(size=logits.shape), axis=1)
+            tokens = np.argmax(logits + _gumbel(rng, logits.shape), axis=1)
+
+
+def _gumbel(rng: np.random.Generator, shape: tuple[int, ...]) -> Array:
+    """Return what `rng.gumbel` does, but in float32, which is several times faster."""
+    noise: Array = -np.log(rng.standard_exponential(shape, np.float32) + np.finfo(np.float32).tiny)
+    return noise

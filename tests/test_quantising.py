@@ -1,0 +1,258 @@
+"""--quantize and tied weights: what is stored, what it loses, and that verification still sees faults."""
+
+import importlib
+import json
+from collections import Counter
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+import pytest
+from onnx import numpy_helper
+from support import FUSED, LLAMA, Case, Driver, assert_matches, code_block, run, save, save_external
+
+import onnx_cachefix
+from onnx_cachefix import VerificationError
+from onnx_cachefix.graph import build
+from onnx_cachefix.graph.nodes import kind, upstream
+from onnx_cachefix.run import memory
+from onnx_cachefix.weights import calibrate, quantise, rounding, transposed
+from onnx_cachefix.weights.rounding import BLOCK, Grid, round_group
+
+GPT2, UNOPTIMISED = Case("tf5.27-gpt2"), Case("tf5.27-llama-unoptimized")
+FLOAT = ir.DataType.FLOAT
+
+
+@pytest.fixture(scope="module")
+def packed(tmp_path_factory):
+    """An int4 file with query, key and value side by side, and its report."""
+    path = tmp_path_factory.mktemp("packed") / "fixed.onnx"
+    flags = "--quantize", "int4", "--target", "onnxruntime", "--sequence-length", 1, "--json"
+    return path, json.loads(run(LLAMA.model, "-o", path, *flags).stdout)
+
+
+def matrices(path, dtype=onnx.TensorProto.FLOAT):
+    return [tuple(t.dims) for t in onnx.load(path).graph.initializer if t.data_type == dtype and len(t.dims) > 1]
+
+
+def error_against_pytorch(path, case):
+    """In standard deviations of the logits. A frozen cache is off by about 1."""
+    tokens, logits, _ = case.reference()
+    driver = Driver(path, 3, 32)
+    found = np.hstack([driver(tokens[:, n : n + 1], [n]) for n in range(32)])
+    return np.sqrt(np.mean((found - logits[:, :32]) ** 2)) / logits.std()
+
+
+def test_the_check_stays_strict_and_the_loss_is_reported(packed):
+    path, report = packed
+
+    strict, as_it_runs = report["verification"]["checks"]
+    loss = report["verification"]["loss"]
+    assert (strict["metric"], strict["tolerance"]) == ("max", 0.002) and not as_it_runs["streamed"]
+    assert 0.01 < loss["kl_divergence"] < 0.1 and 0.5 < loss["top_token_agreement"] < 1 and loss["tokens"] == 512
+    assert report["quantized_to"] == onnx_cachefix.inspect(path)["quantized_to"] == "int4"
+    assert 0.05 < error_against_pytorch(path, LLAMA) < 0.35
+    assert f"KL divergence {loss['kl_divergence']:.2g}" in run("verify", LLAMA.model, path).stdout
+
+
+def products(model):
+    return [node for node in model.graph.node if node.op_type == "MatMulNBits"]
+
+
+def swap_gate_and_up(model):
+    gate, up = products(model)[2:4]
+    gate.input[1:], up.input[1:] = up.input[1:], list(gate.input[1:])
+
+
+def read_the_first_layers_projections(model):
+    first, second = (node for node in products(model) if ".packed" in node.input[1])
+    second.input[1:] = first.input[1:]
+
+
+def nudge_the_scale_of_attention(model):
+    node = next(node for node in model.graph.node if node.op_type == "GroupQueryAttention")
+    next(each for each in node.attribute if each.name == "scale").f *= 1.01
+
+
+def change(model, name, function):
+    tensor = next(each for each in model.graph.initializer if each.name == name)
+    tensor.CopyFrom(numpy_helper.from_array(function(numpy_helper.to_array(tensor).copy()), name))
+
+
+def flip_one_level(model):
+    def flip(levels):
+        levels[-1, -1, -1] ^= 0x80
+        return levels
+
+    change(model, products(model)[1].input[1], flip)
+
+
+def inflate_scales(model):
+    change(model, products(model)[1].input[2], lambda scales: scales * np.float32(1.25))
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        (swap_gate_and_up, "limit is 0.002"),
+        (read_the_first_layers_projections, "limit is 0.002"),
+        (nudge_the_scale_of_attention, "limit is 0.002"),
+        (flip_one_level, "not within a rounding step"),
+        (inflate_scales, "not within a rounding step"),
+    ],
+)
+def test_a_fault_in_a_quantised_file_is_caught(fault, message, packed, out):
+    model = onnx.load(packed[0])
+    fault(model)
+
+    with pytest.raises(VerificationError, match=message):
+        onnx_cachefix.verify(LLAMA.model, save(model, out))
+
+
+@pytest.mark.parametrize(
+    ("case", "options"),
+    [
+        (GPT2, {"batch_size": 2, "sequence_length": 4, "last_token_logits": True}),
+        (Case("tf4.52-gemma-merged"), {"target": "transformers-js", "dtype": "float16"}),
+        (Case("tf5.27-phi3-unoptimized"), {}),
+    ],
+)
+def test_int8_loses_little_and_stores_the_token_table_once(case, options, tmp_path, out):
+    (tmp_path / "config.json").write_text("{}")
+    folder = {"config": tmp_path} if "target" in options else {}
+    source = save_external(onnx.load(case.model), tmp_path / "model.onnx")
+
+    report = onnx_cachefix.fix(source, out, quantize="int8", **options, **folder)
+
+    path = out / "onnx" / "model.onnx" if folder else out
+    assert report["verification"]["loss"]["kl_divergence"] < 0.02
+    assert not [warning for warning in report["warnings"] if "plainly" in warning]
+    assert not [tensor.name for tensor in onnx.load(path).graph.initializer if tensor.dims in ([96, 32], [32, 96])]
+    assert Counter(node.op_type for node in onnx.load(path).graph.node)["GatherBlockQuantized"] == 1
+
+
+def test_without_the_memory_to_run_it_rounds_plainly_and_says_so(packed, out, monkeypatch):
+    options = {"quantize": "int4", "target": "onnxruntime", "sequence_length": 1, "verify": False}
+    onnx_cachefix.fix(LLAMA.model, out, **options)
+    assert out.read_bytes() == packed[0].read_bytes()
+    monkeypatch.setattr(memory, "available_bytes", lambda: 1 << 20)
+
+    report = onnx_cachefix.fix(LLAMA.model, out, **options)
+
+    assert "rounded plainly" in report["warnings"][0] and "GB of memory" in report["warnings"][0]
+    assert error_against_pytorch(packed[0], LLAMA) < error_against_pytorch(out, LLAMA) < 0.5
+
+
+def test_what_cannot_be_quantised_is_refused(out, monkeypatch):
+    monkeypatch.setattr(calibrate, "sample", lambda *_: ())
+    model = onnx.load(LLAMA.model)
+    name = next(tensor.name for tensor in model.graph.initializer if tensor.dims == [96, 32])
+    change(model, name, lambda table: np.where(table == table.max(), np.float32("inf"), table))
+
+    with pytest.raises(onnx_cachefix.UnfixableError, match="holds NaN or infinity"):
+        onnx_cachefix.fix(save_external(model, out.with_name("model.onnx")), out, quantize="int4", verify=False)
+    with pytest.raises(onnx_cachefix.UnfixableError, match="No weight can be quantised"):
+        onnx_cachefix.fix(Case("post-int8").model, out, quantize="int4")
+    with pytest.raises(onnx_cachefix.UsageError, match="int4, int8"):
+        onnx_cachefix.fix(LLAMA.model, out, quantize="int3")
+    assert not out.exists()
+
+
+def test_a_router_stays_as_it_is_but_not_the_projection_before_an_argmax():
+    def times(x, name):
+        weights = np.random.default_rng(len(name)).standard_normal((64, 64), np.float32)
+        return build.op("MatMul", x, build.literal(weights, name=name))
+
+    x = times(build.variable(FLOAT, [1, 64]), "up")
+    shares, _ = build.multi_op("TopK", 2, build.op("Softmax", times(x, "router")), [1])
+    outputs = [build.op("ArgMax", times(build.op("Mul", x, shares), "head"), axis=1)]
+
+    quantise.quantise(outputs, 4, quantise.Calibration({}))
+
+    assert [node.inputs[1].name for node in upstream(outputs) if kind(node) == "MatMul"] == ["router"]
+
+
+def restored(levels, scales):
+    return levels * np.repeat(scales, BLOCK, axis=0)
+
+
+def test_correlated_inputs_lower_the_error_of_the_products(monkeypatch):
+    monkeypatch.setattr(rounding, "COLUMNS", 24)
+    rng = np.random.default_rng(0)
+    mixing = rng.standard_normal((16, 96)) * rng.lognormal(size=96)
+    seen, unseen = rng.standard_normal((2, 500, 16)) @ mixing + rng.standard_normal((2, 500, 96))
+    weights, moments = rng.standard_normal((96, 64), np.float32), seen.T @ seen
+
+    plain, weighted, correlated = (
+        np.mean((unseen @ (restored(*round_group(weights, each, Grid(4, FLOAT))) - weights)) ** 2)
+        for each in (None, np.diag(np.diag(moments)), moments)
+    )
+
+    assert weighted < 0.8 * plain and correlated < 0.7 * weighted
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("element", [FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16])
+def test_no_weight_moves_by_more_than_a_step(bits, element):
+    rng, grid = np.random.default_rng(0), Grid(bits, element)
+    # Heavy tails, from subnormal sizes to the largest, then zeros, and equal peaks of both signs.
+    columns = [rng.standard_t(2, (64, 400)).clip(-60, 60) * np.logspace(-9, 3, 400), np.zeros((64, 1))]
+    weights = grid.storable(np.hstack([*columns, np.resize([1, -1], (64, 1))]))
+    inputs = rng.standard_normal((20, 64)) * rng.lognormal(sigma=3, size=64)
+
+    levels, scales = round_group(weights, inputs.T @ inputs, grid)
+
+    steps = grid.step(np.abs(weights).reshape(2, BLOCK, -1).max(axis=1))
+    assert (np.abs(restored(levels, scales) - weights) <= 1.001 * np.repeat(steps, BLOCK, axis=0)).all()
+    assert np.array_equal(grid.storable(scales), scales) and levels.min() >= -grid.half and levels.max() < grid.half
+
+
+def test_a_matrix_is_transposed_in_stripes(monkeypatch):
+    monkeypatch.setattr(transposed, "STRIPE_BYTES", 2000)
+    monkeypatch.setattr(transposed, "BLOCK_ELEMENTS", 1000)
+    matrix = np.arange(150 * 11, dtype=np.float32).reshape(150, 11)
+
+    assert np.array_equal(transposed.transposed(ir.Tensor(matrix)).numpy(), matrix.T)
+
+
+@pytest.mark.parametrize(
+    ("case", "options", "copies"),
+    [(GPT2, {}, 2), (GPT2, {"tie_weights": True}, 1), (UNOPTIMISED, {"tie_weights": True}, 2)],
+)
+def test_a_table_is_stored_once_if_it_is_tied(case, options, copies, out):
+    onnx_cachefix.fix(case.model, out, verify=False, **options)
+
+    # GPT-2's two packed projections have that shape too.
+    assert sum(shape in ((96, 32), (32, 96)) for shape in matrices(out)) == copies + (case is GPT2) * 2
+    assert_matches(out, case, length=40)
+
+
+def quantise_dynamically(source, output):
+    importlib.import_module("onnxruntime.quantization").quantize_dynamic(source, output, reduce_range=True)
+
+
+def quantise_in_blocks(source, output):
+    """The manual's recipe."""
+    names = {"path": str(source), "smaller": str(output)}
+    exec(code_block("docs/quantising.md", "python"), names)
+
+
+@pytest.mark.filterwarnings("ignore:invalid value encountered in divide")  # theirs, on the padding token's zeros
+@pytest.mark.parametrize("target", ["onnx", FUSED, "genai", "optimum", "transformers-js"])
+def test_onnxruntimes_quantisers_shrink_all_of_it(target, out, config):
+    options = {"onnx": {"tie_weights": True}, "onnxruntime": {}}.get(target, {"config": config})
+    model = onnx.load(UNOPTIMISED.model)
+    table, head = (tensor for tensor in model.graph.initializer if tensor.dims == [96, 32])
+    head.raw_data = table.raw_data
+    onnx_cachefix.fix(save(model, out.with_name("tied.onnx")), out, verify=False, target=target, **options)
+    source, result = next(out.rglob("*.onnx")) if out.is_dir() else out, out.with_name("smaller.onnx")
+    tokens = UNOPTIMISED.reference()[0][:, :20]
+    logits = onnx_cachefix.Decoder(source, batch_size=3, provider="cpu").feed(tokens)
+    assert (96, 32) not in matrices(source)
+
+    for quantiser in (quantise_dynamically, quantise_in_blocks):
+        quantiser(source, result)
+
+        assert not [shape for shape in matrices(result) if min(shape) >= 32]
+        found = onnx_cachefix.Decoder(result, batch_size=3, provider="cpu").feed(tokens)
+        assert np.sqrt(np.mean((found - logits) ** 2)) < 0.5 * logits.std()
