@@ -10,6 +10,7 @@ import pytest
 from support import FUSED, LLAMA, Case, Driver, needs_batched_chunks, open_session, reached_by
 
 import onnx_cachefix
+from onnx_cachefix.targets.tables import CONSTANT_ROWS
 
 NAMES = [
     "tf4.52-llama",
@@ -128,6 +129,21 @@ def test_the_fused_target_does_not_write_past_the_cache(name, refuser, out):
 
     with pytest.raises(Exception, match=refuser):
         session.run(None, {"input_ids": np.array([[1]]), "cache_position": np.array([4]), **caches})
+
+
+@pytest.mark.parametrize("name", [LLAMA.name, "tf4.52-gemma3-hybrid"])
+def test_half_precision_rotary_tables_go_on_past_their_constant_rows(name, out):
+    """No source reaches that far, so the fused file is compared with the default target's."""
+    tokens, logits, _ = Case(name).reference()
+    found = []
+    for target in ("onnx", "onnxruntime"):
+        onnx_cachefix.fix(Case(name).model, out, target=target, dtype="float16", batch_size=1, verify=False)
+        driver = Driver(out, 1, CONSTANT_ROWS + 8)
+        found.append(driver(tokens[:1, :16], CONSTANT_ROWS - 8 + np.arange(16)))
+        found.append(driver.caches["key_cache_0"][..., -16:, :].astype(np.float32))
+
+    np.testing.assert_allclose(found[3], found[1], rtol=0, atol=0.01 * found[1].std())
+    np.testing.assert_allclose(found[2], found[0], rtol=0, atol=0.1 * logits.std())
 
 
 def quantise(source, output):

@@ -94,6 +94,15 @@ def test_fallbacks_and_unusual_layers_run(name, fixed):
     assert_decodes(fixed(name, None, "onnx"))
 
 
+@pytest.mark.parametrize("target", ["onnx", "onnxruntime"])
+@pytest.mark.parametrize("flags", [{"quantize": "int4"}, {"quantize": "int8"}, {"tie_weights": True}], ids=str)
+@pytest.mark.parametrize("name", [GEMMA, "tf4.52-qwen2-fp16", LLAMA.name])
+def test_quantised_and_tied_weights_run(name, flags, target, out):
+    onnx_cachefix.fix(Case(name).model, out, verify=False, target=target, **flags)
+
+    assert_decodes(out)
+
+
 def test_the_stand_in_shows_an_expansion_and_a_copy_from_the_host(out):
     """Both faults, written by hand, so that the checks above are known to see them."""
     model = onnx.parser.parse_model("""

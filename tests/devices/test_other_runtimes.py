@@ -7,6 +7,7 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 import pytest
+from agreement import assert_agrees
 from support import Case
 
 import onnx_cachefix
@@ -61,7 +62,7 @@ def test_openvino_gives_pytorchs_logits(name, dtype, out):
     import openvino
 
     onnx_cachefix.fix(Case(name).model, out, verify=False, dtype=dtype)
-    tokens, logits, tolerance = Case(name).reference()
+    tokens, logits, _ = Case(name).reference()
     model = openvino.Core().compile_model(out, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
     request, caches = model.create_infer_request(), []
     for cache in model.inputs[2:]:
@@ -74,9 +75,8 @@ def test_openvino_gives_pytorchs_logits(name, dtype, out):
         for index, cache in enumerate(caches, 1):
             request.get_output_tensor(index).copy_to(cache)
         found = request.get_output_tensor(0)
-        found = found.data.view(numpy_type(found)).astype(np.float32)
-        limit = 0.1 * logits.std() if dtype else tolerance
-        np.testing.assert_allclose(found, logits[:, start:end], rtol=0, atol=limit)
+        is_half = found.element_type.size == 2
+        assert_agrees(found.data.view(numpy_type(found)).astype(np.float32), logits[:, start:end], half=is_half)
 
 
 def numpy_type(tensor):

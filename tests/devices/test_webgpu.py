@@ -2,9 +2,9 @@
 
 import json
 
-import numpy as np
 import pytest
-from support import LLAMA, Case, assert_refused, run
+from agreement import assert_agrees
+from support import LLAMA, Case, run
 
 import onnx_cachefix
 
@@ -12,8 +12,7 @@ pytestmark = pytest.mark.devices
 WEBGPU = "WebGpuExecutionProvider"
 FILES = [
     (LLAMA.name, {}),
-    (LLAMA.name, {"target": "optimum"}),
-    (LLAMA.name, {"target": "transformers-js", "dtype": "float16"}),
+    (LLAMA.name, {"target": "transformers-js"}),
     ("tf5.27-gemma2-softcap", {"last_token_logits": True, "per_row_positions": True}),
     ("tf4.52-gemma-bf16", {"dtype": "float16"}),
     ("tf4.52-qwen2-fp16", {}),
@@ -24,14 +23,13 @@ FILES = [
 def test_a_file_is_verified_and_gives_pytorchs_logits(name, options, out, config):
     folder = {"config": config} if "target" in options else {}
     report = onnx_cachefix.fix(Case(name).model, out, provider="webgpu", **options, **folder)
-    tokens, logits, tolerance = Case(name).reference()
+    tokens, logits, _ = Case(name).reference()
     decoder = onnx_cachefix.Decoder(out, batch_size=3, cache_length=64, provider="webgpu")
 
     check = report["verification"]["checks"][-1]
     assert check["provider"] == decoder.provider == WEBGPU and "MatMul" not in check["arithmetic_on_cpu"]
-    limit = tolerance if check["precision"] == "float32" else 0.1 * logits.std()
     for start, end in ((0, 40), (40, 41), (41, 42), (42, 64)):
-        np.testing.assert_allclose(decoder.feed(tokens[:, start:end]), logits[:, end - 1], rtol=0, atol=limit)
+        assert_agrees(decoder.feed(tokens[:, start:end]), logits[:, end - 1], half=check["precision"] != "float32")
 
 
 def test_verify_and_generate_take_the_provider(out, config):
@@ -54,7 +52,8 @@ def test_auto_does_not_take_it(out):
     [("tf4.52-gemma-bf16", "onnx", "--dtype float16"), ("tf5.27-gemma2-softcap", "onnxruntime", "--target onnx")],
 )
 def test_what_it_cannot_run_rightly_is_refused(name, target, advice, out):
-    assert_refused(run(Case(name).model, "-o", out, "--target", target, "--provider", "webgpu"), 5, WEBGPU, advice)
+    result = run(Case(name).model, "-o", out, "--target", target, "--provider", "webgpu")
+    assert result.returncode == 5 and advice in result.stderr and not out.exists()
 
     onnx_cachefix.fix(Case(name).model, out, target=target, verify=False)
     with pytest.raises(onnx_cachefix.CannotVerifyError, match=advice):

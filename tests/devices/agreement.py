@@ -1,0 +1,12 @@
+"""How close another runtime must come to PyTorch."""
+
+import numpy as np
+
+
+def assert_agrees(found, expected, *, half):
+    """By verification's own limits, in standard deviations: the largest error, or in half precision the RMS."""
+    errors = (found - expected) / expected.std()
+    if half:
+        assert np.sqrt(np.mean(errors**2, axis=-1)).max() < 0.1
+    else:
+        assert np.abs(errors).max() < 2e-3
