@@ -1,6 +1,7 @@
 """The execution providers, as data: how to open a session on each, and how to move tensors to it and back."""
 
 import contextlib
+import ctypes
 import io
 import warnings
 from collections.abc import Callable, Iterator, Mapping
@@ -29,6 +30,11 @@ def _preload_cuda() -> None:
         ort.preload_dlls()
 
 
+def _copy_on_host(source: Any, destination: Any) -> None:
+    if count := source.tensor_size_in_bytes():
+        ctypes.memmove(destination.data_ptr(), source.data_ptr(), count)
+
+
 def _copy_by_value(source: Any, destination: Any) -> None:
     destination.update_inplace(source)
 
@@ -53,7 +59,9 @@ class Backend:
     # The option that chooses a card, if there is one.
     device_option: str | None = None
     device: int = 0
-    copy: Callable[[Any, Any], None] = _copy_by_value
+    copy: Callable[[Any, Any], None] = _copy_on_host
+    # The first onnxruntime in which `copy` is known to work.
+    min_onnxruntime: str = "0"
     missing_types: frozenset[ir.DataType] = frozenset()
     # Operators that it runs without an error and gets wrong, each with how.
     unsound: Mapping[str, str] = field(default_factory=dict)
@@ -136,6 +144,8 @@ CUDA = Backend(
     preload=_preload_cuda,
     options={"use_tf32": "0"},
     device_option="device_id",
+    copy=_copy_by_value,
+    min_onnxruntime="1.26.0",
 )
 WEBGPU = Backend(
     Provider.WEBGPU,
@@ -145,6 +155,7 @@ WEBGPU = Backend(
     repair="Check the GPU's driver (on Linux, the Vulkan loader too)",
     plugin="onnxruntime_ep_webgpu",
     copy=_copy_by_environment,
+    min_onnxruntime="1.32.0",
     missing_types=frozenset({ir.DataType.BFLOAT16}),
     unsound={"com.microsoft.GroupQueryAttention": "ignores a soft cap and query_seqlens, and can get prompts wrong"},
 )

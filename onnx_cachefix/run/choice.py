@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from onnx_cachefix.errors import CannotVerifyError, UsageError, brief
 from onnx_cachefix.graph.nodes import kind, upstream
-from onnx_cachefix.graph.ort import ERRORS, quiet_options, trial_model
+from onnx_cachefix.graph.ort import ERRORS, VERSION, quiet_options, trial_model, version_tuple
 from onnx_cachefix.options import Provider, choose
 from onnx_cachefix.report.schema import type_name
 from onnx_cachefix.run.backends import BACKENDS, CUDA, HOST, Backend
@@ -80,6 +80,9 @@ def _tried(choice: Choice) -> Choice:
         return choice
     if not backend.is_installed():
         raise MachineFault(f"{backend.name} is not installed", f"{backend.install}, or use --provider cpu")
+    if version_tuple(backend.min_onnxruntime) > VERSION:
+        problem = f"Running on {backend.name} needs onnxruntime {backend.min_onnxruntime} or later"
+        raise MachineFault(problem, "Upgrade it, or use --provider cpu")
     try:
         with backend.quiet():
             backend.preload()
@@ -95,7 +98,7 @@ def _tried(choice: Choice) -> Choice:
 def blame_machine(backend: Backend, message: str) -> None:
     """Raise `MachineFault` if onnxruntime's `message` is about the machine."""
     if OUT_OF_MEMORY.search(message):
-        advice = "Free some, or use " + ("a larger machine" if backend.is_host else "--provider cpu")
+        advice = "Use a larger machine, or fix with --no-verify" if backend.is_host else "Use --provider cpu"
         raise MachineFault(f"Memory ran out on {backend.name} ({message})", advice)
     if not backend.is_host and BROKEN_MACHINE.search(message):
         problem = f"{backend.name} does not work on this machine ({message})"
