@@ -21,8 +21,10 @@ def output_of(*command, **options):
     return result.stdout
 
 
-def with_node_modules(folder):
-    """Node looks for packages beside the script."""
+def with_scripts(folder):
+    """Node looks for packages beside the script, and a browser needs both on the model's server."""
+    for script in (*SCRIPTS.glob("*.mjs"), *SCRIPTS.glob("*.html")):
+        shutil.copy(script, folder)
     if not (folder / "node_modules").exists():
         (folder / "node_modules").symlink_to(ENVIRONMENTS / "node" / "node_modules")
     return folder
@@ -31,7 +33,7 @@ def with_node_modules(folder):
 def greedy(runtime, model, prompts):
     """`COUNT` tokens for each prompt, with the end of text suppressed."""
     if runtime == "transformers-js":
-        command = ["node", shutil.copy(SCRIPTS / "run_transformers.mjs", with_node_modules(model.parent))]
+        command = ["node", with_scripts(model.parent) / "run_transformers.mjs"]
     elif runtime == "genai":
         command = [python("genai"), SCRIPTS / "run_genai.py"]
     else:

@@ -1,5 +1,6 @@
 """The folders for other runtimes, driven as those runtimes drive them. The runtimes themselves are in runtimes/."""
 
+import codecs
 import json
 
 import numpy as np
@@ -48,6 +49,11 @@ def test_a_padded_batch_equals_each_row_alone(name, target, last, tmp_path):
         ids, mask = np.take_along_axis(tokens, positions, 1), np.pad(mask, [(0, 0), (0, 1)], constant_values=1)
 
 
+def genai_model(folder, config):
+    onnx_cachefix.fix(LLAMA.model, folder / "out", target="genai", config=config, verify=False)
+    return json.loads((folder / "out" / "genai_config.json").read_text())["model"]
+
+
 def test_the_genai_configuration_comes_from_the_graph(tmp_path):
     gpt2 = Case("tf5.27-gpt2")
     config = write_configuration(tmp_path / "config", gpt2, n_positions=4096, pad_token_id=None)
@@ -83,10 +89,12 @@ def test_a_configuration_that_contradicts_the_graph(key, tmp_path):
 
 
 def test_a_model_id_is_fetched_from_the_hub(tmp_path, config, monkeypatch):
-    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda name, **_: {"someone/tiny": config}[name])
+    proposed = write_configuration(tmp_path / "proposed", eos_token_id=7)
+    hub = {("someone/tiny", None): config, ("someone/tiny", "refs/pr/1"): proposed}
+    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda name, revision, **_: hub[name, revision])
 
-    onnx_cachefix.fix(LLAMA.model, tmp_path / "out", target="genai", config="someone/tiny", verify=False)
-
+    assert genai_model(tmp_path, "someone/tiny")["eos_token_id"] == 2
+    assert genai_model(tmp_path, "someone/tiny@refs/pr/1")["eos_token_id"] == 7
     assert (tmp_path / "out" / "tokenizer.json").read_bytes() == (config / "tokenizer.json").read_bytes()
     with pytest.raises(onnx_cachefix.UsageError, match="cannot be fetched"):
         onnx_cachefix.fix(LLAMA.model, tmp_path / "out", target="genai", config="someone/absent")
@@ -98,8 +106,58 @@ def test_a_missing_or_broken_configuration(tmp_path, config):
 
     assert_refused(attempt(tmp_path / "absent"), 2, "neither a folder")
     assert_refused(attempt(tmp_path), 2, "has no config.json")
-    (config / "config.json").write_text("{")
-    assert_refused(attempt(config), 2, "not a JSON object")
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "words"),
+    [
+        ("config.json", b'{\n  "a": 1\n  "b": 2\n}', "config.json is not a JSON object: .* line 3, column 3"),
+        ("config.json", b'{"eos_token_id": "2"}', 'says eos_token_id is "2"'),
+        ("config.json", b'{"eos_token_id": 2, "n_positions": "8k"}', 'says n_positions is "8k"'),
+        ("tokenizer.json", b"version https://git-lfs.github.com/spec/v1\n", "tokenizer.json' is a Git LFS pointer"),
+        ("tokenizer.json", b'{"version": "1.', "tokenizer.json is not a JSON object"),
+        ("chat_template.jinja", "é".encode("cp1252"), "chat_template.jinja is not UTF-8"),
+    ],
+)
+def test_a_damaged_file_is_not_copied(name, content, words, tmp_path, config):
+    (config / name).write_bytes(content)
+
+    with pytest.raises(onnx_cachefix.UsageError, match=words):
+        genai_model(tmp_path, config)
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("nothing", [None, [], ""])
+def test_an_empty_setting_hides_no_other(nothing, tmp_path):
+    inner = {"eos_token_id": [5, 6], "bos_token_id": 4, "pad_token_id": None, "max_position_embeddings": None}
+    changes = {"eos_token_id": nothing, "bos_token_id": nothing, "max_position_embeddings": 512.0}
+    config = write_configuration(tmp_path / "config", text_config=inner, **changes)
+    (config / "generation_config.json").write_text(json.dumps({"eos_token_id": nothing, "pad_token_id": nothing}))
+
+    model = genai_model(tmp_path, config)
+
+    assert [model[f"{name}_token_id"] for name in ("eos", "bos", "pad")] == [[5, 6], 4, 0]
+    assert model["context_length"] == 512
+
+
+def test_a_guessed_context_length_is_announced(tmp_path):
+    config = write_configuration(tmp_path / "config", max_position_embeddings=None)
+
+    report = onnx_cachefix.fix(LLAMA.model, tmp_path / "out", target="genai", config=config, verify=False)
+
+    assert any("no max_position_embeddings" in warning and "2048" in warning for warning in report["warnings"])
+
+
+def test_the_copies_are_in_the_form_that_runtimes_read(tmp_path, config):
+    expected = snapshot(config)
+    template = (config / "chat_template.jinja").rename(config / "chat_template.json")
+    template.write_text(json.dumps({"chat_template": template.read_text()}))
+    for path in config.iterdir():
+        path.write_bytes(codecs.BOM_UTF8 + path.read_bytes())
+
+    genai_model(tmp_path, config)
+
+    assert expected.items() <= snapshot(tmp_path / "out").items()
 
 
 @pytest.mark.parametrize("target", TARGETS)

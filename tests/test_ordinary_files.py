@@ -21,7 +21,7 @@ from support import (
     snapshot,
 )
 
-from onnx_cachefix import fix
+from onnx_cachefix import UsageError, fix
 from onnx_cachefix.files import write
 
 
@@ -50,14 +50,39 @@ def test_bare_names(tmp_path):
     assert_matches(tmp_path / "fixed.onnx")
 
 
-def test_a_hugging_face_cache(tmp_path, out):
-    source = save_external(onnx.load(LLAMA.model), tmp_path / "snapshots" / "abc" / "model.onnx")
-    (tmp_path / "blobs").mkdir()
-    for index, path in enumerate(list(source.parent.iterdir())):
-        path.rename(tmp_path / "blobs" / f"{index:064x}")
-        path.symlink_to(f"../../blobs/{index:064x}")
+def move_behind_link(path, place):
+    place.parent.mkdir(parents=True, exist_ok=True)
+    path.rename(place)
+    path.symlink_to(os.path.relpath(place, path.parent))
 
-    assert_fixes(source, out)
+
+def hugging_face_cache(cache, shared):
+    """The files that `shared` names go on from their repository's blobs to the store that repositories share."""
+    repository = cache / "models--someone--tiny"
+    source = save_external(onnx.load(LLAMA.model), repository / "snapshots" / "abc" / "onnx" / "model.onnx")
+    for name, digest in (("model.onnx", "a" * 64), ("weights.bin", "b" * 64)):
+        move_behind_link(source.with_name(name), repository / "blobs" / digest)
+        if name in shared:
+            move_behind_link(repository / "blobs" / digest, cache / "blobs" / digest[:2] / digest)
+    return source
+
+
+@pytest.mark.parametrize("shared", [[], ["weights.bin"], ["model.onnx"], ["model.onnx", "weights.bin"]])
+def test_a_hugging_face_cache(shared, tmp_path, out):
+    fix(hugging_face_cache(tmp_path / "hub", shared), out, verify=False)
+
+    assert_matches(out)
+
+
+@pytest.mark.parametrize(
+    "place", ["hub/token", "hub/blobs/bb/notes", f"hub/models--other/blobs/{'b' * 64}", f"other/blobs/bb/{'b' * 64}"]
+)
+def test_a_link_that_leaves_the_cache(place, tmp_path, out):
+    source = hugging_face_cache(tmp_path / "hub", ["model.onnx", "weights.bin"])
+    move_behind_link(source.with_name("weights.bin").resolve(), tmp_path / place)
+
+    with pytest.raises(UsageError, match="leads out of its folder"):
+        fix(source, out)
 
 
 def test_hard_linked_data(tmp_path, out):

@@ -1,10 +1,12 @@
 """The real runtimes load the folders made from tiny exports (`make test-runtimes`)."""
 
 import shlex
+from functools import partial
 
 import onnx
 import pytest
-from outside import greedy, greedy_here, output_of, with_node_modules
+from browser import greedy_in_browser
+from outside import greedy, greedy_here, output_of, with_scripts
 from peers import python
 from support import LLAMA, Case, code_block, run, save_external, write_configuration
 
@@ -38,6 +40,23 @@ def test_a_converted_bfloat16_export_runs(target, tmp_path):
     assert greedy(target, folder, PROMPTS[:1])[0][:4] == greedy_here(folder, PROMPTS[:1])[0][:4]
 
 
+def test_transformers_js_feeds_a_multi_query_model(tmp_path):
+    case, folder = Case("tf4.52-gemma-bf16"), tmp_path / "folder"
+    config = write_configuration(tmp_path / "config", model_type="falcon", multi_query=True, num_key_value_heads=None)
+    onnx_cachefix.fix(case.model, folder, target="transformers-js", config=config, dtype="float32")
+
+    assert greedy("transformers-js", folder, PROMPTS[:1]) == greedy_here(folder, PROMPTS[:1])
+
+
+@pytest.mark.parametrize("generate", [greedy_in_browser, partial(greedy, "transformers-js")], ids=["chromium", "node"])
+def test_transformers_js_reads_weights_in_chunks(generate, tmp_path, config, out):
+    source = save_external(onnx.load(LLAMA.model), tmp_path / "model.onnx")
+    onnx_cachefix.fix(source, out)
+    onnx_cachefix.fix(source, tmp_path / "folder", target="transformers-js", config=config)
+
+    assert generate(tmp_path / "folder", PROMPTS) == [greedy_here(out, [prompt])[0] for prompt in PROMPTS]
+
+
 @pytest.mark.parametrize("target", TARGETS)
 def test_the_runtimes_page(target, tmp_path):
     """The page's command and script, with the tiny model's configuration under the real one's name."""
@@ -48,7 +67,7 @@ def test_the_runtimes_page(target, tmp_path):
     save_external(onnx.load(LLAMA.model), tmp_path / "model.onnx")
     assert run(*arguments, cwd=tmp_path).returncode == 0
     is_node = target == "transformers-js"
-    script = (with_node_modules(tmp_path) if is_node else tmp_path) / ("chat.mjs" if is_node else "chat.py")
+    script = (with_scripts(tmp_path) if is_node else tmp_path) / ("chat.mjs" if is_node else "chat.py")
     script.write_text(code_block(page, "js" if is_node else "python"))
 
     printed = output_of("node" if is_node else python(target), script, cwd=tmp_path)

@@ -2,6 +2,7 @@
 
 import os
 import posixpath
+import re
 from pathlib import Path, PureWindowsPath
 
 import onnx
@@ -9,6 +10,7 @@ import onnx
 from onnx_cachefix.files.validate import Damaged, all_tensors, byte_count
 
 LFS_POINTER = b"version https://git-lfs"
+SHARED_BLOB = re.compile(r"blobs/([0-9a-f]{2})/\1[0-9a-f]{62}")
 
 
 def resolve_external_data(model: onnx.ModelProto, path: Path) -> set[Path]:
@@ -50,12 +52,25 @@ def _locate(location: str, model: Path) -> Path:
     if not location or "\0" in location or spelled.anchor or climbs:
         raise outside
     real = Path(os.path.realpath(model.parent / location))
-    # In a Hugging Face cache the model and its data are both links into one folder of blobs.
-    if not real.is_relative_to(model.parent.resolve()) and real.parent != model.resolve().parent:
+    if not _belongs_with(real, model):
         raise outside
     if not real.is_file():
         raise Damaged(f"keeps weights in '{location}', which is missing. Put that file beside the model")
     return real
+
+
+def _belongs_with(real: Path, model: Path) -> bool:
+    """Return whether a data file lies in the model's folder, or where a Hugging Face cache keeps that folder's files.
+
+    There each file is a link into `CACHE/REPOSITORY/blobs`, and may link on to `CACHE/blobs`, which repositories share.
+    """
+    folders = [model.parent.resolve()]
+    while model.is_symlink():
+        model = folders[-1] / model.readlink()
+        folders.append(model.parent.resolve())
+    caches = [folder.parent.parent for folder in folders[1:] if folder.name == "blobs"]
+    in_caches = [real.relative_to(cache).as_posix() for cache in caches if real.is_relative_to(cache)]
+    return real.is_relative_to(folders[0]) or real.parent in folders or any(map(SHARED_BLOB.fullmatch, in_caches))
 
 
 def _check_extent(tensor: onnx.TensorProto, entries: dict[str, str], file: Path) -> int:

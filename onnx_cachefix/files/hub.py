@@ -1,63 +1,53 @@
-"""A model's configuration and tokenizer files, from a folder or from the Hugging Face Hub."""
+"""Fetch a model's configuration and tokenizer files, from a folder or from the Hugging Face Hub."""
 
-import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from onnx_cachefix.errors import UsageError, brief
+from onnx_cachefix.files.external import LFS_POINTER
 
 TEXT_EXTRA = "Install the extra: pip install 'onnx-cachefix[text]' (from a checkout, pip install '.[text]')."
-TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
+TOKENIZER_FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+)
 CONFIG_FILES = ("config.json", "generation_config.json")
+MODEL_ID = re.compile(r"(?P<repository>\w[\w.-]*(?:/\w[\w.-]*)?)(?:@(?P<revision>\w[\w./-]*))?")
 
 
 def fetch(source: str, names: Sequence[str]) -> dict[str, bytes]:
-    """Those of `names` that exist. This is the only use of the network, and only for what is not a folder."""
-    folder = Path(source)
-    if folder.is_file():
-        folder = folder.parent
-    if not folder.is_dir():
-        if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", source):
-            raise UsageError(f"'{source}' is neither a folder nor a model id. Check the path.")
-        folder = _download(source, names)
+    """Return those of `names` that exist. This is the only use of the network, and only for what is not a folder."""
     try:
-        return {name: (folder / name).read_bytes() for name in names if (folder / name).is_file()}
+        folder = _folder_of(source, names)
+        files = {name: (folder / name).read_bytes() for name in names if (folder / name).is_file()}
     except OSError as error:
         raise UsageError(f"Cannot read '{error.filename}': {error.strerror}.") from error
+    for name, content in files.items():
+        if content.startswith(LFS_POINTER):
+            raise UsageError(f"'{folder / name}' is a Git LFS pointer, not the file. Run `git lfs pull`.")
+    return files
 
 
-def _download(repository: str, names: Sequence[str]) -> Path:
+def _folder_of(source: str, names: Sequence[str]) -> Path:
+    path = Path(source)
+    if path.exists():
+        return path if path.is_dir() else path.parent
+    model_id = MODEL_ID.fullmatch(source)
+    if model_id is None:
+        raise UsageError(f"'{source}' is neither a folder nor a model id. Check the path.")
     try:
         from huggingface_hub import snapshot_download
         from huggingface_hub.utils.tqdm import disable_progress_bars
     except ImportError:
-        raise UsageError(f"'{repository}' is no folder, and a model id needs huggingface_hub. {TEXT_EXTRA}") from None
+        raise UsageError(f"'{source}' is no folder, and a model id needs huggingface_hub. {TEXT_EXTRA}") from None
     disable_progress_bars()
     try:
-        return Path(snapshot_download(repository, allow_patterns=list(names)))
+        return Path(snapshot_download(model_id["repository"], revision=model_id["revision"], allow_patterns=[*names]))
     except Exception as error:  # its errors come from whichever HTTP library this version uses
         raise UsageError(
-            f"'{repository}' is no folder, and cannot be fetched as a model id: {brief(error)} Pass a folder instead."
+            f"'{source}' is no folder, and cannot be fetched as a model id: {brief(error)} Pass a folder instead."
         ) from error
-
-
-def parse(files: Mapping[str, bytes], name: str) -> dict[str, Any]:
-    """A missing file counts as empty."""
-    try:
-        parsed = json.loads(files.get(name, b"{}"))
-    except (ValueError, RecursionError):
-        parsed = None
-    if not isinstance(parsed, dict):
-        raise UsageError(f"{name} is not a JSON object. Copy it from the model again.")
-    return parsed
-
-
-def end_tokens(files: Mapping[str, bytes]) -> list[int]:
-    for name in ("generation_config.json", "config.json"):
-        config = parse(files, name)
-        found = config.get("eos_token_id", (config.get("text_config") or {}).get("eos_token_id"))
-        if found is not None:
-            return [token for token in (found if isinstance(found, list) else [found]) if isinstance(token, int)]
-    return []
