@@ -1,109 +1,187 @@
-"""Understand an export: find its attention, cut it out, and shrink the rest to one token."""
+"""Understand a step: find its mixers, cut them out, and shrink the rest to one token."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, replace
 
-from onnx_cachefix.files.read import Model, read
-from onnx_cachefix.graph.nodes import Flow, Program, Unsupported, dims, operands
-from onnx_cachefix.graph.region import EvaluationError
-from onnx_cachefix.mixers.attention.cut import cut, wire
-from onnx_cachefix.mixers.attention.fallback import OpenCache, open_caches
-from onnx_cachefix.mixers.attention.find import Trace, find_attention, refuse
+import onnx_ir as ir
+
+from onnx_cachefix.errors import UnfixableError
+from onnx_cachefix.graph.nodes import Unsupported, attribute, operands, upstream
+from onnx_cachefix.mixers.attention.cut import cut, placeholders, wire
+from onnx_cachefix.mixers.attention.fallback import cache_layouts
+from onnx_cachefix.mixers.attention.find import find_attention
+from onnx_cachefix.mixers.attention.form import softmax_of, works_on_slots
 from onnx_cachefix.mixers.attention.layers import Layer, describe_layers, exported_length
-from onnx_cachefix.mixers.attention.leftovers import refuse_leftovers
-from onnx_cachefix.mixers.attention.probe import Probe, ScoreProbe
-from onnx_cachefix.mixers.attention.state import State
-from onnx_cachefix.mixers.attention.view import View, require_products
-from onnx_cachefix.step.source import Source, no_cache, open_source
-from onnx_cachefix.tokens.positions import PositionLimit, position_limit, replace_counting
-from onnx_cachefix.tokens.shrink import shrink
+from onnx_cachefix.mixers.attention.layouts import CacheLayout
+from onnx_cachefix.mixers.attention.probe import Probe
+from onnx_cachefix.mixers.attention.ring import without_position_buffers
+from onnx_cachefix.mixers.attention.scores import ScoreProbe
+from onnx_cachefix.mixers.attention.sinks import sinks_as_logits
+from onnx_cachefix.mixers.attention.slices import mask_instead_of_slicing
+from onnx_cachefix.mixers.attention.slot_work import take_out_slot_work, with_work_before_writes
+from onnx_cachefix.mixers.attention.view import View
+from onnx_cachefix.mixers.cross import cross_placeholders, cut_cross_attention
+from onnx_cachefix.stages import show_stage
+from onnx_cachefix.step.accounting import refusal
+from onnx_cachefix.step.accounting.positions import position_folded_away
+from onnx_cachefix.step.dependence import Dependence
+from onnx_cachefix.step.function import Kind, Step
+from onnx_cachefix.step.inputs import CONTEXT_ROLES, MASK_ROLES, Role
+from onnx_cachefix.step.source import Source, no_cache
+from onnx_cachefix.tokens.positions import PositionLimit, position_limits, replace_counting
+from onnx_cachefix.tokens.shrink import shrink, shrink_context
 
 
 @dataclass(frozen=True)
 class Understood:
-    """A one-token program with a placeholder for each attention layer, and the layers' records."""
+    """A step for one token of one row, with a placeholder for each mixer, and the attention layers' records."""
 
     source: Source
-    states: tuple[State, ...]
-    program: Program
+    step: Step
     layers: tuple[Layer, ...]
-    limit: PositionLimit | None
+    limits: tuple[PositionLimit, ...]
+    # The names of the inputs that cross-attention reads. Each has one element in `step`, and any number in the file.
+    attended: frozenset[str]
+    # Why the context keeps its exported length, if it must.
+    context_bound: str | None = None
+
+    @property
+    def limit(self) -> PositionLimit | None:
+        return min(self.limits, key=lambda limit: limit.count, default=None)
 
     @property
     def length(self) -> int | None:
-        return exported_length([layer.slots for layer in self.layers])
+        """The number of positions that the source works for, if it has an end."""
+        ends = (exported_length([layer.slots for layer in self.layers]), *(limit.count for limit in self.limits))
+        return min(filter(None, ends), default=None)
 
 
 @dataclass(frozen=True)
-class Opened:
-    """The source as it is, at its exported sizes, with each cache an input."""
+class Fallback:
+    """The source's step is written as it is, at its exported sizes."""
 
     source: Source
-    states: tuple[State, ...]
-    caches: Sequence[tuple[OpenCache, OpenCache]]
+    caches: Sequence[tuple[CacheLayout, ...]]
     # Why it was not understood.
     reason: str
     # No layer has a record.
     layers: tuple[Layer, ...] = ()
 
     @property
-    def length(self) -> int:
-        return min(dims(key.past)[2] for key, _ in self.caches)
+    def length(self) -> int | None:
+        return min((layer[0].shape[2] for layer in self.caches), default=None)
 
 
-Analysis = Understood | Opened
+Analysis = Understood | Fallback
 
 
-def analyse(model: Model) -> Analysis:
-    """Consumes the model: its nodes are rewritten in place."""
-    source, trace = _find(model)
+def analyse(source: Source) -> Analysis:
     try:
-        return _understand(source, trace)
+        return _understand(source)
     except Unsupported as reason:
-        return open_only(model.path, str(reason))
+        return fall_back(source, str(reason))
 
 
-def open_only(path: Path, reason: str) -> Opened:
-    """Starts from the file again, since the attempt to understand it has rewritten the graph."""
-    source, trace = _find(read(path))
+def fall_back(source: Source, reason: str) -> Fallback:
+    """Refuses unless the step, written as it is, would work."""
+    _refuse_guessed_context(source, reason)
     try:
-        caches = open_caches(source.program, trace.sites)
-    except Unsupported as problem:
-        raise refuse(reason if str(problem) == reason else f"{reason}, and {problem}") from problem
-    return Opened(source, tuple(write.state for write in trace.writes), caches, reason)
+        caches = cache_layouts(source.step)
+    except (UnfixableError, Unsupported) as problem:
+        if source.had_folded_counter:
+            raise position_folded_away(source.untouched) from problem
+        if isinstance(problem, Unsupported):
+            raise refusal(reason if str(problem) == reason else f"{reason}, and {problem}") from problem
+        raise
+    if not caches and not source.step.states_of(Kind.HISTORY, Kind.RECURRENT):
+        raise no_cache(source.model.path)
+    return Fallback(source, caches, reason)
 
 
-def _find(model: Model) -> tuple[Source, Trace]:
-    source = open_source(model)
+def _understand(source: Source) -> Understood:
     try:
-        trace = find_attention(source.program)
-        refuse_leftovers(source.program, trace, source.model.graph_metadata)
-    except (Unsupported, EvaluationError) as problem:
-        raise refuse(f"The cache writes cannot be followed: {problem}") from problem
-    if not trace.sites:
-        raise no_cache(model.path)
-    return source, trace
+        return _understand_step(source, frees_context=True)
+    except Unsupported as reason:
+        if not source.step.with_roles([Role.CONTEXT]):
+            raise
+        # Over a context of one length, cross-attention is work on each token like any other.
+        _refuse_guessed_context(source, str(reason))
+        return replace(_understand_step(source, frees_context=False), context_bound=str(reason))
 
 
-def _understand(source: Source, trace: Trace) -> Understood:
-    program, flow = source.program, Flow.of(source.program)
-    views = []
-    for site in trace.sites:
-        try:
-            probe = Probe(site, program, flow)
-            require_products(probe)
-            views.append((probe, ScoreProbe(site, program, flow)))
-        except EvaluationError as error:
-            raise Unsupported(site.mix, f"cannot be run alone: {error}") from error
-    probes = [probe for probe, _ in views]
-    cut(probes)
-    for node in program.nodes():
-        if any(map(trace.has_slots, operands(node))):
-            raise Unsupported(node, "reads cache slots outside attention")
-    replace_counting(program)
-    program, owned = shrink(program, list(dict.fromkeys(value for probe in probes for value in probe.data)))
-    layers = describe_layers([View(probe, scores, owned) for probe, scores in views])
-    wire(program, layers)
-    limit = position_limit(program, exported_length([layer.slots for layer in layers]) or 0)
-    return Understood(source, tuple(write.state for write in trace.writes), program, tuple(layers), limit)
+def _understand_step(source: Source, *, frees_context: bool) -> Understood:
+    step = source.step.copy()
+    mask_instead_of_slicing(step)
+    sinks_as_logits(step)
+    step = without_position_buffers(step)
+    step, probes = _cut_attention(step, source)
+    if frees_context:
+        cut_cross_attention(step)
+    show_stage("cut", step)
+    replace_counting(step)
+    step, owned = shrink(step, list(dict.fromkeys(value for probe, _ in probes for value in probe.data)))
+    layers = describe_layers([View(probe, scores, owned) for probe, scores in probes])
+    wire(step, layers)
+    if attended := _attended(step):
+        step = shrink_context(step, attended)
+    else:
+        _refuse_guessed_context(source, "no cross-attention reads it")
+    show_stage("one-token", step)
+    limits = position_limits(step, exported_length([layer.slots for layer in layers]) or 0)
+    for node in placeholders(step):
+        index = attribute(node, "layer")
+        layers[index] = replace(layers[index], slot_work=take_out_slot_work(node, step))
+    return Understood(source, step, tuple(layers), tuple(limits), frozenset(str(value.name) for value in attended))
+
+
+def _attended(step: Step) -> list[ir.Value]:
+    """The inputs that the keys and the values of cross-attention come from."""
+    layers = cross_placeholders(step)
+    if not layers:
+        return []
+    behind = {
+        value for node in upstream(v for layer in layers for v in operands(layer)[1:]) for value in operands(node)
+    }
+    behind.update(value for layer in layers for value in operands(layer)[1:])
+    masks = {each.value for each in step.with_roles([Role.CONTEXT_MASK])}
+    for node in step.nodes():
+        if not masks.isdisjoint(operands(node)):
+            raise Unsupported(node, "reads the context's mask outside cross-attention")
+    return [each.value for each in step.with_roles([Role.CONTEXT]) if each.value in behind and each.rank > 2]
+
+
+def _cut_attention(step: Step, source: Source) -> tuple[Step, list[tuple[Probe, ScoreProbe]]]:
+    """The step with a placeholder for each attention layer, and the probes that run those layers."""
+    sites = find_attention(step)
+    if not sites.layers and not step.states_of(Kind.HISTORY, Kind.RECURRENT):
+        raise no_cache(source.model.path)
+    dependence, probes = Dependence.of(step), []
+    if working := [site for site in sites.layers if works_on_slots(site, dependence)]:
+        if len({site.states for site in working}) < len(working):
+            raise Unsupported(working[0].mix, "works on each slot of a cache that another layer reads too")
+        for site in working:
+            step = with_work_before_writes(step, site)
+        sites, dependence = find_attention(step), Dependence.of(step)
+    for site in sites.layers:
+        softmax = softmax_of(site, dependence)
+        if working and works_on_slots(site, dependence):
+            raise Unsupported(site.mix, "works on its caches in a way that no record holds")
+        scores = ScoreProbe(site.product.node.outputs[0], softmax, step, dependence)
+        probes.append((Probe(site, step, dependence), scores))
+    cut([probe for probe, _ in probes])
+    step = replace(step, states=tuple(step.states_of(Kind.HISTORY, Kind.RECURRENT)))
+    masks = {each.value for each in step.with_roles(MASK_ROLES)}
+    for node in reversed(step.nodes()):
+        if any(sites.has_slots(value) or value in masks for value in operands(node)):
+            raise Unsupported(node, "reads cache slots, or their mask, outside attention")
+    return step, probes
+
+
+def _refuse_guessed_context(source: Source, reason: str) -> None:
+    """Refuse to keep a context at a length that only we chose."""
+    for each in source.untouched.with_roles(CONTEXT_ROLES):
+        if not all(isinstance(dim, int) for dim in list(each.value.shape or ())[1:]):
+            raise refusal(
+                f"The input '{each.name}' has a free size, which cannot stay free: {reason}",
+                "Export the model with that size fixed",
+            )

@@ -70,6 +70,7 @@ class Options:
     quantize: Quantization | None = None
     tie_weights: bool = False
     window_caches: bool = False
+    split_context: bool = False
 
     def __post_init__(self) -> None:
         for name, size in self.pins.items():
@@ -84,6 +85,8 @@ class Options:
                 f"--per-row-positions cannot go with --target {self.target}: "
                 "that interface has no cache_position, and its position_ids are per row already."
             )
+        if self.split_context and self.target.is_folder:
+            raise UsageError(f"--split-context cannot go with --target {self.target}, whose runtime feeds no context.")
         if self.window_caches and not self.target.is_fused:
             raise UsageError(f"--window-caches cannot go with --target {self.target}. Use onnxruntime or genai.")
         if self.window_caches and self.sequence_length not in (None, 1):

@@ -24,7 +24,7 @@ def calls(monkeypatch):
     seen, original = [], NativeEngine.run
 
     def run_and_note(engine, feeds):
-        seen.append((next(iter(feeds.values())).shape[1], engine.get_caches()[-1].shape[2]))
+        seen.append((next(iter(feeds.values())).shape[1], engine.get_states()[-1].shape[2]))
         return original(engine, feeds)
 
     monkeypatch.setattr(NativeEngine, "run", run_and_note)

@@ -12,7 +12,7 @@ import onnx_cachefix
 from onnx_cachefix.cli.console import running, say, show
 from onnx_cachefix.errors import UsageError
 from onnx_cachefix.options import Precision, Provider, Quantization, Target
-from onnx_cachefix.report.text import printable
+from onnx_cachefix.report.text import printable, verdict_of
 
 NAME = "onnx-cachefix"
 EPILOG = f"""\b
@@ -40,6 +40,17 @@ Device = Annotated[int | None, typer.Option(metavar="N", help="Which CUDA card t
 Json = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
 Quiet = Annotated[bool, typer.Option("--quiet", "-q", help="Print only warnings and errors.")]
 Pin = Annotated[int | None, typer.Option(metavar="N", help="Pin this dimension.")]
+Roles = Annotated[
+    list[str] | None,
+    typer.Option("--role", metavar="NAME=ROLE", help="Say what an input holds, where the graph does not show it."),
+]
+Constants = Annotated[
+    list[str] | None,
+    typer.Option("--assume-constant", metavar="NAME", help="Vouch that a buffer or a constant is no state."),
+]
+Reference = Annotated[
+    Path | None, typer.Option(metavar="FILE.npz", help="The model's own logits, to verify against too.", readable=False)
+]
 Version = Annotated[bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")]
 
 
@@ -72,6 +83,12 @@ def fix(
     window_caches: Annotated[
         bool, typer.Option("--window-caches", help="In a fused target, keep only the window of a windowed layer.")
     ] = False,
+    split_context: Annotated[
+        bool, typer.Option("--split-context", help="Compute what the context alone decides once, in a second file.")
+    ] = False,
+    role: Roles = None,
+    assume_constant: Constants = None,
+    reference: Reference = None,
     as_json: Json = False,
     quiet: Quiet = False,
     version: Version = False,
@@ -96,16 +113,20 @@ def fix(
             quantize=quantize,
             tie_weights=tie_weights,
             window_caches=window_caches,
+            split_context=split_context,
+            role=role or (),
+            assume_constant=assume_constant or (),
+            reference=reference,
         )
-    show(
-        report, f"Wrote {output}: {'verified' if report['verified'] else 'not verified'}.", as_json=as_json, quiet=quiet
-    )
+    show(report, f"Wrote {output}: {verdict_of(report)}.", as_json=as_json, quiet=quiet)
 
 
-def inspect(model: Model, as_json: Json = False, quiet: Quiet = False) -> None:
+def inspect(
+    model: Model, role: Roles = None, assume_constant: Constants = None, as_json: Json = False, quiet: Quiet = False
+) -> None:
     """Say what was found and what would be freed, or what a fixed file offers. Writes nothing."""
     with running(as_json=as_json, quiet=quiet):
-        report = onnx_cachefix.inspect(model)
+        report = onnx_cachefix.inspect(model, role=role or (), assume_constant=assume_constant or ())
     free = ", ".join(name for name, size in report["dimensions"].items() if size is None) or "no dimension"
     state = "can be fixed" if report["before"] else f"is fixed already, for {report['target']}"
     show(report, f"{model} {state}, with {free} free.", as_json=as_json, quiet=quiet)
@@ -116,13 +137,24 @@ def verify(
     fixed: Fixed,
     provider: Where = Provider.AUTO,
     device: Device = None,
+    role: Roles = None,
+    assume_constant: Constants = None,
+    reference: Reference = None,
     as_json: Json = False,
     quiet: Quiet = False,
 ) -> None:
     """Check a fixed file against the export that it was made from, on this machine."""
     with running(as_json=as_json, quiet=quiet):
-        report = onnx_cachefix.verify(model, fixed, provider=provider, device=device)
-    show(report, f"{fixed} is verified.", as_json=as_json, quiet=quiet)
+        report = onnx_cachefix.verify(
+            model,
+            fixed,
+            provider=provider,
+            device=device,
+            role=role or (),
+            assume_constant=assume_constant or (),
+            reference=reference,
+        )
+    show(report, f"{fixed} is {verdict_of(report)}.", as_json=as_json, quiet=quiet)
 
 
 def generate(

@@ -139,6 +139,15 @@ def _normalise(node: ir.Node, opset: int, *, nested: bool) -> None:
             _adopt(value, value.const_value, in_memory=True)
         for inner in graph:
             _normalise(inner, opset, nested=True)
+    # Given int32 positions, torch's exporter writes indices that the standard forbids.
+    if (
+        kind(node) in ("GatherND", "ScatterND")
+        and not nested
+        and node.inputs[1:]
+        and node.inputs[1]
+        and node.inputs[1].dtype == ir.DataType.INT32
+    ):
+        node.replace_input_with(1, build.cast(node.inputs[1], ir.DataType.INT64))
     if opset < BASE_OPSET and not node.domain:
         _upgrade(node)
 

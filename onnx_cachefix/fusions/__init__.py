@@ -1,1 +1,1 @@
-"""Recognise norms, rotary embeddings and parallel projections in the one-token program."""
+"""Recognise norms, rotary embeddings and parallel projections in the one-token step."""

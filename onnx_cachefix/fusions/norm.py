@@ -8,8 +8,6 @@ import onnx_ir as ir
 from onnx_cachefix.graph import build
 from onnx_cachefix.graph.nodes import (
     PLACEHOLDER,
-    Flow,
-    Program,
     attribute,
     constant,
     dims,
@@ -24,6 +22,8 @@ from onnx_cachefix.graph.nodes import (
 )
 from onnx_cachefix.graph.region import EvaluationError, Region
 from onnx_cachefix.graph.tensors import FLOATS
+from onnx_cachefix.step.dependence import Dependence
+from onnx_cachefix.step.function import Step
 
 # (x, weight) -> x / sqrt(mean(x^2) + epsilon) over the last axis, computed in float32, then times the weight.
 RMS_NORM = f"{PLACEHOLDER}.RmsNorm"
@@ -32,9 +32,9 @@ ADD_RMS_NORM = f"{PLACEHOLDER}.AddRmsNorm"
 LONGEST_CHAIN = 5
 
 
-def recognise_norms(program: Program) -> None:
-    nodes = program.nodes()
-    flow, reading = Flow.of(program), readers(nodes)
+def recognise_norms(step: Step) -> None:
+    nodes = step.nodes()
+    dependence, reading = Dependence.of(step), readers(nodes)
     confirmed: dict[bytes, bool] = {}
     for node in nodes:
         found = _spelled_out(node, reading) if kind(node) == "ReduceMean" else _as_operator(node)
@@ -45,9 +45,9 @@ def recognise_norms(program: Program) -> None:
             weight = operand(node, 1)
         else:
             source, result, weight = _with_casts_and_weight(source, result, reading)
-        if source.dtype != result.dtype or dims(weight) != dims(source)[-1:] or flow.varies(weight):
+        if source.dtype != result.dtype or dims(weight) != dims(source)[-1:] or dependence.varies(weight):
             continue
-        if _confirm(source, weight, result, epsilon, program, confirmed):
+        if _confirm(source, weight, result, epsilon, step, confirmed):
             build.replace(
                 result, build.typed(build.op(RMS_NORM, source, weight, epsilon=epsilon), dtype(result), dims(result))
             )
@@ -94,11 +94,11 @@ def _with_casts_and_weight(
 
 
 def _confirm(
-    source: ir.Value, weight: ir.Value, result: ir.Value, epsilon: float, program: Program, known: dict[bytes, bool]
+    source: ir.Value, weight: ir.Value, result: ir.Value, epsilon: float, step: Step, known: dict[bytes, bool]
 ) -> bool:
     weighted = any(weight in operands(node) for node in upstream([result], {source}))
     try:
-        region = Region([source, weight], [result], program.opsets)
+        region = Region([source, weight], [result], step.opsets)
         if region.fingerprint not in known:
             rng = np.random.default_rng(0)
             scale = rng.standard_normal(dims(weight)) if weighted else np.ones(dims(weight))
@@ -119,11 +119,11 @@ def _confirm(
     return known[region.fingerprint]
 
 
-def join_residuals(program: Program) -> None:
-    flow = Flow.of(program)
-    for node in program.nodes():
+def join_residuals(step: Step) -> None:
+    dependence = Dependence.of(step)
+    for node in step.nodes():
         addition = operand(node, 0).producer() if kind(node) == RMS_NORM else None
-        if addition is None or kind(addition) != "Add" or (total := addition.outputs[0]) not in flow.token:
+        if addition is None or kind(addition) != "Add" or (total := addition.outputs[0]) not in dependence.token:
             continue
         sides = operands(addition)
         if all(is_static(side) and size(side) == dims(total)[-1] for side in (*sides, total)):

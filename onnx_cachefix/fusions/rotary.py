@@ -9,13 +9,11 @@ import onnx_ir as ir
 
 from onnx_cachefix.graph import build
 from onnx_cachefix.graph.assemble import merge_repeats
-from onnx_cachefix.graph.fold import positions_from
+from onnx_cachefix.graph.bounds import clone_clamped
 from onnx_cachefix.graph.nodes import (
     PLACEHOLDER,
     RESHAPES,
     Dims,
-    Flow,
-    Program,
     attribute,
     before_reshapes,
     dims,
@@ -27,10 +25,13 @@ from onnx_cachefix.graph.nodes import (
     size,
     upstream,
 )
-from onnx_cachefix.graph.region import EvaluationError, Region
+from onnx_cachefix.graph.region import Region
 from onnx_cachefix.graph.shapes import Shapes
 from onnx_cachefix.graph.tensors import Array
 from onnx_cachefix.mixers.attention.cut import placeholders
+from onnx_cachefix.step.accounting.positions import telling_positions
+from onnx_cachefix.step.dependence import Dependence
+from onnx_cachefix.step.function import Step
 
 # (x [heads, dim], cos [pairs], sin [pairs]) -> x with its first `pairs` pairs turned.
 # A pair is two neighbours if `interleaved`, and otherwise elements that lie `pairs` apart.
@@ -49,7 +50,7 @@ LINEAR = RESHAPES | {
     "ScatterND",
 }
 LONGEST_REGION = 48
-PROBED_POSITIONS = (1, 2, 7)
+EARLY_POSITIONS = (1, 2, 7)
 
 
 @dataclass(frozen=True)
@@ -60,29 +61,33 @@ class Pattern:
     angles: tuple[tuple[int, slice], ...]
 
 
-def recognise_rotary(program: Program) -> None:
-    flow, shapes = Flow.of(program), Shapes(program.opsets)
+def recognise_rotary(step: Step) -> None:
+    dependence, shapes = Dependence.of(step), Shapes(step.opsets)
     # Some exporters compute the same angles again for each query and key.
-    merge_repeats([node for node in program.nodes() if node.outputs[0] in flow.position], program.outputs)
-    order = {node: index for index, node in enumerate(program.nodes())}
+    merge_repeats([node for node in step.nodes() if node.outputs[0] in dependence.position], step.outputs)
+    order = {node: index for index, node in enumerate(step.nodes())}
     patterns: dict[bytes, Pattern | None] = {}
-    ends = {_before_wiring(value): dims(value) for node in placeholders(program) for value in operands(node)[:2]}
-    regions = [(source, result, shape) for result, shape in ends.items() if (source := _start(result, flow, order))]
+    ends = {_before_wiring(value): dims(value) for node in placeholders(step) for value in operands(node)[:2]}
+    regions = [
+        (source, result, shape) for result, shape in ends.items() if (source := _start(result, dependence, order))
+    ]
 
     @cache
     def part(factor: ir.Value, start: int, stop: int, step: int) -> ir.Value:
         return shapes.op("Slice", build.reshape(factor, (size(factor),)), [start], [stop], [0], [step])
 
     for source, result, shape in regions:
-        turning = (node for node in upstream([result], {source}) if node.outputs[0] in flow.token)
-        factors = [value for node in turning for value in operands(node) if value in flow.position]
-        try:
-            region = Region([source, program.position], [result, *factors], program.opsets)
-            key = region.fingerprint + repr(shape).encode()
-            if key not in patterns:
-                patterns[key] = _pattern(region, dims(source), shape, program)
-        except EvaluationError:
+        nodes = upstream([result], {source})
+        turning = [node for node in nodes if node.outputs[0] in dependence.token]
+        factors = [value for node in turning for value in operands(node) if value in dependence.position]
+        if not _multiplies_once(turning, dependence):
             continue
+        key = step.region([result, *factors], source).fingerprint + repr(shape).encode()
+        if key not in patterns:
+            copies, _ = clone_clamped(nodes, dependence.position, {})
+            region = step.region([copies.get(value, value) for value in (result, *factors)], source)
+            calls = [step.controls_at(start) for start in (*EARLY_POSITIONS, *telling_positions(nodes))]
+            patterns[key] = _pattern(region, dims(source), shape, [*calls, _distinct(step.controls_at(3))])
         if (pattern := patterns[key]) is not None:
             cos, sin = (part(before_reshapes(factors[n]), at.start, at.stop, at.step) for n, at in pattern.angles)
             turned = build.op(ROTATE, build.reshape(source, shape), cos, sin, interleaved=int(pattern.interleaved))
@@ -90,7 +95,7 @@ def recognise_rotary(program: Program) -> None:
 
 
 def _before_wiring(value: ir.Value) -> ir.Value:
-    """Back through casts and reorderings of whole heads, which a rotation commutes with."""
+    """The value before casts and reorderings of whole heads, which a rotation commutes with."""
     node, shape = before_reshapes(value).producer(), dims(value)
     if node is not None and kind(node) == "Gather" and dims(operand(node, 0)) == dims(node.outputs[0]) == shape:
         value = operand(node, 0) if attribute(node, "axis", 0) == 0 else value
@@ -98,7 +103,7 @@ def _before_wiring(value: ir.Value) -> ir.Value:
     return before_reshapes(operand(node, 0) if node is not None and kind(node) == "Cast" else value)
 
 
-def _start(result: ir.Value, flow: Flow, order: Mapping[ir.Node, int]) -> ir.Value | None:
+def _start(result: ir.Value, dependence: Dependence, order: Mapping[ir.Node, int]) -> ir.Value | None:
     """The nearest value that all of `result`'s token data comes from, through a product with the position."""
     frontier, multiplied = {result}, False
     for _ in range(LONGEST_REGION):
@@ -106,17 +111,39 @@ def _start(result: ir.Value, flow: Flow, order: Mapping[ir.Node, int]) -> ir.Val
         node = max(producers, key=lambda producer: order[producer] if producer else -1)
         if node is None or kind(node) not in LINEAR or not all(map(is_static, operands(node))):
             return None
-        multiplied |= kind(node) == "Mul" and not flow.position.isdisjoint(operands(node))
-        frontier = frontier - set(node.outputs) | {value for value in operands(node) if value in flow.token}
+        multiplied |= kind(node) == "Mul" and not dependence.position.isdisjoint(operands(node))
+        frontier = frontier - set(node.outputs) | {value for value in operands(node) if value in dependence.token}
         if multiplied and len(frontier) == 1 and size(source := next(iter(frontier))) == size(result):
             return source if source.dtype == result.dtype else None
     return None
 
 
-def _pattern(region: Region, source_shape: Dims, shape: Dims, program: Program) -> Pattern | None:
+def _multiplies_once(nodes: Sequence[ir.Node], dependence: Dependence) -> bool:
+    """Whether the position enters only as one factor of each term. A second could be 1 at every position that is tried."""
+    multiplied: set[ir.Value] = set()
+    for node in nodes:
+        has_factor, is_later = (
+            not dependence.position.isdisjoint(operands(node)),
+            not multiplied.isdisjoint(operands(node)),
+        )
+        if has_factor and (kind(node) != "Mul" or is_later):
+            return False
+        multiplied.update(node.outputs if has_factor or is_later else ())
+    return True
+
+
+def _distinct(controls: Sequence[Array]) -> list[Array]:
+    """Controls in which no two positions are equal, as when rows have positions of their own."""
+    return [
+        each + 5 * index + np.arange(each.size).reshape(each.shape) if each.dtype.kind == "i" else each
+        for index, each in enumerate(controls)
+    ]
+
+
+def _pattern(region: Region, source_shape: Dims, shape: Dims, calls: Sequence[Sequence[Array]]) -> Pattern | None:
     def run(x: Array) -> list[Array]:
         """The result as [positions, heads, dim], then each factor as [positions, elements]."""
-        runs = [region(x.reshape(source_shape), positions_from(position, program)) for position in PROBED_POSITIONS]
+        runs = [region(x.reshape(source_shape), *controls) for controls in calls]
         result, *factors = (np.stack(outputs).reshape(len(runs), -1) for outputs in zip(*runs, strict=True))
         return [result.reshape(-1, *shape), *factors]
 

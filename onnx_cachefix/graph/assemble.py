@@ -61,8 +61,11 @@ def merge_repeats(nodes: Sequence[ir.Node], kept: Collection[ir.Value]) -> None:
 
 def _name_uniquely(fixed: Sequence[ir.Value], constants: Sequence[ir.Value], nodes: Sequence[ir.Node]) -> None:
     """Keep the source's names where possible, since profiles and quantisers show them."""
-    inner = (node for outer in nodes for graph in subgraphs(outer) for node in graph.all_nodes())
-    taken = {str(value.name) for value in fixed} | {str(value.name) for node in inner for value in node.outputs}
+    graphs = [graph for outer in nodes for graph in subgraphs(outer)]
+    inner = [
+        value for graph in graphs for value in (*graph.inputs, *(v for node in graph.all_nodes() for v in node.outputs))
+    ]
+    taken = {str(value.name) for value in (*fixed, *inner)}
     counts: Counter[str] = Counter()
 
     def claim(stem: str) -> str:

@@ -73,17 +73,50 @@ def clone(nodes: Sequence[ir.Node], replaced: Mapping[ir.Value, ir.Value]) -> di
     """Copies of `nodes` that read the replacements, which have the types of the values that they replace."""
     copies = dict(replaced)
     for node in nodes:
-        inputs = [value and copies.get(value, value) for value in node.inputs]
-        for old, new in zip(node.outputs, like(node, *inputs), strict=True):
-            new.type, new.shape = old.type, old.shape
-            copies[old] = new
+        _clone_node(node, copies)
     return copies
+
+
+def twin(value: ir.Value) -> ir.Value:
+    """A value with the same name, type, shape and data, which nothing reads or produces yet."""
+    return ir.Value(name=value.name, type=value.type, shape=value.shape, const_value=value.const_value)
+
+
+def _clone_node(node: ir.Node, copies: dict[ir.Value, ir.Value]) -> ir.Node:
+    attributes = [
+        ir.AttrGraph(name, _clone_graph(found.as_graph(), copies)) if found.type == ir.AttributeType.GRAPH else found
+        for name, found in node.attributes.items()
+    ]
+    inputs = [value and copies.get(value, value) for value in node.inputs]
+    outputs = [twin(value) for value in node.outputs]
+    copies.update(zip(node.outputs, outputs, strict=True))
+    return ir.Node(node.domain, node.op_type, inputs, attributes, outputs=outputs, name=node.name)
+
+
+def _clone_graph(graph: ir.Graph, copies: dict[ir.Value, ir.Value]) -> ir.Graph:
+    copies.update({value: twin(value) for value in (*graph.inputs, *graph.initializers.values())})
+    nodes = [_clone_node(node, copies) for node in graph]
+    return ir.Graph(
+        [copies[value] for value in graph.inputs],
+        [copies[value] for value in graph.outputs],
+        nodes=nodes,
+        initializers=[copies[value] for value in graph.initializers.values()],
+        name=graph.name,
+    )
 
 
 def replace(old: ir.Value, new: ir.Value) -> None:
     for reader, index in tuple(old.uses()):
         if new.producer() is not reader:
             reader.replace_input_with(index, new)
+
+
+def handle(value: ir.Value) -> ir.Value:
+    """A new value that all readers of `value` now read. It stays valid when a rewrite replaces `value`."""
+    held = op("Identity", value)
+    held.type, held.shape = value.type, value.shape
+    replace(value, held)
+    return held
 
 
 def reshape(value: ir.Value, shape: Dims) -> ir.Value:

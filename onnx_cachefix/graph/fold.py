@@ -1,7 +1,7 @@
 """Learn every shape and small constant at the exported sizes. Weights and caches are neither folded nor read."""
 
 from collections import deque
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable, Mapping, Sequence
 
 import numpy as np
 import onnx_ir as ir
@@ -9,7 +9,7 @@ import onnx_ir as ir
 from onnx_cachefix.errors import UnfixableError
 from onnx_cachefix.graph import build
 from onnx_cachefix.graph.nodes import (
-    Program,
+    Opsets,
     attribute,
     constant,
     describe,
@@ -21,6 +21,7 @@ from onnx_cachefix.graph.nodes import (
     operands,
     size,
     subgraphs,
+    upstream,
 )
 from onnx_cachefix.graph.region import EvaluationError, Region
 from onnx_cachefix.graph.sequences import unroll
@@ -31,23 +32,27 @@ FOLDED_ELEMENTS = 1 << 16
 # Four times the output projection of the largest open models.
 MAX_ELEMENTS = 1 << 34
 MAX_RANK = 16
-# The last position that is ever probed. float32 counts exactly up to here.
-FARTHEST = 1 << 24
 NEVER_FOLDED = ("Random", "Bernoulli", "Multinomial", "DequantizeLinear")
 
 
-def fold(program: Program) -> None:
-    """Give every value its type and shape, and turn what can be known into constants. The inputs' shapes are static."""
-    shapes = Shapes(program.opsets)
+def fold(
+    outputs: Sequence[ir.Value], opsets: Opsets, samples: Mapping[ir.Value, Sequence[Array]], kept: Collection[str] = ()
+) -> None:
+    """Give every value its type and shape, and turn what can be known into constants.
+
+    The inputs' shapes are static. `samples` has as many arrays for each input that may decide a shape. A node that reads
+    a constant named in `kept` stays a node.
+    """
+    shapes = Shapes(opsets)
     results: dict[Hashable, list[Array] | None] = {}
-    from_tokens = {program.tokens}
-    pending = deque(program.nodes())
+    sampled = set(samples)
+    pending = deque(upstream(outputs))
     while pending:
         node = pending.popleft()
         if kind(node) == "If" and (condition := constant(node.inputs[0])) is not None:
             pending.extendleft(reversed(_take_branch(node, bool(condition.any()))))
             continue
-        is_output = not set(node.outputs).isdisjoint(program.outputs)
+        is_output = not set(node.outputs).isdisjoint(outputs)
         if not is_output and (unrolled := unroll(node)):
             pending.extendleft(reversed(unrolled))
             continue
@@ -59,18 +64,18 @@ def fold(program: Program) -> None:
             # A valid file declares each output's shape, even where inference has lost it.
             if is_output and value.shape is None:
                 value.shape = declared_shape
-        if not from_tokens.isdisjoint(operands(node)):
-            from_tokens.update(node.outputs)
-        elif not subgraphs(node) and not all(map(is_static, node.outputs)):
-            _measure_shapes(node, program)
+        if all(value in sampled or value.const_value is not None for value in operands(node)):
+            sampled.update(node.outputs)
+            if not subgraphs(node) and not all(map(is_static, node.outputs)):
+                _measure_shapes(node, opsets, samples)
         _check_size(node)
         if is_output:
             continue
         arrays = _shape_query(node)
-        if arrays is None and _is_foldable(node):
+        if arrays is None and _is_foldable(node) and not any(value.name in kept for value in operands(node)):
             key = signature(node, FOLDED_ELEMENTS)
             if key not in results:
-                results[key] = _evaluate(node, program)
+                results[key] = _evaluate(node, opsets)
             arrays = results[key]
         for value, array in zip(node.outputs, arrays or (), strict=False):
             build.replace(value, build.literal(array, name=value.name))
@@ -97,25 +102,18 @@ def _plain_form(node: ir.Node) -> ir.Node:
     return result.producer() or node
 
 
-def _measure_shapes(node: ir.Node, program: Program) -> None:
-    """`table[position : position + 1]` has the same shape at every position, which inference cannot see."""
+def _measure_shapes(node: ir.Node, opsets: Opsets, samples: Mapping[ir.Value, Sequence[Array]]) -> None:
+    """Take the shapes that all samples give. Inference cannot see that of `table[index : index + 1]`."""
     if any(value.dtype is None for value in node.outputs):
         return
-    region = Region([program.position], node.outputs, program.opsets)
+    region = Region(list(samples), node.outputs, opsets)
     try:
-        seen = {tuple(array.shape for array in region(positions_from(start, program))) for start in (0, 1, 3)}
+        seen = {tuple(array.shape for array in region(*arrays)) for arrays in zip(*samples.values(), strict=True)}
     except EvaluationError:
         return
     if len(seen) == 1:
         for value, shape in zip(node.outputs, seen.pop(), strict=True):
             value.shape = ir.Shape(shape)
-
-
-def positions_from(start: int, program: Program) -> Array:
-    """What the position input holds for a call that begins at `start`."""
-    shape = dims(program.position)
-    count = shape[-1] if shape else 1
-    return np.broadcast_to(np.arange(start, start + count), shape or (1,)).reshape(shape)
 
 
 def _check_size(node: ir.Node) -> None:
@@ -152,11 +150,11 @@ def _is_foldable(node: ir.Node) -> bool:
     )
 
 
-def _evaluate(node: ir.Node, program: Program) -> list[Array] | None:
+def _evaluate(node: ir.Node, opsets: Opsets) -> list[Array] | None:
     try:
-        wide = Region([], node.outputs, program.opsets)()
-    except EvaluationError as error:
-        raise InvalidNode(f"{describe(node)}: {error}") from error
+        wide = Region([], node.outputs, opsets)()
+    except EvaluationError:
+        return None
     with np.errstate(over="ignore"):
         arrays = [array.astype(dtype(value).numpy()) for array, value in zip(wide, node.outputs, strict=True)]
     # Rounding here would make the fixed file differ from the source when both are run widened.

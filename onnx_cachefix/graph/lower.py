@@ -7,31 +7,31 @@ import numpy as np
 import onnx_ir as ir
 
 from onnx_cachefix.graph import build
-from onnx_cachefix.graph.nodes import Program, attribute, dims, dtype, is_static, kind, operand, operands, optional
+from onnx_cachefix.graph.nodes import Opsets, attribute, dims, dtype, is_static, kind, operand, operands, optional
 from onnx_cachefix.graph.shapes import Shapes
 
 ATTENTION_ATTRIBUTES = {"is_causal", "kv_num_heads", "q_num_heads", "qk_matmul_output_mode", "scale", "softcap",
                         "softmax_precision"}  # fmt: skip
 
 
-def lower_compounds(program: Program) -> None:
+def lower_compounds(nodes: Sequence[ir.Node], opsets: Opsets) -> None:
     rules = {
         "Attention": _attention,
         "RotaryEmbedding": _rotary,
         "com.microsoft.RotaryEmbedding": _rotary,
         "com.microsoft.FusedMatMul": _fused_matmul,
     }
-    shapes = Shapes(program.opsets)
-    for node in program.nodes():
+    shapes = Shapes(opsets)
+    for node in nodes:
         rule = rules.get(kind(node))
         if rule and all(map(is_static, operands(node))) and not any(value.uses() for value in node.outputs[1:]):
             _substitute(node, rule(node, shapes))
 
 
-def lower_einsums(program: Program, right: Collection[ir.Value]) -> None:
+def lower_einsums(nodes: Sequence[ir.Node], opsets: Opsets, right: Collection[ir.Value]) -> None:
     """Each Einsum that reads a value in `right` becomes a MatMul with that value on its right."""
-    shapes = Shapes(program.opsets)
-    for node in program.nodes():
+    shapes = Shapes(opsets)
+    for node in nodes:
         if kind(node) == "Einsum" and any(value in right for value in operands(node)):
             _substitute(node, _einsum(node, shapes, swap=operand(node, 0) in right))
 

@@ -1,17 +1,17 @@
 """Questions about values and nodes.
 
-Nodes belong to no `ir.Graph` between reading and writing. A program is whatever its outputs depend on, so a node that
+Nodes belong to no `ir.Graph` between reading and writing. A graph is whatever its outputs depend on, so a node that
 is no longer used is gone without a clean-up pass.
 """
 
 import math
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import onnx_ir as ir
 
+from onnx_cachefix.graph.operators import VIEWS
 from onnx_cachefix.graph.tensors import Array, load
 
 Dims = tuple[int, ...]
@@ -20,6 +20,7 @@ MICROSOFT = "com.microsoft"
 # Operators that stand for a recognised piece until a target writes it out. They never reach a file.
 PLACEHOLDER = "onnx_cachefix"
 RESHAPES = frozenset({"Reshape", "Squeeze", "Unsqueeze", "Flatten", "Identity"})
+CONTROL_FLOW = frozenset({"If", "Loop", "Scan", "SequenceMap", "BeamSearch", "GreedySearch", "Sampling"})
 
 
 class Unsupported(Exception):
@@ -29,17 +30,11 @@ class Unsupported(Exception):
         super().__init__(f"{describe(node)} {reason}" if node is not None else reason)
 
 
-@dataclass(frozen=True)
-class Program:
-    """One call of a decoder: token ids and their positions in, logits (and perhaps more) out."""
+class Unknown(Exception):
+    """A shape, a type or an input that was asked for and is not known. It says nothing about the model."""
 
-    tokens: ir.Value
-    position: ir.Value
-    outputs: tuple[ir.Value, ...]
-    opsets: Opsets
-
-    def nodes(self) -> list[ir.Node]:
-        return upstream(self.outputs)
+    def __init__(self, node: ir.Node | None, what: str) -> None:
+        super().__init__(f"{what} of {'an input' if node is None else describe(node)} is not known")
 
 
 def describe(node: ir.Node) -> str:
@@ -61,7 +56,7 @@ def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
 def operand(node: ir.Node, index: int) -> ir.Value:
     value = optional(node, index)
     if value is None:
-        raise Unsupported(node, f"lacks input {index}")
+        raise Unknown(node, f"input {index}")
     return value
 
 
@@ -70,6 +65,8 @@ def optional(node: ir.Node, index: int) -> ir.Value | None:
 
 
 def subgraphs(node: ir.Node) -> list[ir.Graph]:
+    if node.op_type not in CONTROL_FLOW:
+        return []
     return [found.as_graph() for found in node.attributes.values() if found.type == ir.AttributeType.GRAPH]
 
 
@@ -82,14 +79,25 @@ def operands(node: ir.Node) -> list[ir.Value]:
     return values
 
 
+def declared_shape(value: ir.Value) -> list[int | str]:
+    """Each dimension's size, or its symbol. Empty if the shape is not known."""
+    return [dim if isinstance(dim, int) else str(dim) for dim in value.shape or ()]
+
+
 def is_static(value: ir.Value) -> bool:
     return value.shape is not None and value.shape.is_static()
 
 
 def dims(value: ir.Value) -> Dims:
     if value.shape is None or not value.shape.is_static():
-        raise Unsupported(value.producer(), "has a shape that depends on a tensor's values")
+        raise Unknown(value.producer(), "the shape")
     return value.shape.numpy()
+
+
+def require_static(node: ir.Node, values: Iterable[ir.Value]) -> None:
+    """Raise `Unsupported` unless the shapes are known, for a stage that cannot work without them."""
+    if not all(map(is_static, values)):
+        raise Unsupported(node, "has a shape that cannot be known before it runs")
 
 
 def size(value: ir.Value) -> int:
@@ -98,7 +106,7 @@ def size(value: ir.Value) -> int:
 
 def dtype(value: ir.Value) -> ir.DataType:
     if value.dtype is None:
-        raise Unsupported(value.producer(), "has an unknown type")
+        raise Unknown(value.producer(), "the type")
     return value.dtype
 
 
@@ -146,6 +154,18 @@ def downstream(nodes: Iterable[ir.Node], *sources: ir.Value) -> set[ir.Value]:
     return reached
 
 
+def stored_constants(values: Iterable[ir.Value]) -> list[ir.Value]:
+    """The constants in the file that `values` are, or are computed from."""
+    values = list(values)
+    behind = dict.fromkeys((*values, *(value for node in upstream(values) for value in operands(node))))
+    return [value for value in behind if value.const_value is not None]
+
+
+def largest_constant(value: ir.Value) -> ir.Value:
+    """The largest constant in the file that `value` comes from, or else `value`."""
+    return max(stored_constants([value]), key=size, default=value)
+
+
 def readers(nodes: Iterable[ir.Node]) -> dict[ir.Value, list[ir.Node]]:
     """Who reads each value. `Value.consumers` would count dead nodes too."""
     found: dict[ir.Value, list[ir.Node]] = defaultdict(list)
@@ -174,6 +194,12 @@ def before_reshapes(value: ir.Value) -> ir.Value:
     return value
 
 
+def before_views(value: ir.Value) -> ir.Value:
+    while (node := value.producer()) is not None and kind(node) in VIEWS:
+        value = operand(node, 0)
+    return value
+
+
 def permutation(node: ir.Node) -> list[int]:
     return list(attribute(node, "perm") or reversed(range(len(dims(operand(node, 0))))))
 
@@ -184,20 +210,3 @@ def transposed_matrix(value: ir.Value) -> ir.Value | None:
     if node is None or kind(node) != "Transpose" or not is_static(matrix := operand(node, 0)):
         return None
     return matrix if permutation(node) == [1, 0] else None
-
-
-@dataclass(frozen=True)
-class Flow:
-    """Which values depend on the tokens, and which on the position alone. All others are constant."""
-
-    token: frozenset[ir.Value]
-    position: frozenset[ir.Value]
-
-    @classmethod
-    def of(cls, program: Program) -> "Flow":
-        nodes = program.nodes()
-        token = frozenset(downstream(nodes, program.tokens))
-        return cls(token, frozenset(downstream(nodes, program.position) - token))
-
-    def varies(self, value: ir.Value) -> bool:
-        return value in self.token or value in self.position

@@ -33,3 +33,22 @@ ON_LAST_AXIS = frozenset(
 SKIP_NORMS = frozenset({"com.microsoft.SkipLayerNormalization", "com.microsoft.SkipSimplifiedLayerNormalization"})
 GATHERS = frozenset({"Gather", "com.microsoft.GatherBlockQuantized"})
 SCATTERS = frozenset({"ScatterND", "ScatterElements", "TensorScatter"})
+TABLE_READS = frozenset({"Gather", "GatherElements", "GatherND"})
+COMPARISONS = frozenset({"Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"})
+PRODUCTS = frozenset({"MatMul", "Einsum", "Gemm", "Conv", "MatMulInteger", "com.microsoft.FusedMatMul"}) | ON_LAST_AXIS
+# These pass on elements of their first input, and compute nothing.
+VIEWS = frozenset(
+    {
+        "Reshape",
+        "Squeeze",
+        "Unsqueeze",
+        "Flatten",
+        "Identity",
+        "Transpose",
+        "Expand",
+        "Tile",
+        "Slice",
+        "Split",
+        "Gather",
+    }
+)

@@ -211,6 +211,8 @@ def _widen_attributes(node: onnx.NodeProto, captured: Mapping[str, str]) -> None
     for found in node.attribute:
         if found.name in TYPE_ATTRIBUTES and found.i in HALF:
             found.i = FLOAT
+        if found.name == "accuracy_level":  # above 0, MatMulNBits rounds its activations
+            found.i = 0
         if found.HasField("t"):
             _widen_tensor(found.t)
         if found.HasField("g"):

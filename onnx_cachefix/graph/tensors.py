@@ -72,3 +72,13 @@ def regrouped(pieces: Iterator[Array], size: int) -> Iterator[Array]:
             rest = rest[size:]
     if rest is not None and rest.size:
         yield rest
+
+
+def uniform_value(tensor: ir.TensorProtocol) -> float | None:
+    """The number that all elements equal, if there is one."""
+    first = None
+    for block in blocks(tensor, 1 << 16):
+        first = block[0] if first is None else first
+        if (block != first).any():
+            return None
+    return None if first is None else float(first)

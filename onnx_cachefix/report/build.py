@@ -1,47 +1,29 @@
 """Fill in a report from what the stages found."""
 
-from collections.abc import Sequence
-
 from onnx_cachefix.analysis import Analysis
-from onnx_cachefix.metadata import Metadata
-from onnx_cachefix.report.schema import AttentionLayer, Report, Signature, describe_signature
+from onnx_cachefix.report.schema import AttentionLayer, Report, describe_signature
 from onnx_cachefix.run.interface import Interface
-from onnx_cachefix.targets.model import Fixed
-from onnx_cachefix.targets.sizes import BATCH, CACHE, SEQUENCE
+from onnx_cachefix.step.inputs import BATCH, CACHE, SEQUENCE
 
 
-def report_emitted(analysis: Analysis, fixed: Fixed) -> Report:
-    graph = fixed.model.graph
-    caches = (len(graph.outputs) - len(analysis.source.model.outputs)) // 2
-    sizes = [
-        size if isinstance(size, int) else None for size in (fixed.sizes.batch, fixed.sizes.sequence, fixed.sizes.cache)
-    ]
-    return _report(analysis, describe_signature(graph.inputs, graph.outputs), caches, sizes, fixed.metadata)
-
-
-def report_opened(analysis: Analysis | None, fixed: Interface) -> Report:
-    after = describe_signature(fixed.model.inputs, fixed.model.outputs)
-    sizes = [fixed.batch_size, fixed.sequence_length, fixed.cache_length]
-    report = _report(analysis, after, len(fixed.caches) // 2, sizes, fixed.metadata)
-    report["output"] = str(fixed.model.path)
-    return report
-
-
-def _report(
-    analysis: Analysis | None, after: Signature, caches: int, sizes: Sequence[int | None], metadata: Metadata
-) -> Report:
+def make_report(analysis: Analysis | None, fixed: Interface) -> Report:
+    """The report before verification. Without an analysis, it says only what the fixed file offers."""
+    source, metadata = None if analysis is None else analysis.source.model, fixed.metadata
     return Report(
-        source=None if analysis is None else str(analysis.source.model.path),
+        source=None if source is None else str(source.path),
         output=None,
         target=str(metadata.target),
-        caches=caches,
+        caches=len(fixed.caches) // 2,
+        other_states=len(fixed.states) - len(fixed.caches),
+        roles={each.name: str(each.role) for each in fixed.inputs},
         layers=_layers(analysis),
-        before=None if analysis is None else analysis.source.declared,
-        after=after,
-        dimensions=dict(zip((BATCH, SEQUENCE, CACHE), sizes, strict=True)),
+        before=None if source is None else describe_signature(source.inputs, source.outputs),
+        after=describe_signature(fixed.model.inputs, fixed.model.outputs),
+        context=None if fixed.context is None else describe_signature(fixed.context.inputs, fixed.context.outputs),
+        dimensions={BATCH: fixed.batch_size, SEQUENCE: fixed.sequence_length, CACHE: fixed.cache_length},
         max_positions=metadata.max_positions,
         min_onnxruntime=metadata.min_onnxruntime,
-        quantized_to=metadata.quantized_to and str(metadata.quantized_to),
+        quantized_to=metadata.quantized_to,
         warnings=list(metadata.warnings),
         verified=False,
         verification=None,
@@ -60,7 +42,7 @@ def _layers(analysis: Analysis | None) -> list[AttentionLayer]:
             softcap=layer.record.softcap,
             window=layer.record.visibility.window,
             chunk=layer.record.visibility.chunk,
-            distance_bias=layer.record.visibility.slopes is not None,
+            distance_bias=layer.record.visibility.slopes is not None or layer.record.visibility.kept is not None,
             sinks=layer.record.visibility.sinks is not None,
         )
         for layer in (() if analysis is None else analysis.layers)

@@ -53,6 +53,8 @@ class Loss(TypedDict):
 
 class Verification(TypedDict):
     provider: str
+    # The strongest witness that no state was left frozen: "reference", "signature", "prompt" or "none".
+    evidence: str
     positions: list[list[int]]
     batch_sizes: list[int]
     sequence_lengths: list[int]
@@ -69,9 +71,15 @@ class Report(TypedDict):
     output: str | None
     target: str
     caches: int
+    # The number of states that are no layer's keys or values.
+    other_states: int
+    # Each input's role, by its name.
+    roles: dict[str, str]
     layers: list[AttentionLayer]
     before: Signature | None
     after: Signature
+    # The second file's, with --split-context.
+    context: Signature | None
     # Each of batch_size, sequence_length and cache_length: its size, or None where it is free.
     dimensions: dict[str, int | None]
     max_positions: int | None

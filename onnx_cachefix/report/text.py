@@ -6,11 +6,24 @@ from collections.abc import Iterator, Sequence
 from onnx_cachefix.report.schema import AttentionLayer, Report, Signature, Tensor, Verification
 
 BFLOAT16_NOTE = "onnxruntime has no bfloat16 on a CPU: --dtype float32 makes the file run there"
+EVIDENCE = {
+    "reference": ", also against your reference",
+    "signature": ", and every buffer that the model changes is accounted for",
+    "prompt": ", also against the export given a whole prompt",
+    "none": " against the export only. Other frozen state cannot be ruled out: pass the model's logits as --reference",
+}
 
 
 def printable(text: str) -> str:
     """Names come from the file, and must not reach a terminal as escapes or as lines of their own."""
     return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)
+
+
+def verdict_of(report: Report) -> str:
+    """Whether the file is verified, and on what evidence that no state was left frozen."""
+    if report["verification"] is None:
+        return "not verified"
+    return f"verified{EVIDENCE[report['verification']['evidence']]}"
 
 
 def summarise(report: Report, verdict: str) -> str:
@@ -21,11 +34,19 @@ def summarise(report: Report, verdict: str) -> str:
 def _rows(report: Report) -> Iterator[tuple[str, str]]:
     origin = "frozen " if report["before"] else ""
     yield "found", f"{2 * report['caches']} {origin}caches (keys and values of {_count(report['caches'], 'layer')})"
+    if report["other_states"]:
+        yield "", _count(report["other_states"], f"other {origin}state")
     for description, count in Counter(map(_layer, report["layers"])).items():
         yield "", f"{count} x {description}"
     if report["before"] is not None:
         yield from _signature("before", report["before"], 0)
-    yield from _signature("after" if report["before"] else "has", report["after"], 2 * report["caches"])
+    yield from _signature(
+        "after" if report["before"] else "has", report["after"], 2 * report["caches"] + report["other_states"]
+    )
+    if report["context"] is not None:
+        yield from _signature("context", report["context"], 0)
+    if not {"tokens", "positions"}.issuperset(report["roles"].values()):
+        yield "roles", ", ".join(f"{name}: {role}" for name, role in report["roles"].items())
     if report["quantized_to"]:
         yield "weights", report["quantized_to"]
     if report["min_onnxruntime"]:
@@ -71,7 +92,7 @@ def _numbers(values: Sequence[int]) -> str:
 
 def _verification(found: Verification) -> Iterator[tuple[str, str]]:
     positions = ", ".join(str(first) if first == last else f"{first}-{last}" for first, last in found["positions"])
-    lengths = _numbers(found["cache_lengths"]) or "growing"
+    lengths = _numbers(found["cache_lengths"]) or "of no fixed length"
     sizes = (
         f"batch {_numbers(found['batch_sizes'])}; tokens a call {_numbers(found['sequence_lengths'])}; cache {lengths}"
     )

@@ -1,50 +1,69 @@
 """Feed tokens to a fixed file through whichever interface it has."""
 
+from collections.abc import Mapping
+
 import numpy as np
 import onnx_ir as ir
 
-from onnx_cachefix.graph.nodes import dtype
 from onnx_cachefix.graph.tensors import Array
 from onnx_cachefix.run.engines import Engine
 from onnx_cachefix.run.interface import Interface
+from onnx_cachefix.step.inputs import CONTROL_ROLES, Placement, Role
 
 
 class Conversation:
-    """Starts from caches of zeros, or from those of an earlier conversation if given `noise`."""
+    """Starts from states of zeros, or from those of an earlier conversation if given `noise`."""
 
     def __init__(
-        self, interface: Interface, engine: Engine, rows: int, length: int, noise: np.random.Generator | None = None
+        self,
+        interface: Interface,
+        engine: Engine,
+        rows: int,
+        length: int,
+        noise: np.random.Generator | None = None,
+        context: Mapping[str, Array] | None = None,
     ) -> None:
         self._interface, self._engine = interface, engine
         self._mask = np.zeros((rows, 0), np.int64)
-        self.length, self._reached = length, 0
+        self.length, self._reached = interface.cache_length or length, 0
 
         def fresh(past: ir.Value, present: ir.Value) -> Array:
-            declared = present.shape or past.shape or ()
-            free = [rows, 0, 0 if interface.grows else interface.windows.get(past, length), 0]
-            shape = [dim if isinstance(dim, int) else size for dim, size in zip(declared, free, strict=True)]
+            slots = 0 if interface.grows else interface.windows.get(past, length)
+            declared = enumerate(present.shape or past.shape or ())
+            shape = [dim if isinstance(dim, int) else {0: rows, 2: slots}.get(axis, 0) for axis, dim in declared]
             return np.zeros(shape, np.float32) if noise is None else noise.standard_normal(shape, np.float32)
 
-        engine.set_caches(fresh(past, present) for past, present in interface.caches)
+        engine.set_states(fresh(past, present) for past, present in interface.states)
+        if context:
+            engine.set_context(context)
 
-    def feed(self, tokens: Array, positions: Array, is_token: Array | None = None) -> list[Array]:
-        """All three are [rows, tokens]. `is_token` is False for padding, which only a mask can express."""
+    def feed(
+        self, tokens: Array, positions: Array, is_token: Array | None = None, given: Mapping[str, Array] | None = None
+    ) -> list[Array]:
+        """Run one call on `tokens`, which are ids or embeddings, and return the file's results.
+
+        `positions` and `is_token` are [rows, tokens]. The second is False for the padding of a folder's interface.
+        `given` has inputs by name. Other positions equal `positions`, and other masks are causal.
+        """
         interface = self._interface
-        rank = len(interface.position.shape or ())
-        feeds = {interface.tokens: tokens, interface.position: positions[(0,) * (2 - rank)]}
         self._skip_to(int(positions[:, 0].max()))
         self._reached = int(positions.max()) + 1
+        feeds = {str(interface.tokens.name): tokens, **(given or {})}
         if interface.mask is not None:
-            self._mask = np.hstack([self._mask, np.ones_like(tokens) if is_token is None else is_token])
-            feeds[interface.mask] = self._mask
-        for value in interface.unused:
-            feeds[value] = np.zeros([dim if isinstance(dim, int) else 1 for dim in value.shape or ()])
-        return self._engine.run({value: np.require(array, dtype(value).numpy(), "C") for value, array in feeds.items()})
+            self._mask = np.hstack([self._mask, np.ones_like(positions) if is_token is None else is_token])
+            feeds[str(interface.mask.name)] = self._mask
+        for each in interface.with_roles({*CONTROL_ROLES, Role.UNUSED}):
+            if each.name not in feeds:
+                feeds[each.name] = (
+                    each.blank() if each.role is Role.UNUSED else each.control(Placement.of(positions, self.length))
+                )
+        return self._engine.run(feeds)
 
     def lengthen(self, length: int) -> None:
         """Make room for `length` positions. The file's cache length must be free."""
-        windows = self._interface.windows
-        self._engine.change_caches(lambda past, cache: cache if past in windows else _with_slots(cache, length))
+        interface = self._interface
+        growing = {past for past, _ in interface.states if interface.has_slots(past) and past not in interface.windows}
+        self._engine.change_states(lambda past, state: _with_slots(state, length) if past in growing else state)
         self.length = length
 
     def _skip_to(self, position: int) -> None:
@@ -58,7 +77,7 @@ class Conversation:
             return _with_slots(cache[:, :, evicted:], cache.shape[2])
 
         if position > reached and windows:
-            self._engine.change_caches(slide)
+            self._engine.change_states(slide)
         if self._interface.mask is not None and (gap := position - self._mask.shape[1]) > 0:
             self._mask = np.pad(self._mask, [(0, 0), (0, gap)], constant_values=1)
             if self._interface.grows:

@@ -1,9 +1,10 @@
-"""Two ways to run a fixed file while keeping its caches between calls."""
+"""Two ways to run a fixed file while keeping its states between calls."""
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Protocol
 
+import numpy as np
 import onnx_ir as ir
 
 from onnx_cachefix.errors import brief
@@ -14,7 +15,8 @@ from onnx_cachefix.graph.tensors import Array
 from onnx_cachefix.run.backends import HOST, Backend, host_value
 from onnx_cachefix.run.interface import Interface
 
-Feeds = Mapping[ir.Value, Array]
+# By the input's name.
+Feeds = Mapping[str, Array]
 # Takes a cache's input and its contents, and returns its new contents.
 Change = Callable[[ir.Value, Array], Array]
 
@@ -22,11 +24,14 @@ Change = Callable[[ir.Value, Array], Array]
 class Engine(Protocol):
     """Failures of the runtime are raised as `EvaluationError`."""
 
-    def set_caches(self, caches: Iterable[Array]) -> None: ...
+    def set_states(self, states: Iterable[Array]) -> None: ...
 
-    def get_caches(self) -> list[Array]: ...
+    def get_states(self) -> list[Array]: ...
 
-    def change_caches(self, change: Change) -> None:
+    def set_context(self, feeds: Feeds) -> None:
+        """Keep the inputs that are the same in every call, and what the context file makes of them."""
+
+    def change_states(self, change: Change) -> None:
         """Replace the caches one at a time, so that they are never held twice."""
 
     def run(self, feeds: Feeds) -> list[Array]:
@@ -37,26 +42,36 @@ class WidenedEngine:
     """On the CPU in float32, with the weights mapped from their file and cast one at a time."""
 
     def __init__(self, interface: Interface) -> None:
-        self._inputs = [value for value in interface.model.inputs if value not in dict(interface.caches)]
-        pasts, presents = zip(*interface.caches, strict=True)
+        self._interface = interface
+        self._inputs = [value for value in interface.model.inputs if value not in dict(interface.states)]
+        pasts, presents = zip(*interface.states, strict=True)
         self._pasts, outputs = pasts, [*interface.results, *presents]
         self._region = Region([*self._inputs, *pasts], outputs, interface.model.opsets, whole_model=True)
-        self._caches: list[Array] = []
+        self._states: list[Array] = []
+        self._context: dict[str, Array] = {}
 
-    def set_caches(self, caches: Iterable[Array]) -> None:
-        self._caches = list(caches)
+    def set_context(self, feeds: Feeds) -> None:
+        self._context = dict(feeds)
+        if (first := self._interface.context) is not None:
+            region = Region(first.inputs, first.outputs, first.opsets, whole_model=True)
+            results = region(*(feeds[str(value.name)] for value in first.inputs))
+            self._context.update(zip((str(value.name) for value in first.outputs), results, strict=True))
 
-    def get_caches(self) -> list[Array]:
-        return self._caches
+    def set_states(self, states: Iterable[Array]) -> None:
+        self._states = list(states)
 
-    def change_caches(self, change: Change) -> None:
+    def get_states(self) -> list[Array]:
+        return self._states
+
+    def change_states(self, change: Change) -> None:
         for index, past in enumerate(self._pasts):
-            self._caches[index] = change(past, self._caches[index])
+            self._states[index] = change(past, self._states[index])
 
     def run(self, feeds: Feeds) -> list[Array]:
-        outputs = self._region(*(feeds[value] for value in self._inputs), *self._caches)
-        split = len(outputs) - len(self._caches)
-        self._caches = outputs[split:]
+        feeds = {**self._context, **feeds}
+        outputs = self._region(*(feeds[str(value.name)] for value in self._inputs), *self._states)
+        split = len(outputs) - len(self._states)
+        self._states = outputs[split:]
         return outputs[:split]
 
 
@@ -73,8 +88,13 @@ class NativeEngine:
         options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
         with self._reporting(LoadError):
             self._session = backend.open_session(str(interface.model.path), options)
+            self._first = (
+                backend.open_session(str(interface.context.path), quiet_options()) if interface.context else None
+            )
         self._binding = self._session.io_binding()
-        self._caches: list[Any] = []
+        self._types = {each.name: dtype(each.value) for each in interface.inputs}
+        self._states: list[Any] = []
+        self._context: dict[str, Any] = {}
 
     @contextlib.contextmanager
     def _reporting(self, failure: type[EvaluationError] = EvaluationError) -> Iterator[None]:
@@ -84,32 +104,53 @@ class NativeEngine:
         except ERRORS as error:
             raise failure(brief(error)) from error
 
-    def set_caches(self, caches: Iterable[Array]) -> None:
+    def set_states(self, states: Iterable[Array]) -> None:
         self._binding.clear_binding_inputs()
         self._binding.clear_binding_outputs()
-        self._caches = []
+        self._states = []
         with self._reporting():
-            for array, (past, _) in zip(caches, self._interface.caches, strict=True):
-                self._caches.append(self._backend.upload(array, dtype(past)))
-            self._bind_caches()
+            for array, (past, _) in zip(states, self._interface.states, strict=True):
+                self._states.append(self._backend.upload(array, dtype(past)))
+            self._bind_states()
 
-    def get_caches(self) -> list[Array]:
-        pasts = (past for past, _ in self._interface.caches)
+    def set_context(self, feeds: Feeds) -> None:
+        backend, first = self._backend, self._interface.context
         with self._reporting():
-            return [self._backend.download(cache, dtype(past)) for cache, past in zip(self._caches, pasts, strict=True)]
+            held = {name: backend.upload(array, self._types[name]) for name, array in feeds.items()}
+            if first is not None and self._first is not None:
+                binding = self._first.io_binding()
+                for value in first.inputs:
+                    binding.bind_ortvalue_input(value.name, held[str(value.name)])
+                for value in first.outputs:
+                    binding.bind_output(value.name, backend.memory, backend.device)
+                self._first.run_with_iobinding(binding)
+                binding.synchronize_outputs()
+                held.update(zip((str(value.name) for value in first.outputs), binding.get_outputs(), strict=True))
+            self._context = {str(v.name): held[str(v.name)] for v in self._interface.model.inputs if v.name in held}
+            self._bind_context()
 
-    def change_caches(self, change: Change) -> None:
+    def _bind_context(self) -> None:
+        for name, held in self._context.items():
+            self._binding.bind_ortvalue_input(name, held)
+
+    def get_states(self) -> list[Array]:
+        pasts = (past for past, _ in self._interface.states)
+        with self._reporting():
+            return [self._backend.download(cache, dtype(past)) for cache, past in zip(self._states, pasts, strict=True)]
+
+    def change_states(self, change: Change) -> None:
         self._binding.clear_binding_inputs()
         self._binding.clear_binding_outputs()
         with self._reporting():
-            for index, (past, _) in enumerate(self._interface.caches):
-                changed = change(past, self._backend.download(self._caches[index], dtype(past)))
-                self._caches[index] = self._backend.upload(changed, dtype(past))
-            self._bind_caches()
+            for index, (past, _) in enumerate(self._interface.states):
+                changed = change(past, self._backend.download(self._states[index], dtype(past)))
+                self._states[index] = self._backend.upload(changed, dtype(past))
+            self._bind_states()
 
-    def _bind_caches(self) -> None:
+    def _bind_states(self) -> None:
         """Bind each buffer as both past and present. The runtime allocates a cache that grows, beside its past."""
-        for (past, present), cache in zip(self._interface.caches, self._caches, strict=True):
+        self._bind_context()
+        for (past, present), cache in zip(self._interface.states, self._states, strict=True):
             self._binding.bind_ortvalue_input(past.name, cache)
             if self._interface.grows:
                 self._binding.bind_output(present.name, self._backend.memory, self._backend.device)
@@ -117,9 +158,10 @@ class NativeEngine:
                 self._binding.bind_ortvalue_output(present.name, cache)
 
     def run(self, feeds: Feeds) -> list[Array]:
-        interface, binding, count = self._interface, self._binding, len(self._caches)
+        interface, binding, count = self._interface, self._binding, len(self._states)
         with self._reporting():
-            inputs = {value.name: host_value(array, dtype(value)) for value, array in feeds.items()}
+            typed = {name: np.require(array, self._types[name].numpy(), "C") for name, array in feeds.items()}
+            inputs = {name: host_value(array, self._types[name]) for name, array in typed.items()}
             for name, held in inputs.items():
                 binding.bind_ortvalue_input(name, held)
             for value in interface.results:
@@ -130,8 +172,8 @@ class NativeEngine:
             results = zip(outputs[count:], interface.results, strict=True)
             found = [HOST.download(result, dtype(value)) for result, value in results]
             if interface.grows:
-                self._caches = outputs[:count]
-                self._bind_caches()
+                self._states = outputs[:count]
+                self._bind_states()
         return found
 
     def arithmetic_on_cpu(self) -> list[str]:

@@ -1,106 +1,111 @@
-"""Read an export as a program at the sizes that it was made for."""
+"""Turn `step(inputs, frozen).outputs`, which is what an export holds, back into the step function."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import onnx_ir as ir
 
-from onnx_cachefix.errors import NoCacheError, UnfixableError, UsageError
-from onnx_cachefix.files.read import Model, read
-from onnx_cachefix.graph.fold import fold
-from onnx_cachefix.graph.nodes import (
-    Program,
-    Unsupported,
-    constant,
-    downstream,
-    is_static,
-    kind,
-    operands,
-    optional,
-    upstream,
-)
+from onnx_cachefix.errors import NoCacheError, UsageError
+from onnx_cachefix.files.read import Model
+from onnx_cachefix.graph import build
+from onnx_cachefix.graph.nodes import declared_shape, describe, dims, downstream, is_static, kind, operands
 from onnx_cachefix.graph.operators import SCATTERS
 from onnx_cachefix.graph.shapes import InvalidNode
-from onnx_cachefix.graph.tensors import INDEX_TYPES
-from onnx_cachefix.metadata import marks_fixed_file
-from onnx_cachefix.report.schema import Signature, describe_signature
+from onnx_cachefix.stages import show_stage
+from onnx_cachefix.step.accounting import refusal
+from onnx_cachefix.step.accounting.buffers import account_for_buffers
+from onnx_cachefix.step.accounting.constants import account_for_constants, leftover_warnings
+from onnx_cachefix.step.accounting.positions import account_for_folded_counter
+from onnx_cachefix.step.accounting.tokens import account_for_tokens
+from onnx_cachefix.step.counters import drive_counters, drive_folded_writes
+from onnx_cachefix.step.function import Kind, Step
+from onnx_cachefix.step.given_caches import with_frozen_caches
+from onnx_cachefix.step.inputs import MASK_ROLES, Input, Role
+from onnx_cachefix.step.recurrent import with_other_states
+from onnx_cachefix.step.roles import Undecided, find_roles, fits
+from onnx_cachefix.step.rows import join_row_writes
+from onnx_cachefix.step.signature import Signature
+from onnx_cachefix.step.sizes import has_symbol, size_guesses, specialised
+from onnx_cachefix.step.uses import Uses
+from onnx_cachefix.step.writes import find_writes, with_states
 
-MAX_GUESSES = 12
+ADDED_INPUT = "cache_position"
+# Enough tokens for a first, a last and one between.
+SEVERAL_TOKENS = 3
+
+
+@dataclass(frozen=True)
+class Hints:
+    """What the user knows and the file does not show."""
+
+    roles: Mapping[str, Role] = field(default_factory=dict)
+    constants: Collection[str] = ()
+    # Whether the user's own logits will test the result, so that an update may be guessed without a signature.
+    has_reference: bool = False
 
 
 @dataclass(frozen=True)
 class Source:
-    """A folded export, made for `rows` rows of `tokens` tokens."""
-
     model: Model
-    program: Program
-    rows: int
-    tokens: int
-    declared: Signature
+    # The export as it is, with its declared shapes.
+    untouched: Step
+    # At the sizes that the export was made for, with its state recovered.
+    step: Step
+    # Whether torch's list of changed buffers is there, and the step accounts for all of it.
+    has_signature_evidence: bool
+    # Whether the export takes any number of tokens.
+    has_free_sequence: bool
+    # Whether the step writes at the position where the export wrote at slot 0, since its counter was folded.
+    had_folded_counter: bool
+    warnings: tuple[str, ...]
 
 
-def open_source(model: Model) -> Source:
-    _refuse_working_caches(model)
-    problems: list[Exception] = []
-    for guess in _size_guesses(model):
-        try:
-            return _specialise(read(model.path) if problems else model, *guess)
-        except (InvalidNode, Unsupported) as problem:
-            problems.append(problem)
-    raise UsageError(f"'{model.path}' is not a valid graph: {problems[0]}. Export it again.")
+@dataclass(frozen=True)
+class _Recovered:
+    step: Step
+    counters: list[str]
+    had_folded_counter: bool
 
 
-def _refuse_working_caches(model: Model) -> None:
-    if marks_fixed_file(model.metadata):
-        raise NoCacheError(
-            f"The caches of '{model.path}' are inputs already: onnx-cachefix wrote it. "
-            "Use it as it is, or start from the original export."
+def recover_step(model: Model, hints: Hints) -> Source:
+    """The export's step function, with everything that could be state accounted for. Leaves `model` as it is."""
+    declared, (model, signature) = model, with_frozen_caches(model)
+    uses = Uses(model.inputs, model.outputs)
+    _check_assumed(model, signature, hints.constants)
+    untouched = Step(_inputs(model, uses, hints), model.outputs, model.opsets)
+    recovered = _at_exported_sizes(model, untouched, signature, hints)
+    step = recovered.step
+    show_stage("step", step)
+    if not step.states and not uses.attentions and not (signature and signature.mutations):
+        raise no_cache(model.path)
+
+    if recovered.had_folded_counter:
+        account_for_folded_counter(step, untouched)
+    is_witness = signature is not None and account_for_buffers(step, signature, recovered.counters, hints.constants)
+    if (
+        not is_witness
+        and not hints.has_reference
+        and (guessed := [each for each in step.states if each.kind is not Kind.SLOTS])
+    ):
+        raise refusal(
+            f"{describe(guessed[0].write)} looks like the update of a state, which the file's signature does not confirm",
+            "Pass --reference FILE.npz with the model's own logits, so that the repair can be tested",
         )
-    used = model.used_values()
-    for value in model.inputs:
-        if value in used and value.shape is not None and len(value.shape) >= 4 and _reaches_cache(model, value):
-            raise NoCacheError(
-                f"The caches of '{model.path}' are inputs already ('{value.name}' is one). Use it as it is."
-            )
-
-
-def _reaches_cache(model: Model, value: ir.Value) -> bool:
-    """Whether the input is extended or written to, as a cache is and an image or a mask is not."""
-    views = {value}
-    for node in upstream(model.outputs):
-        if views.isdisjoint(operands(node)):
-            continue
-        if kind(node) in (*SCATTERS, "Concat") or node.op_type.endswith("Attention"):
-            return value.dtype != ir.DataType.BOOL and "mask" not in str(value.name)
-        if kind(node) in ("Transpose", "Identity", "Cast", "Gather", "Slice", "Split", "Squeeze", "Reshape"):
-            views.update(node.outputs)
-    return any(output.shape == value.shape for output in model.outputs)
-
-
-def roles(model: Model) -> tuple[ir.Value, ir.Value]:
-    """The inputs that hold the token ids and their positions."""
-    used = model.used_values()
-    inputs = [value for value in model.inputs if value in used]
-    if len(inputs) == 2 and all(value.dtype in INDEX_TYPES and value.shape is not None for value in inputs):
-        tokens, position = tokens_first(inputs)
-        if len(tokens.shape or ()) == 2:
-            return tokens, position
-    names = ", ".join(f"'{value.name}'" for value in inputs) or "nothing"
-    nodes = upstream(model.outputs)
-    varying = downstream(nodes, *model.inputs)
-    buffers = (optional(node, 0) for node in nodes if kind(node) in SCATTERS)
-    if any(buffer not in varying for buffer in buffers):
-        raise UnfixableError(
-            f"'{model.path}' may hold a frozen cache, but it reads {names}. Export it with two integer inputs: "
-            "token ids [batch, sequence] and their positions [sequence]."
-        )
-    raise no_cache(model.path)
-
-
-def tokens_first(inputs: Iterable[ir.Value]) -> list[ir.Value]:
-    """Token ids have more axes than their positions. Where both have two, the name decides."""
-    return sorted(inputs, key=lambda value: (-len(value.shape or ()), "pos" in str(value.name)))
+    if step.states:
+        account_for_constants(step, signature if is_witness else None, hints.constants)
+    several = _for_several_tokens(untouched, step, signature, hints)
+    if several is not None:
+        step = replace(step, last_token_outputs=account_for_tokens(step, several))
+    return Source(
+        declared,
+        untouched,
+        step,
+        has_signature_evidence=is_witness,
+        has_free_sequence=several is not None,
+        had_folded_counter=recovered.had_folded_counter,
+        warnings=tuple(leftover_warnings(step)),
+    )
 
 
 def no_cache(path: Path) -> NoCacheError:
@@ -110,35 +115,87 @@ def no_cache(path: Path) -> NoCacheError:
     )
 
 
-def _size_guesses(model: Model) -> list[tuple[int, int]]:
-    """One token of one row, unless the inputs say otherwise. Relabelled inputs hide sizes that the inside shows."""
-    tokens, _ = roles(model)
-    guesses = [(1, 1)]
-    nodes = upstream(model.outputs)
-    from_tokens = downstream(nodes, tokens)
-    for node in (node for node in nodes if node.outputs[0] in from_tokens):
-        target = constant(optional(node, 1)) if kind(node) == "Reshape" else None
-        for shape in (list(node.outputs[0].shape or ()), [] if target is None else target.ravel().tolist()):
-            if len(shape) > 2:
-                first, second = (dim if isinstance(dim, int) and dim > 0 else 1 for dim in shape[:2])
-                guesses.append((first, second))
-    declared = [dim if isinstance(dim, int) and dim > 0 else None for dim in tokens.shape or ()]
-    return list(dict.fromkeys((declared[0] or rows, declared[1] or count) for rows, count in guesses))[:MAX_GUESSES]
+def _check_assumed(model: Model, signature: Signature | None, assumed: Collection[str]) -> None:
+    if not assumed:
+        return
+    known = {value.name for node in Uses([], model.outputs).nodes for value in (*operands(node), *node.outputs)}
+    known |= {each.buffer for each in signature.mutations} if signature else set()
+    if unknown := [name for name in assumed if name not in known]:
+        raise UsageError(f"--assume-constant names '{unknown[0]}', which is no constant or buffer of '{model.path}'.")
 
 
-def _specialise(model: Model, rows: int, count: int) -> Source:
-    tokens, position = roles(model)
-    signature, declared = describe_signature(model.inputs, model.outputs), list(position.shape or ())
-    sizes = [rows, count][2 - len(declared) :]
-    tokens.shape = ir.Shape([rows, count])
-    position.shape = ir.Shape([d if isinstance(d, int) and d > 0 else n for d, n in zip(declared, sizes, strict=True)])
-    program = Program(tokens, position, model.outputs, model.opsets)
-    fold(program)
-    logits = program.outputs[0]
+def _inputs(model: Model, uses: Uses, hints: Hints) -> tuple[Input, ...]:
+    try:
+        if model.inputs:
+            return find_roles(uses, hints.roles)
+    except Undecided:
+        varying = downstream(uses.nodes, *model.inputs)
+        if any(kind(node) in SCATTERS and node.inputs[0] not in varying for node in uses.nodes):
+            raise
+    raise no_cache(model.path)
+
+
+def _at_exported_sizes(model: Model, untouched: Step, signature: Signature | None, hints: Hints) -> _Recovered:
+    problems = []
+    for rows, count in size_guesses(untouched):
+        try:
+            return _recover(untouched, signature, hints, rows, count)
+        except InvalidNode as problem:
+            problems.append(problem)
+    raise UsageError(f"'{model.path}' is not a valid graph: {problems[0]}. Export it again.")
+
+
+def _for_several_tokens(untouched: Step, step: Step, signature: Signature | None, hints: Hints) -> Step | None:
+    """The step for a longer call, if the export takes one. A relabelled input only claims to."""
+    if not has_symbol(untouched.tokens, 1) or step.count > 1 or not step.states:
+        return None
+    try:
+        return _recover(untouched, signature, hints, step.rows, SEVERAL_TOKENS).step
+    except InvalidNode:
+        return None
+
+
+def _recover(untouched: Step, signature: Signature | None, hints: Hints, rows: int, count: int) -> _Recovered:
+    offered, spare = _with_slot_input(untouched)
+    step = specialised(offered, rows, count)
+    counters = drive_counters(step, signature)
+    step.fold({each.buffer for each in signature.mutations} if signature else ())
+    logits = step.outputs[0]
+    if is_static(logits) and len(shape := dims(logits)) == 3 and (shape[0] != rows or shape[1] not in (1, count)):
+        raise InvalidNode(f"tokens of shape {step.tokens.shape} give logits of shape {logits.shape}")
+    join_row_writes(step)
+    writes = find_writes(step)
+    # Without a sign of a counter, a scatter at a fixed place could be anything.
+    may_count = bool(signature and signature.mutations) or bool(step.with_roles(MASK_ROLES))
+    was_folded = not writes and may_count and drive_folded_writes(step)
+    step = with_states(step, find_writes(step) if was_folded else writes)
+    if (signature and signature.mutations) or hints.has_reference:
+        step = with_other_states(step, signature, hints.constants)
     if (
-        is_static(logits)
-        and len(shape := list(logits.shape or ())) == 3
-        and (shape[0] != rows or shape[1] not in (1, count))
+        spare is not None
+        and step.states
+        and downstream(step.nodes(), step.position) == {step.position}
+        and step.with_roles([Role.ROW_POSITIONS])
     ):
-        raise InvalidNode(f"tokens of shape {tokens.shape} give logits of shape {logits.shape}")
-    return Source(model, program, rows, count, signature)
+        kept = untouched.inputs[spare : spare + 1] and (Input(step.inputs[spare].value, Role.UNUSED),)
+        step = replace(step, inputs=(*step.inputs[:spare], *kept, *step.inputs[spare + 1 :]))
+    last_only = (index for index, value in enumerate(step.outputs) if is_static(value) and _has_rows_alone(value, step))
+    return _Recovered(replace(step, last_token_outputs=frozenset(last_only)), counters, was_folded)
+
+
+def _has_rows_alone(output: ir.Value, step: Step) -> bool:
+    return dims(output)[:1] == (step.rows,) and dims(output)[1:2] != (step.count,)
+
+
+def _with_slot_input(step: Step) -> tuple[Step, int | None]:
+    """The step with an input for the slots, and that input's index if the export does not read it."""
+    if step.with_roles((Role.POSITIONS, Role.START)):
+        return step, None
+    count = declared_shape(step.tokens)[1]
+    for index, each in enumerate(step.inputs):
+        if each.role is Role.UNUSED and fits(each.value, Role.START):
+            is_start = not each.rank or (isinstance(each.shape[0], int) and each.shape[0] != count)
+            given = Input(each.value, Role.START if is_start else Role.POSITIONS)
+            return replace(step, inputs=(*step.inputs[:index], given, *step.inputs[index + 1 :])), index
+    added = Input(build.variable(ir.DataType.INT64, ["sequence"], ADDED_INPUT), Role.POSITIONS)
+    return replace(step, inputs=(*step.inputs, added)), len(step.inputs)

@@ -1,15 +1,20 @@
 """The interfaces: what a fixed model takes in one call, and what that says about slots and positions."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 import onnx_ir as ir
 
+from onnx_cachefix.analysis import Understood
 from onnx_cachefix.graph import build
 from onnx_cachefix.graph.build import op
-from onnx_cachefix.graph.nodes import Program, dims, dtype
+from onnx_cachefix.graph.nodes import dtype
+from onnx_cachefix.step.function import Step
+from onnx_cachefix.step.inputs import Input, Role
+from onnx_cachefix.targets.inputs import freed, mapped_input
 from onnx_cachefix.targets.sizes import Sizes
 from onnx_cachefix.tokens.mapper import Batch, Extent, Mapped, shape_tensor
 
@@ -36,14 +41,48 @@ def count_to(end: Extent) -> ir.Value:
     return build.literal(np.arange(end)) if isinstance(end, int) else op("Range", 0, op("Squeeze", end), 1)
 
 
+def started_afresh(past: ir.Value, slots: ir.Value, initial: float) -> ir.Value:
+    """A state with `initial` in each row whose first slot is 0. `slots` is [rows or 1, tokens]."""
+    is_first = op("Equal", op("Slice", slots, [0], [1], [1]), 0)
+    by_row = op("Reshape", is_first, [-1, *[1] * (len(past.shape or ()) - 1)])
+    return op("Where", build.typed(by_row, ir.DataType.BOOL, None), build.literal(initial, dtype(past)), past)
+
+
+def cache_name(index: int, kind: str) -> str:
+    return f"{kind}_cache_{index}"
+
+
+def state_name(index: int) -> str:
+    return f"state_{index}"
+
+
 class Call(ABC):
     """Repeated requests build repeated nodes, which are merged when the graph is assembled."""
 
-    def __init__(self, sizes: Sizes, tokens: ir.Value, positions: Mapped, inputs: list[ir.Value]) -> None:
+    def __init__(self, sizes: Sizes, tokens: ir.Value, positions: Mapped, inputs: Sequence[Input]) -> None:
         self.sizes, self.inputs = sizes, inputs
-        self.caches: dict[int, tuple[Cache, Cache]] = {}
+        self.caches: list[Cache] = []
+        self.states: list[Cache] = []
         rows, count = extent(sizes.batch, tokens, 0), extent(sizes.sequence, tokens, 1)
         self.batch = Batch(rows, count, tokens, positions, self.take_last)
+        # Stands for a cache of the full length, which may be declared after its length is needed.
+        self._full_cache = ir.Value()
+        self.cache_length = extent(sizes.cache, self._full_cache, 2)
+
+    def input_named(self, name: str) -> Input:
+        return next(each for each in self.inputs if each.name == name)
+
+    def take_length_from(self, cache: Cache) -> None:
+        """The first cache that is passed here gives `cache_length`."""
+        build.replace(self._full_cache, cache.past)
+
+    def declare_state(self, element: ir.DataType, shape: Sequence[int | str]) -> Cache:
+        """The next state that is no layer's keys or values. `shape` is one row's."""
+        name, whole = state_name(len(self.states)), [self.sizes.batch, *shape]
+        self.states.append(
+            Cache(build.variable(element, whole, name), build.variable(element, whole, f"present_{name}"))
+        )
+        return self.states[-1]
 
     @abstractmethod
     def declare_cache(self, index: int, kind: str, element: ir.DataType, heads: int, width: int) -> Cache: ...
@@ -52,10 +91,6 @@ class Call(ABC):
     @abstractmethod
     def slots(self) -> Mapped:
         """The slot of each new token, as int64."""
-
-    @cached_property
-    def cache_length(self) -> Extent:
-        return extent(self.sizes.cache, self.caches[0][0].past, 2)
 
     @cached_property
     def count_on_device(self) -> ir.Value:
@@ -93,14 +128,28 @@ class Call(ABC):
 class PositionCall(Call):
     """The source's own inputs, with a buffer for each cache."""
 
-    def __init__(self, program: Program, sizes: Sizes, *, per_row: bool) -> None:
-        rank = 2 if per_row else len(dims(program.position))
-        tokens = build.variable(dtype(program.tokens), [sizes.batch, sizes.sequence], program.tokens.name)
-        position = build.variable(
-            dtype(program.position), [sizes.batch, sizes.sequence][2 - rank :], program.position.name
-        )
-        grid = position if rank == 2 else build.typed(op("Reshape", position, [1, -1]), dtype(position), None)
-        super().__init__(sizes, tokens, Mapped(grid, (), per_row=rank == 2), [tokens, position])
+    def __init__(self, analysis: Understood, sizes: Sizes, *, per_row: bool) -> None:
+        step, exported = analysis.step, analysis.source.step
+        own = {each.name: each.value for each in step.inputs}
+        inputs = {
+            each.name: freed(each, dtype(own[each.name]), exported, sizes, analysis.attended, analysis.length)
+            for each in exported.inputs
+        }
+        tokens, slots = inputs[str(step.tokens.name)].value, inputs[str(step.position.name)]
+        if per_row and slots.rank < 2:
+            by_row = build.variable(dtype(slots.value), [sizes.batch, sizes.sequence], slots.name)
+            slots = inputs[slots.name] = Input(by_row, Role.POSITIONS)
+        grid = slots.value if slots.rank == 2 else op("Reshape", slots.value, [1, -1])
+        if slots.role is Role.START:
+            grid = op("Add", grid, op("Cast", count_to(extent(sizes.sequence, tokens, 1)), to=dtype(slots.value).value))
+        positions = Mapped(build.typed(grid, dtype(slots.value), grid.shape), (), per_row=slots.rank == 2)  # type: ignore[arg-type]
+        super().__init__(sizes, tokens, positions, list(inputs.values()))
+        others = {
+            name: mapped_input(each, own[name])
+            for name, each in inputs.items()
+            if each is not slots and each.value is not tokens
+        }
+        self.batch = replace(self.batch, others={name: found for name, found in others.items() if found is not None})
 
     def declare_cache(self, index: int, kind: str, element: ir.DataType, heads: int, width: int) -> Cache:
         name, shape = cache_name(index, kind), [self.sizes.batch, heads, self.sizes.cache, width]
@@ -111,21 +160,18 @@ class PositionCall(Call):
         return replace(self.batch.positions, value=build.cast(self.batch.positions.value, INT64))
 
 
-def cache_name(index: int, kind: str) -> str:
-    return f"{kind}_cache_{index}"
-
-
 class MaskCall(Call):
     """The Hugging Face interface: an attention mask over the past and the new tokens, and a position for each token."""
 
     present_length = "total_sequence_length"
 
-    def __init__(self, program: Program, sizes: Sizes) -> None:
+    def __init__(self, step: Step, sizes: Sizes) -> None:
         tokens = build.variable(INT64, [sizes.batch, sizes.sequence], "input_ids")
         self.mask = build.variable(INT64, [sizes.batch, "total_sequence_length"], "attention_mask")
         positions = build.variable(INT64, [sizes.batch, sizes.sequence], "position_ids")
-        mapped = Mapped(build.cast(positions, dtype(program.position)), (), per_row=True)
-        super().__init__(sizes, build.cast(tokens, dtype(program.tokens)), mapped, [tokens, self.mask, positions])
+        mapped = Mapped(build.cast(positions, dtype(step.position)), (), per_row=True)
+        inputs = [Input(tokens, Role.TOKENS), Input(self.mask, Role.SLOT_MASK), Input(positions, Role.ROW_POSITIONS)]
+        super().__init__(sizes, build.cast(tokens, dtype(step.tokens)), mapped, inputs)
 
     def declare_cache(self, index: int, kind: str, element: ir.DataType, heads: int, width: int) -> Cache:
         past, present = ([self.sizes.batch, heads, n, width] for n in ("past_sequence_length", self.present_length))

@@ -1,6 +1,6 @@
 """Attention, norms and rotary embeddings in onnxruntime's fused operators, so that work follows the filled length."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import onnx_ir as ir
 
@@ -10,7 +10,8 @@ from onnx_cachefix.fusions.norm import ADD_RMS_NORM
 from onnx_cachefix.graph import build
 from onnx_cachefix.graph.build import op
 from onnx_cachefix.graph.nodes import MICROSOFT, attribute, dims, dtype, operands, size
-from onnx_cachefix.targets.call import Cache, Call, RightPaddedCall, count_to, extent
+from onnx_cachefix.mixers.recurrence import Memory
+from onnx_cachefix.targets.call import Cache, Call, RightPaddedCall, count_to
 from onnx_cachefix.targets.standard import StandardEmitter
 from onnx_cachefix.targets.tables import rotary_tables
 from onnx_cachefix.tokens.mapper import Mapper, Rule, shape_tensor
@@ -27,21 +28,17 @@ COS, SIN, HEAD_SINK, QUERY_SEQLENS = 7, 8, 11, 16
 
 
 class FusedEmitter(StandardEmitter):
-    def __init__(self, call: Call, analysis: Understood, opset: int, windows: Mapping[int, int]) -> None:
+    def __init__(
+        self, call: Call, analysis: Understood, opset: int, memories: Sequence[Memory], windows: Mapping[int, int]
+    ) -> None:
         """`windows` has the length of each cache that holds only its window."""
-        super().__init__(call, analysis, opset)
+        super().__init__(call, analysis, opset, memories)
         self._has_fused, self._windows = False, windows
         self._has_full_cache = any(layer.cache not in windows for layer in analysis.layers)
-        # Stands for the first cache of the full length, which may be declared after its length is needed.
-        self._full_cache = ir.Value()
-        call.cache_length = extent(call.sizes.cache, self._full_cache, 2)
+        self._inner[ADD_RMS_NORM] = self.add_rms_norm
 
     def rules(self) -> dict[str, Rule]:
-        return {
-            **super().rules(),
-            FUSED_ATTEND: self.fused_attend,
-            ADD_RMS_NORM: self.add_rms_norm,
-        }
+        return {**super().rules(), FUSED_ATTEND: self.fused_attend}
 
     def min_onnxruntime(self) -> str | None:
         if self._windows:
@@ -52,21 +49,19 @@ class FusedEmitter(StandardEmitter):
         sizes = self.call.sizes
         return not isinstance(self.call, RightPaddedCall) and 1 not in (sizes.batch, sizes.sequence)
 
-    def declare_caches(self, node: ir.Node, key_type: ir.DataType, value_type: ir.DataType) -> tuple[Cache, Cache]:
-        caches = super().declare_caches(node, key_type, value_type)
+    def size_caches(self, node: ir.Node, caches: Sequence[Cache]) -> None:
         window = self._windows.get(self.layer(node).cache)
         if window is None:
-            build.replace(self._full_cache, caches[0].past)
-            return caches
+            super().size_caches(node, caches)
+            return
         # onnxruntime-genai chooses the length itself: on a CPU a little more than the window, to evict less often.
         length = "window_length" if isinstance(self.call, RightPaddedCall) else window
         for value in (value for cache in caches for value in (cache.past, cache.declared)):
             value.shape = ir.Shape([length if axis == 2 else dim for axis, dim in enumerate(value.shape or ())])
-        return caches
 
     def fused_attend(self, mapper: Mapper, node: ir.Node) -> None:
         record, element, batch = self.layer(node).record, dtype(node.outputs[0]), self.call.batch
-        key, value = self.declare_caches(node, element, element)
+        key, value = self.declare_caches(node, [(element, record.kv_heads, record.key_dim)] * 2)
         is_window = self.layer(node).cache in self._windows
         newest, total = self._lengths()
         data = [each and mapper.view(each, (size(each),)) for each in node.inputs[:3]]
@@ -94,6 +89,7 @@ class FusedEmitter(StandardEmitter):
             do_rotary=1 if angles else None,
             rotary_interleaved=attribute(node, "interleaved"),
         )
+        self.remember(node, (key, value))
         self._has_fused = True
         mapper.define(node, mixed, (size(node.outputs[0]),))
 

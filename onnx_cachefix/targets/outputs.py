@@ -1,39 +1,47 @@
 """Where the rows and the tokens go in each of the source's own outputs."""
 
+from collections.abc import Collection
+
 import onnx_ir as ir
 
 from onnx_cachefix.fusions.attention import FUSED_ATTEND
 from onnx_cachefix.graph import build
-from onnx_cachefix.graph.nodes import Flow, Program, dims, dtype, is_static, kind, operands, upstream
+from onnx_cachefix.graph.nodes import attribute, dims, dtype, is_static, kind, operands, upstream
 from onnx_cachefix.mixers.attention.cut import ATTEND
-from onnx_cachefix.targets.sizes import BATCH, SEQUENCE, Bound, Sizes
+from onnx_cachefix.step.dependence import Dependence
+from onnx_cachefix.step.function import Step
+from onnx_cachefix.step.inputs import BATCH, SEQUENCE
+from onnx_cachefix.targets.sizes import Bound, Sizes
 from onnx_cachefix.tokens.mapper import Mapper, shape_tensor
 
 
-def leading_axes(value: ir.Value, flow: Flow) -> int:
-    """How many of an output's first axes are the rows and the tokens, in a program for one token of one row."""
-    if value not in flow.token or not is_static(value):
+def _leading_axes(step: Step, index: int, dependence: Dependence) -> int:
+    """How many of an output's first axes are the rows and the tokens, in a step for one token of one row."""
+    value = step.outputs[index]
+    if value not in dependence.token or not is_static(value):
         return 0
-    return 2 if dims(value)[:2] == (1, 1) else int(dims(value)[:1] == (1,))
+    if dims(value)[:2] == (1, 1):
+        return 2
+    return int(dims(value)[:1] == (1,) and index in step.last_token_outputs)
 
 
-def output_bounds(program: Program) -> dict[str, Bound]:
-    flow, bounds = Flow.of(program), {}
-    for value in filter(flow.varies, program.outputs):
-        for name in (BATCH, SEQUENCE)[leading_axes(value, flow) :]:
-            bounds[name] = Bound(
-                1, f"the output '{value.name}' does not begin with an axis for the rows and one for the tokens"
-            )
+def output_bounds(step: Step) -> dict[str, Bound]:
+    dependence = Dependence.of(step)
+    bounds: dict[str, Bound] = {}
+    for index, value in enumerate(step.outputs):
+        if dependence.varies(value) and not _leading_axes(step, index, dependence):
+            reason = f"the output '{value.name}' does not begin with an axis for the rows and one for the tokens"
+            bounds |= dict.fromkeys((BATCH, SEQUENCE), Bound(1, reason))
     return bounds
 
 
-def declare_outputs(program: Program, mapper: Mapper, sizes: Sizes, *, last_token: bool) -> dict[ir.Value, ir.Value]:
-    flow, results = Flow.of(program), {}
-    for index, value in enumerate(program.outputs):
-        lead = leading_axes(value, flow)
-        shape = [sizes.batch, 1 if last_token and index == 0 else sizes.sequence][:lead] + list(value.shape or ())[
-            lead:
-        ]
+def declare_outputs(step: Step, mapper: Mapper, sizes: Sizes) -> dict[ir.Value, ir.Value]:
+    """Each output's declaration, with the value that computes it."""
+    dependence, results = Dependence.of(step), {}
+    for index, value in enumerate(step.outputs):
+        lead = _leading_axes(step, index, dependence)
+        tokens = 1 if index in step.last_token_outputs else sizes.sequence
+        shape = [sizes.batch, tokens][:lead] + list(value.shape or ())[lead:]
         result = value
         if lead == 2:
             result = mapper.view(value, dims(value)[2:])
@@ -45,9 +53,12 @@ def declare_outputs(program: Program, mapper: Mapper, sizes: Sizes, *, last_toke
     return results
 
 
-def last_token_nodes(program: Program) -> set[ir.Node]:
-    """The nodes that only the logits need. Fused attention takes as many queries as keys, and so needs them all."""
-    nodes = program.nodes()
-    cached = [value for node in nodes if kind(node) == ATTEND for value in operands(node)[1:]]
-    fused = [node.outputs[0] for node in nodes if kind(node) == FUSED_ATTEND]
-    return set(nodes).difference(upstream([*program.outputs[1:], *cached, *fused]))
+def last_token_nodes(step: Step) -> Collection[ir.Node]:
+    """The nodes that only the last token's outputs need. A state needs every token, and so does fused attention."""
+    if not step.last_token_outputs:
+        return ()
+    nodes = step.nodes()
+    whole = [value for index, value in enumerate(step.outputs) if index not in step.last_token_outputs]
+    whole += [value for node in nodes if kind(node) == ATTEND for value in operands(node)[1:]]
+    whole += [node.outputs[0] for node in nodes if kind(node) == FUSED_ATTEND or attribute(node, "memory") is not None]
+    return set(nodes).difference(upstream(whole))

@@ -7,9 +7,8 @@ from onnx_cachefix.graph import build
 from onnx_cachefix.graph.build import op
 from onnx_cachefix.graph.tensors import Array
 from onnx_cachefix.mixers.attention.record import Attention
-from onnx_cachefix.targets.call import Places
+from onnx_cachefix.targets.masks import Mask
 
-FLOAT = ir.DataType.FLOAT
 SWAP_TOKENS_AND_HEADS = [0, 2, 1, 3]
 SWAP_LAST = [0, 1, 3, 2]
 
@@ -17,8 +16,8 @@ SWAP_LAST = [0, 1, 3, 2]
 class Scores:
     """Each form takes a query of [rows, tokens, *head_shape(), dim], and returns the output laid out alike."""
 
-    def __init__(self, record: Attention, places: Places, element: ir.DataType, value_type: ir.DataType) -> None:
-        self.record, self.places, self.element, self.value_type = record, places, element, value_type
+    def __init__(self, record: Attention, mask: Mask | None, element: ir.DataType, value_type: ir.DataType) -> None:
+        self.record, self.mask, self.element, self.value_type = record, mask, element, value_type
 
     def head_shape(self) -> tuple[int, ...]:
         return (self.record.heads,)
@@ -27,9 +26,9 @@ class Scores:
         """One number for each head, laid out to broadcast over the scores."""
         return np.reshape(numbers, (*self.head_shape(), 1, 1))
 
-    def over_heads(self, value: ir.Value) -> ir.Value:
-        """[rows, 1, tokens, slots], laid out to broadcast over the scores."""
-        return value
+    def over_heads(self, mask: Mask) -> ir.Value:
+        """The mask, laid out to broadcast over the scores."""
+        return build.cast(mask.value, self.element)
 
     def attend(self, query: ir.Value, keys: ir.Value, values: ir.Value) -> ir.Value:
         """For a GPU: the heads of a group become more rows of one product, so each cache is read once."""
@@ -56,7 +55,8 @@ class Scores:
         record = self.record
         if record.softcap is not None:
             scores = op("Mul", op("Tanh", scores), build.number(record.softcap, self.element))
-        scores = op("Add", scores, self.mask())
+        if self.mask is not None:
+            scores = op("Add", scores, self.over_heads(self.mask))
         if record.visibility.sinks is None:
             weights = op("Softmax", scores, axis=-1)
         else:
@@ -64,20 +64,6 @@ class Scores:
             sinks = op("Expand", build.number(self.per_head(record.visibility.sinks), self.element), column)
             weights = op("Slice", op("Softmax", op("Concat", scores, sinks, axis=-1), axis=-1), [0], [-1], [-1])
         return build.cast(build.typed(weights, self.element, None), self.value_type)
-
-    def mask(self) -> ir.Value:
-        """What to add to the scores. Layers that see alike share it, and an Add is cheaper than a Where."""
-        visibility, (queries, keys, seen) = self.record.visibility, self.places
-        if visibility.window is not None:
-            seen = op("And", seen, op("Greater", keys, op("Sub", queries, visibility.window)))
-        if visibility.chunk is not None:
-            seen = op("And", seen, op("Equal", op("Div", keys, visibility.chunk), op("Div", queries, visibility.chunk)))
-        bias = build.literal(0, FLOAT)
-        if visibility.slopes is not None:
-            distances = build.cast(self.over_heads(op("Sub", keys, queries)), FLOAT)
-            bias = op("Mul", distances, build.literal(self.per_head(visibility.slopes), FLOAT))
-        mask = op("Where", self.over_heads(seen), bias, build.literal(-np.inf, FLOAT))
-        return build.cast(build.typed(mask, FLOAT, None), self.element)
 
 
 class BroadcastScores(Scores):
@@ -90,14 +76,19 @@ class BroadcastScores(Scores):
     def head_shape(self) -> tuple[int, ...]:
         return self.record.kv_heads, self.record.heads // self.record.kv_heads
 
-    def over_heads(self, value: ir.Value) -> ir.Value:
-        return op("Unsqueeze", value, [2])
+    def over_heads(self, mask: Mask) -> ir.Value:
+        if not mask.per_head:
+            return op("Unsqueeze", mask.value, [2])
+        return op(
+            "Reshape", mask.value, op("Concat", [0, *self.head_shape()], op("Shape", mask.value, start=2), axis=0)
+        )
 
     def attend(self, query: ir.Value, keys: ir.Value, values: ir.Value) -> ir.Value:
         # Scaled right before the product, it would become the product's alpha, which rules out the one-row kernel.
         by_head = op("Transpose", self.scaled(query), perm=[0, 2, 3, 1, 4])
-        products = op("MatMul", by_head, op("Transpose", self.over_heads(keys), perm=[0, 1, 2, 4, 3]))
-        return op("Transpose", op("MatMul", self.weights(products), self.over_heads(values)), perm=[0, 3, 1, 2, 4])
+        keys, values = (op("Unsqueeze", each, [2]) for each in (keys, values))
+        products = op("MatMul", by_head, op("Transpose", keys, perm=[0, 1, 2, 4, 3]))
+        return op("Transpose", op("MatMul", self.weights(products), values), perm=[0, 3, 1, 2, 4])
 
 
 class OperatorScores(Scores):
@@ -107,10 +98,12 @@ class OperatorScores(Scores):
     """
 
     def attend(self, query: ir.Value, keys: ir.Value, values: ir.Value) -> ir.Value:
-        record, mask = self.record, self.mask()
-        if record.visibility.slopes is not None:
-            mask = self.grouped(mask, 0)
-        elif record.heads > record.kv_heads:
-            mask = op("Tile", mask, [1, 1, record.heads // record.kv_heads, 1])
+        record, mask = self.record, None
+        if self.mask is not None:
+            mask = self.over_heads(self.mask)
+            if self.mask.per_head:
+                mask = self.grouped(mask, 0)
+            elif record.heads > record.kv_heads:
+                mask = op("Tile", mask, [1, 1, record.heads // record.kv_heads, 1])
         rows = self.grouped(op("Transpose", query, perm=SWAP_TOKENS_AND_HEADS), record.key_dim)
         return self.by_token(op("Attention", rows, keys, values, mask, scale=record.scale))

@@ -6,8 +6,6 @@ from dataclasses import dataclass
 from onnx_cachefix.errors import UnfixableError
 from onnx_cachefix.options import Options, flag
 
-BATCH, SEQUENCE, CACHE = "batch_size", "sequence_length", "cache_length"
-
 
 @dataclass(frozen=True)
 class Bound:

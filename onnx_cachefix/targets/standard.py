@@ -1,5 +1,7 @@
 """Attention, norms and rotary embeddings in standard operators."""
 
+from collections.abc import Sequence
+
 import onnx_ir as ir
 
 from onnx_cachefix.analysis import Understood
@@ -7,17 +9,24 @@ from onnx_cachefix.fusions.norm import RMS_NORM
 from onnx_cachefix.fusions.rotary import ROTATE
 from onnx_cachefix.graph import build
 from onnx_cachefix.graph.build import op
-from onnx_cachefix.graph.nodes import Program, attribute, dims, dtype, kind, operands
+from onnx_cachefix.graph.nodes import attribute, dims, dtype, kind, operand, operands
 from onnx_cachefix.graph.tensors import HALF
 from onnx_cachefix.mixers.attention.cut import ATTEND
 from onnx_cachefix.mixers.attention.layers import Layer
-from onnx_cachefix.targets.call import Cache, Call
-from onnx_cachefix.targets.scores import BroadcastScores, OperatorScores, Scores
-from onnx_cachefix.tokens.mapper import Core, Mapper, Rule
+from onnx_cachefix.mixers.attention.record import Attention
+from onnx_cachefix.mixers.cross import CROSS_ATTEND, record_of
+from onnx_cachefix.mixers.recurrence import Memory
+from onnx_cachefix.step.function import Step
+from onnx_cachefix.targets.call import KINDS, Cache, Call, count_to
+from onnx_cachefix.targets.context import Context
+from onnx_cachefix.targets.masks import Mask, attention_mask
+from onnx_cachefix.targets.memories import MemoryEmitter
+from onnx_cachefix.targets.model import LLM_OPSET
+from onnx_cachefix.targets.scores import SWAP_TOKENS_AND_HEADS, BroadcastScores, OperatorScores, Scores
+from onnx_cachefix.tokens.mapper import Batch, Core, Mapped, Mapper, Rule
+from onnx_cachefix.tokens.mapping import map_over_tokens
 
 FLOAT = ir.DataType.FLOAT
-# The first opset with the Attention, RMSNormalization and RotaryEmbedding operators.
-LLM_OPSET = 23
 # Those whose Attention has a CUDA kernel.
 ATTENTION_OPSETS = (23, 24)
 
@@ -27,17 +36,22 @@ def suits_rotary_operator(node: ir.Node) -> bool:
     return kind(node) == ROTATE and dtype(node.outputs[0]) in (FLOAT, *HALF) and dims(node.outputs[0])[1] % 2 == 0
 
 
-def has_bfloat16(program: Program) -> bool:
-    return any(value.dtype == ir.DataType.BFLOAT16 for node in program.nodes() for value in node.outputs)
+def has_bfloat16(step: Step) -> bool:
+    return any(value.dtype == ir.DataType.BFLOAT16 for node in step.nodes() for value in node.outputs)
 
 
 class StandardEmitter:
-    def __init__(self, call: Call, analysis: Understood, opset: int) -> None:
-        self.call, self.analysis, self.opset = call, analysis, opset
-        self._has_bfloat16 = has_bfloat16(analysis.program)
+    def __init__(self, call: Call, analysis: Understood, opset: int, memories: Sequence[Memory]) -> None:
+        self.call, self.analysis, self.opset, self.memories = call, analysis, opset, memories
+        self._has_bfloat16 = has_bfloat16(analysis.step)
+        self._inner: dict[str, Rule] = {RMS_NORM: self.rms_norm, ROTATE: self.rotate}
+        self.context = Context(analysis.step, call, self._inner)
+        # By the number of a layer's cache: its keys and values after the write.
+        self._written: dict[int, list[ir.Value]] = {}
 
     def rules(self) -> dict[str, Rule]:
-        return {ATTEND: self.attend, RMS_NORM: self.rms_norm, ROTATE: self.rotate}
+        remembering = MemoryEmitter(self.call, self.memories, self._inner).rules()
+        return {ATTEND: self.attend, CROSS_ATTEND: self.cross_attend, **remembering, **self._inner}
 
     def min_onnxruntime(self) -> str | None:
         """What the emitted operators need, beyond their opset."""
@@ -46,32 +60,82 @@ class StandardEmitter:
     def layer(self, node: ir.Node) -> Layer:
         return self.analysis.layers[int(attribute(node, "layer"))]
 
-    def declare_caches(self, node: ir.Node, key_type: ir.DataType, value_type: ir.DataType) -> tuple[Cache, Cache]:
-        index, record = self.layer(node).cache, self.layer(node).record
-        self.call.caches[index] = (
-            self.call.declare_cache(index, "key", key_type, record.kv_heads, record.key_dim),
-            self.call.declare_cache(index, "value", value_type, record.kv_heads, record.value_dim),
-        )
-        return self.call.caches[index]
+    def declare_caches(self, node: ir.Node, forms: Sequence[tuple[ir.DataType, int, int]]) -> list[Cache]:
+        """A cache for each type, number of heads and width. The first two are the layer's keys and values."""
+        call, pair = self.call, forms[:2] if len(forms) > 1 else ()
+        number = len(call.caches) // 2
+        caches = [call.declare_cache(number, kind, *form) for kind, form in zip(KINDS, pair, strict=False)]
+        call.caches += caches
+        caches += [
+            call.declare_state(element, (heads, call.sizes.cache, width))
+            for element, heads, width in forms[len(pair) :]
+        ]
+        self.size_caches(node, caches)
+        return caches
+
+    def size_caches(self, node: ir.Node, caches: Sequence[Cache]) -> None:
+        self.call.take_length_from(caches[0])
 
     def attend(self, mapper: Mapper, node: ir.Node) -> None:
-        layer, (query, *written), element = self.layer(node), operands(node), dtype(node.outputs[0])
-        record = layer.record
-        if layer.cache not in self.call.caches:
-            for cache, new in zip(self.declare_caches(node, *map(dtype, written)), written, strict=True):
+        layer, (_, *stored) = self.layer(node), operands(node)
+        if layer.cache not in self._written:
+            caches = self.declare_caches(node, [(dtype(new), dims(new)[0], dims(new)[1]) for new in stored])
+            for cache, new in zip(caches, stored, strict=True):
                 cache.present = self.call.write(cache, mapper.shaped(mapper.mapped[new], dims(new)), *dims(new))
-        keys, values = (
-            # A source that computes in a wider type than it stores is followed in that.
-            build.cast(build.typed(cache.present, dtype(cache.past), None), wanted)
-            for cache, wanted in zip(self.call.caches[layer.cache], (dtype(query), element), strict=True)
-            if cache.present is not None
+            self.remember(node, caches)
+        written = self._written[layer.cache]
+        keys, values = written if layer.slot_work is None else self._over_slots(layer.slot_work, written)
+        mask = attention_mask(layer.record.visibility, self.call, last_only=mapper.last_only)
+        self._weigh(mapper, node, layer.record, keys, values, mask)
+
+    def remember(self, node: ir.Node, caches: Sequence[Cache]) -> None:
+        """Note the written caches, which later layers may read too."""
+        written = [build.typed(cache.present, dtype(cache.past), None) for cache in caches if cache.present is not None]
+        self._written[self.layer(node).cache] = written
+
+    def _over_slots(self, work: Step, caches: Sequence[ir.Value]) -> list[ir.Value]:
+        """The keys and the values of all slots, from what the caches store. A slot is mapped as a token is."""
+        call, limit = self.call, self.analysis.limit
+        stored = {
+            each.name: Mapped(
+                build.cast(
+                    build.typed(op("Transpose", cache, perm=SWAP_TOKENS_AND_HEADS), dtype(cache), None),
+                    dtype(each.value),
+                ),
+                dims(each.value)[2:],
+                per_row=True,
+            )
+            for each, cache in zip(work.inputs, caches, strict=False)
+        }
+        slots = op("Unsqueeze", count_to(call.cache_length), [0])
+        # A slot that no token uses may lie past the source's own table.
+        slots = slots if limit is None else op("Min", slots, limit.count - 1)
+        positions = Mapped(build.cast(slots, dtype(work.position)), (), per_row=False)
+        mapper = map_over_tokens(
+            work, Batch(call.batch.rows, call.cache_length, caches[0], positions, others=stored), self._inner, ()
         )
+        return [
+            build.typed(op("Transpose", mapper.view(each, dims(each)), perm=SWAP_TOKENS_AND_HEADS), dtype(each), None)
+            for each in work.outputs
+        ]
+
+    def cross_attend(self, mapper: Mapper, node: ir.Node) -> None:
+        keys, values = self.context.keys_and_values(node)
+        self._weigh(mapper, node, record_of(node), keys, values, self.context.mask(node))
+
+    def _weigh(
+        self, mapper: Mapper, node: ir.Node, record: Attention, keys: ir.Value, values: ir.Value, mask: Mask | None
+    ) -> None:
+        query, element = operand(node, 0), dtype(node.outputs[0])
         is_plain = record.softcap is None and record.visibility.sinks is None and dtype(query) == element
-        # TensorRT builds no Attention of a single head.
-        form = OperatorScores if is_plain and record.kv_heads > 1 and self.opset in ATTENTION_OPSETS else Scores
+        # The operator wants a mask with a row for each query. TensorRT builds none of a single head.
+        suits_operator = is_plain and (mask is None or kind(node) == ATTEND) and record.kv_heads > 1
+        form = OperatorScores if suits_operator and self.opset in ATTENTION_OPSETS else Scores
         form = BroadcastScores if dtype(query) == FLOAT else form
-        scores = form(record, self.call.places(last_only=mapper.last_only), dtype(query), element)
-        mixed = scores.attend(mapper.view(query, (*scores.head_shape(), record.key_dim)), keys, values)
+        scores = form(record, mask, dtype(query), element)
+        by_head = mapper.view(query, (*scores.head_shape(), record.key_dim))
+        # A source that computes in a wider type than it stores is followed in that.
+        mixed = scores.attend(by_head, build.cast(keys, dtype(query)), build.cast(values, element))
         mapper.define(node, mixed, (*scores.head_shape(), record.value_dim))
 
     def rms_norm(self, mapper: Mapper, node: ir.Node) -> None:

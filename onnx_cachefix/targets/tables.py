@@ -34,7 +34,7 @@ def rotary_tables(call: Call, analysis: Understood, angles: Sequence[ir.Value], 
 class _Tables:
     def __init__(self, call: Call, analysis: Understood, angles: Sequence[ir.Value]) -> None:
         self._call, self._limit, self._angles = call, analysis.limit, angles
-        self._program = replace(analysis.program, outputs=tuple(angles))
+        self._step = replace(analysis.step, outputs=tuple(angles))
 
     def own_rows(self, total: ir.Value) -> list[ir.Value]:
         """For a CPU, where arithmetic counts: zeros, but for the rows that this call reads."""
@@ -61,7 +61,7 @@ class _Tables:
         """Whether a span of no rows runs. A Reshape, for one, may read its zero as another size."""
         end = build.variable(INT64, [])
         try:
-            return not any(map(len, Region([end], self.span(0, end), self._program.opsets)(np.array(0))))
+            return not any(map(len, Region([end], self.span(0, end), self._step.opsets)(np.array(0))))
         except EvaluationError:
             return False
 
@@ -75,6 +75,6 @@ class _Tables:
     def _at(self, slots: Mapped, count: Extent) -> list[ir.Value]:
         # A slot that no token uses may lie past the source's own table.
         positions = slots.value if self._limit is None else op("Min", slots.value, self._limit.count - 1)
-        grid = replace(slots, value=build.cast(positions, dtype(self._program.position)))
-        mapper = map_over_tokens(self._program, replace(self._call.batch, count=count, positions=grid), {}, ())
+        grid = replace(slots, value=build.cast(positions, dtype(self._step.position)))
+        mapper = map_over_tokens(self._step, replace(self._call.batch, count=count, positions=grid, others={}), {}, ())
         return [mapper.view(each, (size(each),)) for each in self._angles]

@@ -13,7 +13,7 @@ def choose_windows(analysis: Understood, sizes: Sizes, target: Target) -> dict[i
     """Return the window of each cache that GroupQueryAttention alone reads, by the cache's number."""
     layers = analysis.layers
     readers = Counter(layer.cache for layer in layers)
-    fused = [layers[attribute(node, "layer")] for node in analysis.program.nodes() if kind(node) == FUSED_ATTEND]
+    fused = [layers[attribute(node, "layer")] for node in analysis.step.nodes() if kind(node) == FUSED_ATTEND]
     windows = {
         layer.cache: window
         for layer in fused

@@ -5,8 +5,8 @@ be stored in any shape with the same elements in the same order, so the source's
 a Reshape is written only when a rule asks for another view.
 """
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
@@ -35,7 +35,7 @@ class Mapped:
     stored: Dims | None
     # False for what is the same in every row, whose first axis is 1.
     per_row: bool
-    # True for what holds each row's last token alone.
+    # True for what holds each row's last token alone, or is the same for all tokens.
     last_only: bool = False
 
 
@@ -48,7 +48,9 @@ class Batch:
     tokens: ir.Value
     positions: Mapped
     # Each row's last token of a value, keeping the token axis.
-    take_last: Callable[[Mapped], Mapped]
+    take_last: Callable[[Mapped], Mapped] = lambda found: found
+    # The step's other inputs, by name.
+    others: Mapping[str, Mapped] = field(default_factory=dict)
 
 
 class Mapper:
@@ -93,7 +95,8 @@ class Mapper:
 
     def spread(self, node: ir.Node, value: ir.Value, shape: Sequence[int]) -> ir.Value:
         """`view`, with the leading axes of the node's result, for operators that do not broadcast."""
-        if value in self.mapped and self.get(value).per_row == self.is_per_row(node):
+        found = self.get(value) if value in self.mapped else None
+        if found is not None and (found.per_row, found.last_only) == (self.is_per_row(node), self.last_only):
             return self.view(value, shape)
         return op("Expand", self.view(value, shape), self.lead_shape(node, shape))
 

@@ -1,20 +1,36 @@
-"""How far the part of the model that reads the position can count."""
+"""The part of a step that reads the position: how it counts, and how far."""
 
 from bisect import bisect_left
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx_ir as ir
 
 from onnx_cachefix.graph import build
-from onnx_cachefix.graph.fold import FARTHEST, positions_from
-from onnx_cachefix.graph.nodes import Flow, Program, describe, dims, dtype, is_static, kind, operands, size, upstream
-from onnx_cachefix.graph.region import EvaluationError, Region
+from onnx_cachefix.graph.bounds import clone_clamped, indexes_by
+from onnx_cachefix.graph.nodes import (
+    constant,
+    describe,
+    dims,
+    dtype,
+    is_static,
+    kind,
+    operand,
+    operands,
+    optional,
+    size,
+    upstream,
+)
+from onnx_cachefix.graph.region import EvaluationError
 from onnx_cachefix.graph.shapes import Shapes
-from onnx_cachefix.graph.tensors import INDEX_TYPES
+from onnx_cachefix.graph.tensors import INDEX_TYPES, Array
+from onnx_cachefix.step.accounting.positions import FARTHEST, telling_positions
+from onnx_cachefix.step.dependence import Dependence
+from onnx_cachefix.step.function import Step, slot_input
+from onnx_cachefix.step.inputs import Input, Role
 
 COUNTED_POSITIONS = (*range(8), *((1 << power) + 1 for power in range(3, 21)))
-TABLE_READS = ("Gather", "GatherND", "GatherElements", "Slice", "OneHot")
 
 
 @dataclass(frozen=True)
@@ -25,78 +41,126 @@ class PositionLimit:
     silent: bool
 
 
-def replace_counting(program: Program) -> None:
-    """Some models find the position by summing `position + 1` ones. Such a value is the position plus a constant."""
-    flow, shapes = Flow.of(program), Shapes(program.opsets)
-    for node in program.nodes():
+def at_telling_positions(step: Step, values: Sequence[ir.Value]) -> Iterator[list[Array]]:
+    """What values that depend on the position alone hold, wherever they may change their course."""
+    nodes, dependence = upstream(values), Dependence.of(step)
+    copies, _ = clone_clamped(nodes, dependence.position, {})
+    region = step.region([copies.get(value, value) for value in values])
+    starts = telling_positions(nodes) if any(map(dependence.varies, values)) else [0]
+    return (region(*step.controls_at(start)) for start in starts)
+
+
+def replace_counting(step: Step) -> None:
+    """Replace each value that is the position plus a constant, but is found by summing `position + 1` ones."""
+    dependence, shapes = Dependence.of(step), Shapes(step.opsets)
+    for node in step.nodes():
         result = node.outputs[0]
-        if result not in flow.position or not is_static(result) or all(map(is_static, operands(node))):
+        if result not in dependence.position or not is_static(result) or all(map(is_static, operands(node))):
             continue
-        if size(result) != size(program.position) or result.dtype not in INDEX_TYPES:
+        if size(result) != size(step.position) or result.dtype not in INDEX_TYPES:
             continue
-        region = Region([program.position], [result], program.opsets)
-        try:
-            given = [positions_from(start, program) for start in COUNTED_POSITIONS]
-            offsets = np.unique([region(each)[0].ravel() - each.ravel() for each in given])
-        except (EvaluationError, ValueError):
-            continue
-        if len(offsets) == 1:
-            replace_with_position(result, offsets[0], program, shapes)
+        if (offset := _offset_from_position(step, result, COUNTED_POSITIONS)) is not None:
+            _replace_with_position(result, offset, step.position, shapes)
 
 
-def replace_with_position(value: ir.Value, offset: int, program: Program, shapes: Shapes) -> None:
-    """For a value that is known to equal the position input plus `offset`."""
-    each = build.cast(build.reshape(program.position, dims(value)), dtype(value))
+def _offset_from_position(step: Step, value: ir.Value, starts: Sequence[int]) -> int | None:
+    """The constant by which `value` exceeds each token's slot, if there is one and nothing else decides it."""
+    read = {each for node in upstream([value]) for each in operands(node)}
+    if not read.isdisjoint(set(step.controls) - {step.position}):
+        return None
+    region = step.region([value])
+    try:
+        found = [
+            region(*step.controls_at(start))[0].reshape(-1, step.count) - start - np.arange(step.count)
+            for start in starts
+        ]
+    except EvaluationError:
+        return None
+    offsets = np.unique(found)
+    return int(offsets[0]) if len(offsets) == 1 else None
+
+
+def _replace_with_position(value: ir.Value, offset: int, position: ir.Value, shapes: Shapes) -> None:
+    each = build.cast(build.reshape(position, dims(value)), dtype(value))
     build.replace(value, shapes.op("Add", each, build.literal(offset, dtype(value))))
 
 
-def position_limit(program: Program, exported_length: int) -> PositionLimit | None:
-    flow = Flow.of(program)
-    nodes = program.nodes()
+def read_each_position(step: Step) -> Step:
+    """The step with a position for each token wherever it counted on from the first. Rewrites the nodes in place.
+
+    Before: `first + arange(tokens)` and `table[first : first + tokens]`. After: `position` and `table[position]`.
+    """
+    shapes, given = Shapes(step.opsets), slot_input(step.inputs)
+    if given.role is Role.START:
+        each = build.variable(dtype(given.value), (step.count,), given.name)
+        build.replace(given.value, build.reshape(shapes.op("Gather", each, 0), dims(given.value)))
+        step = replace(step, inputs=tuple(Input(each, Role.POSITIONS) if old is given else old for old in step.inputs))
+    dependence, counting = Dependence.of(step), np.arange(step.count)
+    for node in step.nodes() if size(step.position) == step.count else ():
+        result = node.outputs[0]
+        if result not in dependence.position or not is_static(result):
+            continue
+        if kind(node) in ("Range", "Add") and size(result) == step.count and result.dtype in INDEX_TYPES:
+            if any(value in dependence.position and size(value) == 1 for value in operands(node)):
+                if (offset := _offset_from_position(step, result, telling_positions(upstream([result])))) is not None:
+                    _replace_with_position(result, offset, step.position, shapes)
+        elif kind(node) == "Slice" and indexes_by(node, dependence.position) and size(operand(node, 1)) == 1:
+            axes, first = constant(optional(node, 3)), operand(node, 1)
+            axis = 0 if axes is None else int(axes.item())
+            rows = shapes.op("Add", first, build.literal(counting, dtype(first)))
+            if (
+                dims(result)[axis] == step.count
+                and _offset_from_position(step, rows, telling_positions(upstream([rows]))) == 0
+            ):
+                slots = build.reshape(step.position, (step.count,))
+                build.replace(result, shapes.op("Gather", operand(node, 0), slots, axis=axis))
+    return step
+
+
+def position_limits(step: Step, exported_length: int) -> list[PositionLimit]:
+    """Each end of a table that the position reads, and of a value that was built from the exported cache's length."""
+    dependence, nodes = Dependence.of(step), step.nodes()
+    meeting = (node for node in nodes if node.outputs[0] in dependence.token)
     frontier = list(
-        dict.fromkeys(
-            v for node in nodes if node.outputs[0] in flow.token for v in operands(node) if v in flow.position
-        )
+        dict.fromkeys(v for node in meeting for v in operands(node) if v in dependence.position and is_static(v))
     )
-    frontier = [value for value in frontier if is_static(value)]
-    reads = [node for node in upstream(frontier) if kind(node) in TABLE_READS and _indexes_by_position(node, flow)]
-    limits = [limit for node in reads if (limit := _table_limit(node, program)) is not None]
-    if not limits:
-        limits = [limit for value in frontier if (limit := _saturation(value, program, exported_length)) is not None]
-    return min(limits, key=lambda limit: limit.count, default=None)
+    behind = upstream(frontier)
+    copies, excesses = clone_clamped(behind, dependence.position, {})
+    tables = [_table_limit(node, excess, step) for node, excess in excesses.items()]
+    # A clamped read stops changing at its table's end too.
+    computed = [
+        value for value in frontier if exported_length > 1 and not _ends_at(value, exported_length, tables, excesses)
+    ]
+    saturations = [_saturation(value, copies.get(value, value), step, exported_length) for value in computed]
+    return [limit for limit in (*tables, *saturations) if limit is not None]
 
 
-def _indexes_by_position(node: ir.Node, flow: Flow) -> bool:
-    return not flow.position.isdisjoint(operands(node)[1:]) and is_static(node.outputs[0])
+def _ends_at(value: ir.Value, count: int, tables: Sequence[PositionLimit | None], reads: Iterable[ir.Node]) -> bool:
+    behind = set(upstream([value]))
+    return any(limit and limit.count <= count + 1 and node in behind for limit, node in zip(tables, reads, strict=True))
 
 
-def _table_limit(node: ir.Node, program: Program) -> PositionLimit | None:
-    region = Region([program.position], node.outputs, program.opsets)
+def _table_limit(node: ir.Node, excess: ir.Value, step: Step) -> PositionLimit | None:
+    region = step.region([excess])
 
-    def fails(position: int) -> bool:
-        try:
-            return region(positions_from(position, program))[0].shape != dims(node.outputs[0])
-        except EvaluationError:
-            return True
+    def overruns(position: int) -> bool:
+        return bool(region(*step.controls_at(position))[0].any())
 
-    count = bisect_left(range(FARTHEST), True, key=fails) if fails(FARTHEST) else 0
-    return PositionLimit(count, f"{describe(node)} reads a table of {count} positions", False) if count else None
+    count = bisect_left(range(FARTHEST), True, key=overruns) if overruns(FARTHEST) else 0
+    return PositionLimit(count, f"{describe(node)} reads a table of {count} positions", silent=False) if count else None
 
 
-def _saturation(value: ir.Value, program: Program, exported_length: int) -> PositionLimit | None:
-    """A value that stops changing exactly where the exported cache ends was built from that length."""
+def _saturation(value: ir.Value, clamped: ir.Value, step: Step, exported_length: int) -> PositionLimit | None:
+    """The limit of a value that stops changing exactly where the exported cache ends, and so was built from its length."""
     producer = value.producer()
-    if producer is None or exported_length < 2:
+    if producer is None:
         return None
-    region = Region([program.position], [value], program.opsets)
-    try:
-        last, first_beyond, later, far = (
-            region(positions_from(position, program))[0]
-            for position in (exported_length - 1, exported_length, exported_length + 1, FARTHEST)
-        )
-    except EvaluationError:
-        return None
+    region = step.region([clamped])
+    last, first_beyond, later, far = (
+        region(*step.controls_at(position))[0]
+        for position in (exported_length - 1, exported_length, exported_length + 1, min(FARTHEST, 64 * exported_length))
+    )
     if np.array_equal(first_beyond, far) and np.array_equal(later, far) and not np.array_equal(last, far):
         reason = f"{describe(producer)} tells only the first {exported_length} positions apart"
-        return PositionLimit(exported_length, reason, True)
+        return PositionLimit(exported_length, reason, silent=True)
     return None

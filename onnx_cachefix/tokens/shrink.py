@@ -1,4 +1,4 @@
-"""Shrink a program made for several rows or tokens to one token of one row.
+"""Shrink a step made for several rows or tokens to one token of one row, and a context to one element.
 
 Such an axis is longer than 1, so it can be followed from the inputs. It is tracked as a stride in the flattened tensor,
 which a Reshape leaves alone, and is never recognised by its size.
@@ -6,82 +6,87 @@ which a Reshape leaves alone, and is never recognised by its size.
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx_ir as ir
 
 from onnx_cachefix.graph import build, operators
-from onnx_cachefix.graph.fold import positions_from
+from onnx_cachefix.graph.axes import acts_along, picks_last
 from onnx_cachefix.graph.nodes import (
+    PLACEHOLDER,
     Dims,
-    Flow,
-    Program,
     Unsupported,
     attribute,
-    before_reshapes,
     constant,
     dims,
     dtype,
-    integers,
     is_reshape,
     kind,
     operand,
     operands,
+    require_static,
     size,
     subgraphs,
 )
-from onnx_cachefix.graph.region import EvaluationError, Region
 from onnx_cachefix.graph.shapes import InvalidNode, Shapes
 from onnx_cachefix.graph.tensors import Array
-from onnx_cachefix.mixers.attention.cut import ATTEND
-from onnx_cachefix.tokens.positions import replace_with_position
+from onnx_cachefix.step.dependence import Dependence
+from onnx_cachefix.step.function import Step
+from onnx_cachefix.step.inputs import BATCH, SEQUENCE, Input
+from onnx_cachefix.tokens.positions import at_telling_positions, read_each_position
 from onnx_cachefix.tokens.rules import RULES
 
 # The inputs of these line up from their last axis, so one without the token axis may still span it.
 ALIGNED = operators.ELEMENTWISE | {"Concat", "GatherElements", "ScatterElements", "ScatterND", "MatMul"}
 
 
-def shrink(program: Program, watched: Sequence[ir.Value]) -> tuple[Program, dict[ir.Value, Array]]:
-    """The one-token program, and for each watched value the flat indices of each token: [rows, tokens, elements]."""
-    rows, count = dims(program.tokens)
-    if (dims(program.position) or (1,))[-1] != count:
-        raise Unsupported(None, f"the input '{program.position.name}' does not hold one position for each token")
+def shrink(step: Step, watched: Sequence[ir.Value]) -> tuple[Step, dict[ir.Value, Array]]:
+    """The one-token step, and for each watched value the flat indices of each token: [rows, tokens, elements]."""
     owned = {value: np.arange(size(value))[None, None] for value in watched}
     current = {value: value for value in watched}
-    if count > 1:
-        _read_each_position(program)
-    for axis, length in ((1, count), (0, rows)):
-        if length > 1:
-            step = _Shrinker(program, axis)
-            program = step.run()
-            for value, indices in owned.items():
-                split = indices.reshape(indices.shape[1], -1, length, step.stride(current[value]))
-                split = split.transpose((0, 2, 1, 3) if axis else (2, 0, 1, 3))
-                owned[value] = split.reshape(*split.shape[:2], -1)
-                current[value] = step.copies[current[value]]
-    return program, owned
+    if step.count > 1:
+        step = read_each_position(step)
+    for dimension, length in ((SEQUENCE, step.count), (BATCH, step.rows)):
+        if length == 1:
+            continue
+        axes = {each.value: each.axis(dimension) for each in step.inputs if each.extent(dimension) == length}
+        if step.states and dimension == SEQUENCE:
+            raise Unsupported(step.states[0].write, "updates a state for several tokens at once")
+        axes |= {state.past: 0 for state in step.states}
+        shrinker = _Shrinker(step, axes, length, may_pick_last=dimension == SEQUENCE)
+        step = shrinker.run()
+        shrinker.require_outputs_along(axis=1 if dimension == SEQUENCE else 0)
+        step = replace(step, last_token_outputs=step.last_token_outputs | shrinker.picked_outputs())
+        for value, indices in owned.items():
+            split = indices.reshape(indices.shape[1], -1, length, shrinker.stride(current[value]))
+            split = split.transpose((0, 2, 1, 3) if dimension == SEQUENCE else (2, 0, 1, 3))
+            owned[value] = split.reshape(*split.shape[:2], -1)
+            current[value] = shrinker.copies[current[value]]
+    return step, owned
 
 
-def _read_each_position(program: Program) -> None:
-    """`position[0] + arange(tokens)` is the position input, since positions are consecutive."""
+def shrink_context(step: Step, attended: Sequence[ir.Value]) -> Step:
+    """The step with one element in each of the `attended` inputs. Only cross-attention may read more than one."""
+    lengths = {dims(value)[1] for value in attended}
+    if len(lengths) > 1 or 1 in lengths:
+        raise Unsupported(None, "the contexts differ in length, or were exported with one element")
+    shrinker = _Shrinker(step, dict.fromkeys(attended, 1), lengths.pop())
+    shrunk = shrinker.run()
+    if placed := [value for value in step.outputs if value in shrinker.places]:
+        raise Unsupported(None, f"the output '{placed[0].name}' has the context's length")
+    return shrunk
 
-    def is_first(value: ir.Value) -> bool:
-        node = before_reshapes(value).producer()
-        if node is None or kind(node) not in ("Gather", "Slice") or size(value) != 1:
-            return False
-        index = constant(node.inputs[1])
-        return before_reshapes(operand(node, 0)) is program.position and index is not None and not index.any()
 
-    count, shapes = dims(program.tokens)[1], Shapes(program.opsets)
-    for node in program.nodes() if size(program.position) == count else ():
-        result, offsets = node.outputs[0], None
-        if kind(node) == "Range" and is_first(operand(node, 0)) and integers(node, 2) == [1]:
-            offsets = np.arange(size(result))
-        elif kind(node) == "Add" and any(map(is_first, operands(node))):
-            offsets = next((found.ravel() for found in map(constant, node.inputs) if found is not None), None)
-        if offsets is not None and np.array_equal(offsets - offsets[0], np.arange(count)):
-            replace_with_position(result, offsets[0], program, shapes)
+def shrink_slots(step: Step, axes: Mapping[ir.Value, int]) -> tuple[Step, list[int]]:
+    """For a step whose tokens are a row of slots, which lie along `axes`: the step for one slot, and its outputs' axes."""
+    shrinker = _Shrinker(step, axes, step.count)
+    shrunk = shrinker.run()
+    places = [shrinker.places.get(value) for value in step.outputs]
+    for value, place in zip(step.outputs, places, strict=True):
+        if place is None or dims(value)[place.axis] != step.count:
+            raise Unsupported(value.producer(), "does not give a result of its own for each slot")
+    return shrunk, [place.axis for place in places if place is not None]
 
 
 @dataclass(frozen=True)
@@ -93,33 +98,47 @@ class _Place:
 
 
 class _Shrinker:
-    """Shrinks one axis of the token input to 1."""
+    """Shrinks one axis of some inputs to 1."""
 
-    def __init__(self, program: Program, axis: int) -> None:
-        self.program, self.axis, self.length = program, axis, dims(program.tokens)[axis]
-        self.flow, self.shapes = Flow.of(program), Shapes(program.opsets)
-        self.places: dict[ir.Value, _Place] = {}
-        self.copies: dict[ir.Value, ir.Value] = {}
-        for value in (program.tokens, program.position):
-            own = axis - 2 + len(dims(value))
-            if own >= 0 and dims(value)[own] == self.length:
-                self.places[value] = _Place(own, 1)
-                self.copies[value] = build.variable(dtype(value), self._shrunk(value), value.name)
+    def __init__(
+        self, step: Step, axes: Mapping[ir.Value, int | None], length: int, *, may_pick_last: bool = False
+    ) -> None:
+        self.step, self.length, self.may_pick_last = step, length, may_pick_last
+        self.dependence, self.shapes = Dependence.of(step), Shapes(step.opsets)
+        self.places = {value: _Place(axis, 1) for value, axis in axes.items() if axis is not None}
+        self.copies = {value: build.variable(dtype(value), self._shrunk(value), value.name) for value in self.places}
+        # What is computed from the last token alone.
+        self.picked: set[ir.Value] = set()
 
-    def run(self) -> Program:
-        for node in self.program.nodes():
-            if any(value in self.places for value in operands(node)):
+    def run(self) -> Step:
+        for node in self.step.nodes():
+            inputs = operands(node)
+            is_picked = not self.picked.isdisjoint(inputs)
+            if any(value in self.places for value in inputs):
+                if is_picked:
+                    raise _mixes(node)
                 self._shrink(node)
-            elif any(value in self.copies for value in operands(node)):
-                self.copies.update(build.clone([node], {v: self._copy(v) for v in operands(node)}))
-        for value in self.program.outputs:
-            if self.places.get(value) != _Place(self.axis, 1) or dims(value)[self.axis] != self.length:
-                raise Unsupported(None, f"the output '{value.name}' does not begin with the rows and the tokens")
-        program = self.program
-        outputs = tuple(self.shapes.op("Identity", self.copies[value]) for value in program.outputs)
-        for new, old in zip(outputs, program.outputs, strict=True):
+            elif any(value in self.copies for value in inputs):
+                self.copies.update(build.clone([node], {value: self._copy(value) for value in inputs}))
+                self.picked.update(node.outputs if is_picked else ())
+        outputs = tuple(self.shapes.op("Identity", self._copy(value)) for value in self.step.outputs)
+        for new, old in zip(outputs, self.step.outputs, strict=True):
             new.name = old.name
-        return Program(self._copy(program.tokens), self._copy(program.position), outputs, program.opsets)
+        inputs_now = tuple(Input(self._copy(each.value), each.role) for each in self.step.inputs)
+        return replace(
+            self.step,
+            inputs=inputs_now,
+            outputs=outputs,
+            states=tuple(state.on(self.copies) for state in self.step.states),
+        )
+
+    def require_outputs_along(self, axis: int) -> None:
+        for value in (value for value in self.step.outputs if value not in self.picked):
+            if self.places.get(value) != _Place(axis, 1) or dims(value)[axis] != self.length:
+                raise Unsupported(None, f"the output '{value.name}' does not begin with the rows and the tokens")
+
+    def picked_outputs(self) -> frozenset[int]:
+        return frozenset(index for index, value in enumerate(self.step.outputs) if value in self.picked)
 
     def stride(self, value: ir.Value) -> int:
         if value not in self.places:
@@ -144,15 +163,23 @@ class _Shrinker:
 
     def _shrink(self, node: ir.Node) -> None:
         source, result = operand(node, 0), node.outputs[0]
-        if subgraphs(node) or kind(node) not in (*RULES, ATTEND):
+        if subgraphs(node) or (kind(node) not in RULES and node.domain != PLACEHOLDER):
             raise Unsupported(node, "has no rule for other numbers of rows and tokens")
+        require_static(node, [*operands(node), result])
         if is_reshape(node):
             self._place_at(node, self.stride(source))
             self.copies[result] = build.reshape(self._copy(source), self._shrunk(result))
-        elif kind(node) == ATTEND:
-            self._place_at(node, self.stride(source) * size(result) // size(source))
+        elif node.domain == PLACEHOLDER:
+            # Attention has an output for each query, however many keys it has.
+            if source in self.places:
+                self._place_at(node, self.stride(source) * size(result) // size(source))
             copy = build.like(node, *map(self._copy, operands(node)))[0]
-            self.copies[result] = build.typed(copy, dtype(result), self._shrunk(result))
+            self.copies[result] = build.typed(
+                copy, dtype(result), self._shrunk(result) if result in self.places else dims(result)
+            )
+        elif self._picks_last_token(node):
+            self.copies[result] = build.reshape(self._copy(source), dims(result))
+            self.picked.add(result)
         elif kind(node) == "Expand":
             place = self.places[source]
             self.places[result] = _Place(place.axis + len(dims(result)) - len(dims(source)), place.inner)
@@ -162,8 +189,15 @@ class _Shrinker:
         else:
             self._shrink_by_inference(node)
 
+    def _picks_last_token(self, node: ir.Node) -> bool:
+        source = operand(node, 0)
+        if not self.may_pick_last or source not in self.places or source not in self.dependence.token:
+            return False
+        axis = self.places[source].axis
+        return dims(source)[axis] == self.length and picks_last(node, axis)
+
     def _own_picks(self, node: ir.Node) -> Array | None:
-        """A mixture of experts repeats each token's row with a constant index such as [0, 0, 1, 1]."""
+        """The indices for one token, if a Gather repeats each token's row, as a mixture of experts does with [0, 0, 1, 1]."""
         source, indices = operand(node, 0), constant(node.inputs[1])
         axis = attribute(node, "axis", 0) % len(dims(source))
         if indices is None or indices.ndim != 1 or self.places.get(source) != _Place(axis, 1):
@@ -178,7 +212,7 @@ class _Shrinker:
         """Give the unchanged node shrunk inputs. The axis of its output that shrinks in step holds the tokens."""
         placed = {value: self.places[value] for value in operands(node) if value in self.places}
         inners = {place.inner for place in placed.values()}
-        if len(inners) > 1 or any(_acts_on(node, value, place.axis) for value, place in placed.items()):
+        if len(inners) > 1 or any(acts_along(node, value, place.axis) for value, place in placed.items()):
             raise _mixes(node)
         outputs = build.like(node, *(value and self._fitted(node, value, placed) for value in node.inputs))
         copy = outputs[0].producer()
@@ -191,6 +225,7 @@ class _Shrinker:
             self.copies[old] = new
             if old.name == "" or (kind(node) == "DynamicQuantizeLinear" and old is not node.outputs[0]):
                 continue
+            require_static(node, [old, new])
             changed = [axis for axis, (a, b) in enumerate(zip(dims(old), dims(new), strict=True)) if a != b]
             if len(changed) != 1 or dims(old)[changed[0]] != dims(new)[changed[0]] * self.length:
                 raise _mixes(node)
@@ -206,42 +241,16 @@ class _Shrinker:
         if len(dims(value)) < -from_end or dims(value)[from_end] == 1:
             return self._copy(value)
         slots = np.arange(dims(value)[from_end]).reshape(-1, self.length, place.inner)
-        try:
-            region = Region([self.program.position], [value], self.program.opsets)
-            samples = [region(positions_from(start, self.program))[0] for start in (0, 1, 5)]
-        except EvaluationError as error:
-            raise _mixes(node) from error
+        if self.dependence.is_data(value) or value in self.dependence.state:
+            raise _mixes(node)
+        samples = [sample for (sample,) in at_telling_positions(self.step, [value])]
         for sample in samples:
             parts = [np.take(sample, slots[:, token].ravel(), from_end) for token in range(self.length)]
             if not all(np.array_equal(part, parts[0]) for part in parts):
                 raise _mixes(node)
-        if not self.flow.varies(value):
+        if not self.dependence.varies(value):
             return build.literal(parts[0], dtype(value))
         return self.shapes.op("Gather", self._copy(value), slots[:, 0].ravel(), axis=from_end)
-
-
-def _acts_on(node: ir.Node, value: ir.Value, axis: int) -> bool:
-    """Whether the node combines or reorders elements along `axis` of an input, in a way that shapes do not show."""
-    name, rank = kind(node), len(dims(value))
-    if name in operators.NORMS:
-        return bool(axis >= attribute(node, "axis", -1) % rank)
-    if name in (*operators.ALONG_AXIS, "Concat", "GatherElements", "ScatterElements"):
-        return bool(axis == attribute(node, "axis", operators.ALONG_AXIS.get(name, 0)) % rank)
-    if name == "CumSum":
-        return axis in [given % rank for given in integers(node, 1) or ()]
-    if name == "Slice":
-        axes = integers(node, 3) or range(len(integers(node, 1) or ()))
-        return any(a % rank == axis and step != 1 for a, step in zip(axes, integers(node, 4) or (), strict=False))
-    if name == "Pad":
-        return dims(value)[axis] != dims(node.outputs[0])[axis] or min(integers(node, 1) or [0]) < 0
-    if name == "Gather":
-        return value is node.inputs[0] and axis == attribute(node, "axis", 0) % rank
-    if name == "GatherND":
-        return value is node.inputs[0] and attribute(node, "batch_dims", 0) <= axis < dims(operand(node, 1))[-1]
-    if name == "ScatterND":
-        untouched = len(dims(operand(node, 0))) - dims(operand(node, 1))[-1]
-        return value is node.inputs[1] or axis < rank - untouched
-    return name == "Trilu" and axis >= rank - 2
 
 
 def _mixes(node: ir.Node) -> Unsupported:

@@ -1,6 +1,6 @@
-"""Packed products may round their activations to 8 bits. Take that away, or spell it out in plain operators.
+"""Packed products may round their activations to 8 bits, which a widened run never does. Spell that out for it.
 
-Both edit the model as it was read. The file stays as it is.
+The model is edited as it was read. The file stays as it is.
 """
 
 import numpy as np
@@ -13,7 +13,6 @@ from onnx_cachefix.graph.nodes import attribute, kind, operand, upstream
 from onnx_cachefix.weights.quantise import PRODUCT
 from onnx_cachefix.weights.rounding import BLOCK
 
-FLOAT32_ARITHMETIC = 1
 LARGEST_LEVEL = 127
 
 
@@ -22,15 +21,8 @@ def rounding_products(model: Model) -> list[ir.Node]:
     return [node for node in upstream(model.outputs) if kind(node) == PRODUCT and attribute(node, "accuracy_level")]
 
 
-def keep_activations(model: Model) -> None:
-    """Make each product compute in float32."""
-    for node in rounding_products(model):
-        node.attributes["accuracy_level"] = ir.AttrInt64("accuracy_level", FLOAT32_ARITHMETIC)
-
-
 def round_activations(model: Model) -> None:
     """Round each block of activations before its product, so that the effect is known without the runtime's kernel."""
-    keep_activations(model)
     top, tiny = (build.literal(each, ir.DataType.FLOAT) for each in (LARGEST_LEVEL, np.finfo(np.float32).tiny))
     for node in (node for node in rounding_products(model) if attribute(node, "K") % BLOCK == 0):
         source = operand(node, 0)

@@ -10,6 +10,7 @@ import numpy as np
 from onnx_cachefix.errors import CannotVerifyError
 from onnx_cachefix.graph.tensors import Array
 from onnx_cachefix.run.interface import Interface
+from onnx_cachefix.step.inputs import CONTEXT
 from onnx_cachefix.verification.subject import Subject
 
 
@@ -31,8 +32,8 @@ OTHER_ROWS = (1, 0, 2)
 
 
 @dataclass(frozen=True)
-class Call:
-    """Each is [rows, tokens]: the oracle's row that a token is from, its position, and False for padding."""
+class Chunk:
+    """The tokens of one call. Each is [rows, tokens]: the oracle's row that a token is from, its position, and False for padding."""
 
     rows: Array
     positions: Array
@@ -44,11 +45,13 @@ class Scenario:
     name: str
     length: int
     dirty: bool
-    calls: Sequence[Call]
+    calls: Sequence[Chunk]
+    # Attention gives the same over a context in which every element stands this many times.
+    context_repeats: int = 1
 
 
 @dataclass(frozen=True)
-class Script:
+class Plan:
     # The oracle steps all its rows through `dense`, then its first rows through each of `jumps`.
     rows: int
     dense: range
@@ -58,12 +61,12 @@ class Script:
     scenarios: Sequence[Scenario]
 
 
-def write_script(subject: Subject, fixed: Interface) -> Script:
-    unit = math.lcm(subject.tokens, fixed.sequence_length or 1)
+def make_plan(subject: Subject, fixed: Interface) -> Plan:
+    unit = math.lcm(subject.step.count, fixed.sequence_length or 1)
     weight_bytes = sum(tensor.nbytes for tensor in subject.weights)
     budget = next(each for each in BUDGETS if weight_bytes <= each.weight_bytes)
     wanted = max(2 * unit, budget.positions)
-    limits = [limit for limit in (subject.length, fixed.cache_length, fixed.metadata.max_positions) if limit]
+    limits = [limit for limit in (subject.length, fixed.cache_length) if limit]
     span = min(limits, default=max(wanted, *subject.edges, 0) + 2 * unit)
     dense = range(min(wanted, span) // unit * unit)
     if not dense:
@@ -72,15 +75,15 @@ def write_script(subject: Subject, fixed: Interface) -> Script:
             "compare with. Verify a file with a shorter --sequence-length, and write this one with --no-verify."
         )
     jumps = list(_jumps(subject, dense.stop, span, unit))
-    rows = math.ceil(budget.rows / subject.rows) * subject.rows
+    rows = math.ceil(budget.rows / subject.step.rows) * subject.step.rows
     # Only the oracle's first rows make the jumps.
-    exported_rows = [row % subject.rows for row in range(fixed.batch_size or subject.rows)]
-    other_size = fixed.batch_size or len(OTHER_ROWS) + (subject.rows == len(OTHER_ROWS))
+    exported_rows = [row % subject.step.rows for row in range(fixed.batch_size or subject.step.rows)]
+    other_size = fixed.batch_size or len(OTHER_ROWS) + (subject.step.rows == len(OTHER_ROWS))
     other_rows = [row % rows for row in islice(cycle(OTHER_ROWS), other_size)]
 
-    def calls(chosen: Sequence[int], positions: range, sizes: Sequence[int]) -> list[Call]:
+    def calls(chosen: Sequence[int], positions: range, sizes: Sequence[int]) -> list[Chunk]:
         parts = _split(positions, [fixed.sequence_length] if fixed.sequence_length else sizes)
-        return [_call(chosen, [part] * len(chosen)) for part in parts]
+        return [_chunk(chosen, [part] * len(chosen)) for part in parts]
 
     stepwise = [1] if budget.thorough else [1, len(dense)]
     stepped = [call for positions in (dense, *jumps) for call in calls(exported_rows, positions, stepwise)]
@@ -92,9 +95,13 @@ def write_script(subject: Subject, fixed: Interface) -> Script:
     ]
     if budget.thorough and fixed.cache_length is None and not fixed.grows:
         scenarios.append(Scenario("longer cache", span + 7, True, calls(exported_rows, dense, [len(dense)])))
+    if any(CONTEXT in each.shape for each in fixed.inputs):
+        scenarios.append(
+            Scenario("longer context", short, True, calls(other_rows, dense, [1, len(dense)]), context_repeats=2)
+        )
     if fixed.per_row and len(other_rows) > 1 and len(dense) >= 2 * unit + 2:
         scenarios.append(Scenario("ragged rows", short, True, _ragged(fixed, other_rows, dense)))
-    return Script(rows, dense, jumps, dense[:: subject.tokens][-1 - budget.thorough :], scenarios)
+    return Plan(rows, dense, jumps, dense[:: subject.step.count][-1 - budget.thorough :], scenarios)
 
 
 def _jumps(subject: Subject, reached: int, span: int, unit: int) -> Iterator[range]:
@@ -117,30 +124,30 @@ def _split(positions: range, sizes: Sequence[int]) -> Iterator[range]:
         positions = positions[size:]
 
 
-def _call(rows: Sequence[int], positions: Sequence[Sequence[int]]) -> Call:
+def _chunk(rows: Sequence[int], positions: Sequence[Sequence[int]]) -> Chunk:
     """A position of -1 is padding."""
     grid = np.array(positions)
-    return Call(np.broadcast_to(np.array(rows)[:, None], grid.shape), np.maximum(grid, 0), grid >= 0)
+    return Chunk(np.broadcast_to(np.array(rows)[:, None], grid.shape), np.maximum(grid, 0), grid >= 0)
 
 
-def _batched(fixed: Interface, calls: list[Call], count: int) -> list[Call]:
+def _batched(fixed: Interface, calls: list[Chunk], count: int) -> list[Chunk]:
     """onnxruntime-genai sends a batch one prompt, and then single tokens."""
     if fixed.mask is None or fixed.grows:
         return calls
     rows = calls[0].rows[:, 0].tolist()
-    return [_call(rows, [part] * len(rows)) for part in _split(range(count), [max(1, count - 2), 1])]
+    return [_chunk(rows, [part] * len(rows)) for part in _split(range(count), [max(1, count - 2), 1])]
 
 
-def _ragged(fixed: Interface, rows: Sequence[int], dense: range) -> list[Call]:
+def _ragged(fixed: Interface, rows: Sequence[int], dense: range) -> list[Chunk]:
     size = fixed.sequence_length or len(dense) - 2
     if fixed.mask is None:
         # Every other row starts again with other tokens, while its neighbours go on.
         step = fixed.sequence_length or 1
         restarted = [(row + 1) % 2 if index % 2 else row for index, row in enumerate(rows)]
         starts = [0 if index % 2 else size for index in range(len(rows))]
-        later = [_call(restarted, [range(s + n * step, s + (n + 1) * step) for s in starts]) for n in range(2)]
-        return [_call(rows, [range(size)] * len(rows)), *(call for call in later if call.positions.max() < len(dense))]
+        later = [_chunk(restarted, [range(s + n * step, s + (n + 1) * step) for s in starts]) for n in range(2)]
+        return [_chunk(rows, [range(size)] * len(rows)), *(call for call in later if call.positions.max() < len(dense))]
     lengths = [max(1, size >> index) for index in range(len(rows))]
     padding = [[-1] * (size - length) for length in lengths]
     prompts = [[*pad, *range(n)] if fixed.grows else [*range(n), *pad] for pad, n in zip(padding, lengths, strict=True)]
-    return [_call(rows, prompts), *(_call(rows, [[length + step] for length in lengths]) for step in range(2))]
+    return [_chunk(rows, prompts), *(_chunk(rows, [[length + step] for length in lengths]) for step in range(2))]

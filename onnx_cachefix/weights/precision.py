@@ -1,4 +1,4 @@
-"""Convert a program's weights and arithmetic to another float type. Large weights convert as they are written."""
+"""Convert a step's weights and arithmetic to another float type. Large weights convert as they are written."""
 
 from collections.abc import Iterator
 from functools import cache
@@ -12,8 +12,6 @@ from onnx_cachefix.fusions.rotary import ROTATE
 from onnx_cachefix.graph import build, operators
 from onnx_cachefix.graph.nodes import (
     RESHAPES,
-    Flow,
-    Program,
     attribute,
     constant,
     describe,
@@ -27,29 +25,35 @@ from onnx_cachefix.graph.nodes import (
 from onnx_cachefix.graph.region import TYPE_ATTRIBUTES
 from onnx_cachefix.graph.tensors import HALF, Array, Derived, blocks, shape_of
 from onnx_cachefix.mixers.attention.cut import ATTEND
+from onnx_cachefix.mixers.cross import CROSS_ATTEND
 from onnx_cachefix.options import Precision
+from onnx_cachefix.step.dependence import Dependence
+from onnx_cachefix.step.function import Step
 
 FLOAT, FLOAT16 = ir.DataType.FLOAT, ir.DataType.FLOAT16
 FLOAT16_MAX = 65504.0
 EAGER_ELEMENTS = 1 << 16
 # When a float32 model becomes float16: these always do,
-ALWAYS_HALF = {"MatMul", "Gemm", "Einsum", "Gather", ATTEND}
+ALWAYS_HALF = {"MatMul", "Gemm", "Einsum", "Gather", "Conv", ATTEND, CROSS_ATTEND}
 # these do where their token data has, and all else (powers, sums, angles) stays in float32.
 MOVES = RESHAPES | {"Transpose", "Slice", "Split", "Concat", "Expand", "Tile", "GatherND", "GatherElements"}
 FOLLOWS = (operators.ELEMENTWISE - {"Pow", "Exp", "Cast", "Reciprocal"}) | MOVES | operators.NORMS | {RMS_NORM, ROTATE}
 
 
-def convert(program: Program, precision: Precision) -> None:
+def convert(step: Step, precision: Precision) -> None:
     """What a half-precision source kept in float32 stays so. The first output is the logits."""
-    nodes, target = program.nodes(), FLOAT16 if precision is Precision.FLOAT16 else FLOAT
+    nodes, target = step.nodes(), FLOAT16 if precision is Precision.FLOAT16 else FLOAT
     for node in nodes:
         if subgraphs(node):
             raise UnfixableError(f"{describe(node)} has a subgraph, whose type cannot be converted. Drop --dtype.")
     weights = [value for node in nodes for value in operands(node) if value.const_value is not None]
     half, single = (sum(size(value) for value in weights if value.dtype in types) for types in (HALF, (FLOAT,)))
     _retype_halves(nodes, target)
+    # A mask that only the cut-out attention read is among no node's operands.
+    for each in (each for each in step.inputs if each.value.dtype in HALF):
+        each.value.type = ir.TensorType(target)
     if target == FLOAT16 and single > half:
-        _narrow(program)
+        _narrow(step)
 
 
 def _retype_halves(nodes: list[ir.Node], target: ir.DataType) -> None:
@@ -66,26 +70,26 @@ def _retype_halves(nodes: list[ir.Node], target: ir.DataType) -> None:
                 node.attributes[name] = ir.AttrTensor(name, _converted(found.as_tensor(), target, describe(node)))
 
 
-def _narrow(program: Program) -> None:
-    flow = Flow.of(program)
+def _narrow(step: Step) -> None:
+    dependence = Dependence.of(step)
 
     @cache
     def narrowed(value: ir.Value) -> ir.Value:
         node = value.producer()
         if value.const_value is not None:
             return build.weight(_converted(value.const_value, FLOAT16, str(value.name)), value.name)
-        if node is not None and kind(node) in ("Transpose", "Reshape", "Identity") and not flow.varies(value):
+        if node is not None and kind(node) in ("Transpose", "Reshape", "Identity") and not dependence.varies(value):
             return build.typed(build.like(node, narrowed(operand(node, 0)), *node.inputs[1:])[0], FLOAT16, dims(value))
         return build.cast(value, FLOAT16)
 
-    for node in program.nodes():
-        if node.outputs[0] not in flow.token or kind(node) == "Cast":
+    for node in step.nodes():
+        if not dependence.is_data(node.outputs[0]) or kind(node) == "Cast":
             continue
         floats = {index: value for index, value in enumerate(node.inputs) if value and value.dtype in (FLOAT, FLOAT16)}
-        if node.outputs[0] in program.outputs:
-            half = bool(floats) and node.outputs[0] is program.outputs[0]
+        if node.outputs[0] in step.outputs:
+            half = bool(floats) and node.outputs[0] is step.outputs[0]
         else:
-            half = bool(floats) and _suits_half(node, list(floats.values()), flow)
+            half = bool(floats) and _suits_half(node, list(floats.values()), dependence)
         for index, value in floats.items():
             if value.dtype != (FLOAT16 if half else FLOAT):
                 node.replace_input_with(index, narrowed(value) if half else build.cast(value, FLOAT))
@@ -94,10 +98,10 @@ def _narrow(program: Program) -> None:
                 value.type = ir.TensorType(FLOAT16)
 
 
-def _suits_half(node: ir.Node, floats: list[ir.Value], flow: Flow) -> bool:
+def _suits_half(node: ir.Node, floats: list[ir.Value], dependence: Dependence) -> bool:
     if kind(node) in ALWAYS_HALF:
         return True
-    data = [value for value in floats if value in flow.token]
+    data = [value for value in floats if dependence.is_data(value)]
     scalars = [constant(value) for value in floats if value.const_value is not None and size(value) == 1]
     fits = all(scalar is not None and (scalar == 0 or 1e-4 < abs(scalar) < FLOAT16_MAX) for scalar in scalars)
     squares = kind(node) == "Mul" and node.inputs[0] is node.inputs[1]

@@ -12,6 +12,7 @@ from onnx_cachefix.run import memory
 from onnx_cachefix.run.conversation import Conversation
 from onnx_cachefix.run.engines import WidenedEngine
 from onnx_cachefix.run.interface import Interface
+from onnx_cachefix.step.inputs import Role
 
 # A file that takes few rows has several conversations, up to this many calls in all.
 MAX_CALLS = 512
@@ -51,10 +52,12 @@ def sampling_obstacle(model: Interface, vocabulary: int, sampling: Sampling, ext
     width = (logits.shape or [None])[-1]
     if logits.dtype not in FLOATS or not isinstance(width, int) or 2 * width <= vocabulary:
         return "the model gives no logits to sample tokens from"
+    if not model.takes_tokens or model.with_roles([Role.CONTEXT]):
+        return "the model takes more than token ids, so it cannot write its own text"
     if model.sequence_length not in (None, 1):
         return f"the model takes {model.sequence_length} tokens at a time, and cannot sample them"
     rows, length = model.batch_size or sampling.rows, model.cache_length or sampling.length
-    slot = sum(math.prod(dim for dim in (past.shape or ())[1::2] if isinstance(dim, int)) for past, _ in model.caches)
+    slot = sum(math.prod(dim for dim in (past.shape or ())[1::2] if isinstance(dim, int)) for past in model.caches)
     needed = memory.streamed_bytes(model.model.weights(), 4 * rows * length * slot) + extra_bytes
     if needed > (available := memory.available_bytes()):
         return f"running the model needs about {needed / 1e9:.1f} GB of memory, and {available / 1e9:.1f} GB is free"

@@ -31,23 +31,23 @@ def _run(view: View, record: Attention, wiring: Wiring, slots: Slots, starts: ra
         data = [rng.standard_normal(dims(value), np.float32) for value in probe.data]
         # Scores of a few units, whatever the scale: neither flat nor one-hot.
         data[0] /= np.float32(2 * record.scale * record.key_dim**0.5)
-        step = probe.step(data, start, memory)
-        memory = step.states
+        reading = probe(data, start, memory)
+        memory = reading.memory
         if history is None:
             # What the noise means to this layer is read once. From then on the formula keeps its own history.
             held = slots.held(start + view.tokens - 1)
             leaders = wiring.head_order[:: record.heads // record.kv_heads]
-            keys, values = (cache[:, :, held < start] for cache in view.caches(step, leaders))
+            keys, values = (cache[:, :, held < start] for cache in view.caches(reading, leaders))
             history = held[held < start], keys / measure_gains(view, slots)[1], values
-        new_keys = view.per_token(data, site.key_write.update)[..., wiring.key_index].swapaxes(1, 2)
-        new_values = view.per_token(data, site.value_write.update)[..., wiring.value_index].swapaxes(1, 2)
+        new_keys = view.per_token(data, site.states[0].update)[..., wiring.key_index].swapaxes(1, 2)
+        new_values = view.per_token(data, site.states[1].update)[..., wiring.value_index].swapaxes(1, 2)
         positions, keys, values = history = (
             np.concatenate([history[0], start + np.arange(view.tokens)]),
             np.concatenate([history[1], new_keys], axis=2),
             np.concatenate([history[2], new_values], axis=2),
         )
         queries = view.per_token(data, probe.query).reshape(view.rows, view.tokens, view.heads, -1)
-        outputs = view.output(step)
+        outputs = view.output(reading)
         for row, token in np.ndindex(view.rows, view.tokens):
             query = queries[row, token, wiring.head_order]
             expected = record.apply(query, keys[row], values[row], start + token, positions)

@@ -8,7 +8,6 @@ import onnx_ir as ir
 from onnx_cachefix.graph import build
 from onnx_cachefix.graph.nodes import (
     PLACEHOLDER,
-    Program,
     attribute,
     before_reshapes,
     dims,
@@ -21,6 +20,7 @@ from onnx_cachefix.graph.shapes import Shapes
 from onnx_cachefix.graph.tensors import Array
 from onnx_cachefix.mixers.attention.layers import Layer
 from onnx_cachefix.mixers.attention.probe import Probe
+from onnx_cachefix.step.function import Step
 
 # (query, new key, new value) -> output. Once wired, each is [heads, dim] for one token.
 ATTEND = f"{PLACEHOLDER}.Attend"
@@ -29,7 +29,7 @@ ATTEND = f"{PLACEHOLDER}.Attend"
 def cut(probes: Sequence[Probe]) -> None:
     """Until `wire`, the placeholders take the source's tensors as they are."""
     outputs = [
-        build.op(ATTEND, probe.query, probe.site.key_write.update, probe.site.value_write.update, layer=index)
+        build.op(ATTEND, probe.query, *(state.update for state in probe.site.states), layer=index)
         for index, probe in enumerate(probes)
     ]
     for probe, output in zip(probes, outputs, strict=True):
@@ -37,13 +37,13 @@ def cut(probes: Sequence[Probe]) -> None:
         build.replace(old, build.typed(output, dtype(old), dims(old)))
 
 
-def placeholders(program: Program) -> list[ir.Node]:
-    return [node for node in program.nodes() if kind(node) == ATTEND]
+def placeholders(step: Step) -> list[ir.Node]:
+    return [node for node in step.nodes() if kind(node) == ATTEND]
 
 
-def wire(program: Program, layers: Sequence[Layer]) -> None:
-    """Give the one-token program's placeholders their heads in the record's order."""
-    shapes = Shapes(program.opsets)
+def wire(step: Step, layers: Sequence[Layer]) -> None:
+    """Give the one-token step's placeholders their heads in the record's order."""
+    shapes = Shapes(step.opsets)
 
     def pick(value: ir.Value, index: Array) -> ir.Value:
         value = before_reshapes(value)
@@ -58,7 +58,7 @@ def wire(program: Program, layers: Sequence[Layer]) -> None:
     def by_head(order: Array, width: int) -> Array:
         return np.arange(order.size * width).reshape(-1, width)[order]
 
-    for node in placeholders(program):
+    for node in placeholders(step):
         index, old = attribute(node, "layer"), node.outputs[0]
         record, wiring = layers[index].record, layers[index].wiring
         wanted = (by_head(wiring.head_order, record.key_dim), wiring.key_index, wiring.value_index)

@@ -1,4 +1,4 @@
-"""Follow each write forward to the attention that reads it: the key meets the query, the value meets the weights."""
+"""Follow each state forward to the attention that reads it: the key meets the query, the value meets the weights."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -6,110 +6,173 @@ from dataclasses import dataclass, field
 import numpy as np
 import onnx_ir as ir
 
-from onnx_cachefix.errors import UnfixableError
-from onnx_cachefix.graph.fold import positions_from
 from onnx_cachefix.graph.lower import lower_compounds, lower_einsums
-from onnx_cachefix.graph.nodes import Flow, Program, describe, dims, downstream, kind, operand, operands, upstream
-from onnx_cachefix.graph.region import Region
-from onnx_cachefix.mixers.attention.writes import Write, as_write
+from onnx_cachefix.graph.nodes import (
+    describe,
+    dims,
+    downstream,
+    is_static,
+    kind,
+    operand,
+    operands,
+    size,
+    subgraphs,
+    upstream,
+)
+from onnx_cachefix.graph.operators import REDUCTIONS, SCATTERS
+from onnx_cachefix.step.accounting import refusal
+from onnx_cachefix.step.dependence import Dependence
+from onnx_cachefix.step.function import Kind, State, Step
+from onnx_cachefix.step.uses import Uses, is_attention
 
 # Where these meet scores and a cache, the cache only shifts or masks the scores.
 BIASES = ("Add", "Sub", "Where")
 
 
-@dataclass(frozen=True, eq=False)
-class Site:
-    """One attention layer. `product` multiplies the query by `keys`, and `mix` the weights by `values`."""
+@dataclass(frozen=True)
+class Product:
+    """The node that multiplies a query by keys."""
 
-    product: ir.Node
-    mix: ir.Node
+    node: ir.Node
     query: ir.Value
     keys: ir.Value
+
+
+@dataclass(frozen=True, eq=False)
+class Site:
+    """The nodes of one attention layer: `mix` multiplies the weights that come of `product` by `values`."""
+
+    product: Product
+    mix: ir.Node
     values: ir.Value
-    key_write: Write
-    value_write: Write
+    # The states that the keys and the values come from, and any more that they need. Cross-attention has none.
+    states: tuple[State, ...]
 
 
 @dataclass
-class Trace:
-    """Which values have an axis of cache slots, and why."""
+class Sites:
+    """The attention layers in the order that they run, and the values that have an axis of slots."""
 
-    writes: list[Write] = field(default_factory=list)
-    cached: dict[ir.Value, frozenset[Write]] = field(default_factory=dict)
-    # The node that made the scores, with its query and its keys.
-    scores: dict[ir.Value, tuple[ir.Node, ir.Value, ir.Value]] = field(default_factory=dict)
-    sites: list[Site] = field(default_factory=list)
+    layers: list[Site] = field(default_factory=list)
+    cached: dict[ir.Value, frozenset[State]] = field(default_factory=dict)
+    scores: dict[ir.Value, Product] = field(default_factory=dict)
 
     def has_slots(self, value: ir.Value) -> bool:
         return value in self.cached or value in self.scores
 
 
-def find_attention(program: Program) -> Trace:
-    """The attention layers, in the order that they run."""
-    lower_compounds(program)
-    trace = _trace(program)
-    if any(kind(node) == "Einsum" for site in trace.sites for node in (site.product, site.mix)):
-        lower_einsums(program, trace.cached)
-        trace = _trace(program)
-    return trace
+def find_attention(step: Step) -> Sites:
+    """Find the attention over the step's states. Spells out compound operators in place, so give it a copy."""
+    lower_compounds(step.nodes(), step.opsets)
+    sites = _trace(step)
+    if any(kind(node) == "Einsum" for site in sites.layers for node in (site.product.node, site.mix)):
+        lower_einsums(step.nodes(), step.opsets, sites.cached)
+        sites = _trace(step)
+    _refuse_unmatched(step, sites)
+    return sites
 
 
-def refuse(problem: str) -> UnfixableError:
-    return UnfixableError(
-        f"{problem}. A fixed file would run and be wrong, so none was written. "
-        "Export the model again with its state as inputs and outputs."
-    )
-
-
-def _trace(program: Program) -> Trace:
-    flow, trace = Flow.of(program), Trace()
-    for node in program.nodes():
+def _trace(step: Step) -> Sites:
+    dependence, sites = Dependence.of(step), Sites()
+    written = {state.written: state for state in step.states_of(Kind.SLOTS)}
+    for node in upstream(step.outputs):
         inputs = operands(node)
-        caches = [value for value in inputs if value in trace.cached]
-        scores = [value for value in inputs if value in trace.scores]
-        fresh = [value for value in inputs if value in flow.token and not trace.has_slots(value)]
-        writes = frozenset(write for value in caches for write in trace.cached[value])
-        if scores and caches and kind(node) not in BIASES:
-            _add_site(trace, program, flow, node, *trace.scores[scores[0]], caches[0])
+        caches = [value for value in inputs if value in sites.cached]
+        scores = [value for value in inputs if value in sites.scores]
+        fresh = [value for value in inputs if value in dependence.token and not sites.has_slots(value)]
+        states = frozenset(state for value in caches for state in sites.cached[value])
+        if node.outputs[0] in written:
+            sites.cached[node.outputs[0]] = states | {written[node.outputs[0]]}
+        elif scores and caches and kind(node) not in BIASES:
+            sites.layers.append(_site(step, dependence, sites, sites.scores[scores[0]], node, caches[0]))
         elif scores:
-            trace.scores.update(dict.fromkeys(node.outputs, trace.scores[scores[0]]))
-        elif write := as_write(node, flow, trace.cached):
-            trace.writes.append(write)
-            trace.cached[node.outputs[0]] = writes | {write}
-        elif node.op_type.endswith("Attention") and fresh and set(node.inputs[1:3]) <= set(caches):
-            _add_site(trace, program, flow, node, node, fresh[0], operand(node, 1), operand(node, 2))
+            if not _drops_slots(node, scores[0]):
+                sites.scores.update(dict.fromkeys(node.outputs, sites.scores[scores[0]]))
+        elif is_attention(node) and fresh and set(node.inputs[1:3]) <= set(caches):
+            product = Product(node, fresh[0], operand(node, 1))
+            sites.layers.append(_site(step, dependence, sites, product, node, operand(node, 2)))
         elif caches and fresh:
-            trace.scores.update(dict.fromkeys(node.outputs, (node, fresh[0], caches[0])))
+            sites.scores.update(dict.fromkeys(node.outputs, Product(node, fresh[0], caches[0])))
         elif caches:
-            trace.cached.update(dict.fromkeys(node.outputs, writes))
-    return trace
+            sites.cached.update(dict.fromkeys(node.outputs, states))
+    return sites
 
 
-def _add_site(trace: Trace, program: Program, flow: Flow, mix: ir.Node, product: ir.Node, *sides: ir.Value) -> None:
-    query, keys, values = sides
-    writes = []
-    for side in (keys, values):
-        candidates = [write for write in reversed(trace.writes) if write in trace.cached[side]]
-        found = next((w for w in candidates if len(candidates) == 1 or _reaches(w, side, program, flow)), None)
+def _drops_slots(node: ir.Node, scores: ir.Value) -> bool:
+    """Whether the node reduces scores to a summary. The sum that ends a product of a query with keys does not."""
+    if kind(node) not in REDUCTIONS or not is_static(scores) or size(node.outputs[0]) == size(scores):
+        return False
+    return not (kind(node) == "ReduceSum" and kind(scores.producer()) == "Mul")
+
+
+def _site(step: Step, dependence: Dependence, sites: Sites, product: Product, mix: ir.Node, values: ir.Value) -> Site:
+    key, value = ([state for state in step.states if state in sites.cached[side]] for side in (product.keys, values))
+    if all(state.frozen is not None for state in (*key, *value)):
+        return Site(product, mix, values, _keys_and_values_first(key, value))
+    # In one buffer for several layers, the earlier layers' writes lie behind each side too.
+    states = []
+    for side, candidates in ((product.keys, key), (values, value)):
+        found = next((each for each in reversed(candidates) if _reaches(each, side, step, dependence)), None)
         if found is None:
-            raise refuse(f"The attention at {describe(mix)} reads cache slots that no write fills")
-        writes.append(found)
-    trace.sites.append(Site(product, mix, query, keys, values, *writes))
+            raise refusal(f"The attention at {describe(mix)} reads cache slots that no write fills")
+        states.append(found)
+    return Site(product, mix, values, tuple(states))
 
 
-def cone(outputs: Sequence[ir.Value], sources: Sequence[ir.Value], flow: Flow) -> tuple[list[ir.Node], list[ir.Value]]:
-    """The nodes between `sources` and `outputs`, and the other token data that they read."""
+def _keys_and_values_first(behind_keys: Sequence[State], behind_values: Sequence[State]) -> tuple[State, ...]:
+    """The largest state behind each side, then the others, such as scales. A latent is behind both sides."""
+    key = max(behind_keys, key=lambda state: size(state.past))
+    others = [state for state in dict.fromkeys((*behind_values, *behind_keys)) if state is not key]
+    value = max(others, key=lambda state: (state in behind_values, size(state.past)), default=key)
+    return (key, value, *(state for state in others if state is not value))
+
+
+def cone(
+    outputs: Sequence[ir.Value], sources: Sequence[ir.Value], dependence: Dependence
+) -> tuple[list[ir.Node], list[ir.Value]]:
+    """The nodes between `sources` and `outputs`, and the other data that they read."""
     nodes = upstream(outputs, set(sources))
     inside = downstream(nodes, *sources)
     nodes = [node for node in nodes if node.outputs[0] in inside]
-    foreign = (value for node in nodes for value in operands(node) if value in flow.token and value not in inside)
-    return nodes, list(dict.fromkeys(foreign))
+    read = (value for node in nodes for value in operands(node) if value not in inside)
+    return nodes, list(dict.fromkeys(value for value in read if dependence.is_data(value) or value in dependence.state))
 
 
-def _reaches(write: Write, side: ir.Value, program: Program, flow: Flow) -> bool:
-    """In one buffer for all layers, every earlier write is upstream. Only running it shows whose data is read."""
-    _, foreign = cone([side], [write.update], flow)
-    region = Region([write.update, program.position, *foreign], [side], program.opsets)
-    rest = [positions_from(0, program), *(np.zeros(dims(value)) for value in foreign)]
-    empty, filled = (region(np.full(dims(write.update), fill), *rest)[0] for fill in (0, 1))
-    return not np.array_equal(empty, filled)
+def _reaches(state: State, side: ir.Value, step: Step, dependence: Dependence) -> bool:
+    """Whether `side` holds what the state's write stores.
+
+    In one buffer for all layers every earlier write is upstream, so only running it shows whose data is read.
+    """
+    pasts = {each.past: each.blank() for each in step.states}
+    _, others = cone([side], [state.update], dependence)
+    region = step.region([side], state.update, *others)
+    rest = [*(pasts.get(value, np.zeros(dims(value))) for value in others), *step.controls_at(0)]
+    empty, filled = (region(np.full(dims(state.update), fill), *rest)[0] for fill in (0, 1))
+    return not np.array_equal(empty, filled, equal_nan=True)
+
+
+def _refuse_unmatched(step: Step, sites: Sites) -> None:
+    """Each state must be the keys or the values of a layer, and each attention over slots must have its states."""
+    nodes, dependence = step.nodes(), Dependence.of(step)
+    for node in nodes:
+        for inner in (inner for graph in subgraphs(node) for inner in graph.all_nodes()):
+            if inner.op_type in ("Softmax", "Attention", *SCATTERS):
+                raise refusal(f"{describe(node)} may hide a cache in a subgraph, at {describe(inner)}")
+    uses = Uses([each.value for each in step.inputs], step.outputs)
+    for node in uses.attentions:
+        is_cached = any(map(sites.has_slots, operands(node)))
+        if is_cached or not dependence.token.issuperset(uses.keys_of(node)):
+            continue
+        # An encoder attends to the tokens of the call, and to nothing else.
+        if sites.layers or (
+            is_static(node.outputs[0]) and kind(node) == "Softmax" and dims(node.outputs[0])[-1] > step.count
+        ):
+            raise refusal(f"The attention at {describe(node)} reads cache slots, but is matched to no write")
+    read = {state for site in sites.layers for state in site.states}
+    # An encoder may scatter its tokens into zeros too, but no query ever meets them.
+    is_attended = bool(sites.layers) or any(kind(value.producer()) == "Softmax" for value in sites.scores)
+    for state in step.states_of(Kind.SLOTS):
+        if is_attended and state not in read:
+            raise refusal(
+                f"{describe(state.write)} writes a frozen buffer that is neither the keys nor the values of a layer"
+            )

@@ -7,13 +7,14 @@ import numpy as np
 
 from onnx_cachefix import progress
 from onnx_cachefix.graph.nodes import Unsupported, describe
-from onnx_cachefix.graph.region import EvaluationError
 from onnx_cachefix.mixers.attention.confirm import confirm
+from onnx_cachefix.mixers.attention.masks import with_input_masks
 from onnx_cachefix.mixers.attention.measure import measure_scale, measure_slots, measure_wiring
 from onnx_cachefix.mixers.attention.record import Attention, Wiring
 from onnx_cachefix.mixers.attention.slots import Policy, Slots
 from onnx_cachefix.mixers.attention.view import View
 from onnx_cachefix.mixers.attention.visibility import MaskReader
+from onnx_cachefix.step.function import Step
 
 # Where every cache rolls, the source has no last position. It is studied for this many turns.
 TURNS = 4
@@ -28,6 +29,8 @@ class Layer:
     cache: int
     # Why the cache must keep its exported length, if it must.
     length_bound: str | None
+    # From what the caches store to the keys and the values of one slot, if that is any work.
+    slot_work: Step | None = None
 
 
 def exported_length(slots: Sequence[Slots]) -> int | None:
@@ -41,24 +44,18 @@ def describe_layers(views: Sequence[View]) -> list[Layer]:
     distinct: dict[bytes, View] = {}
     for view in views:
         distinct.setdefault(view.fingerprint, view)
-    slots: dict[bytes, Slots] = {}
+    slots = {key: measure_slots(view) for key, view in distinct.items()}
     described: dict[bytes, tuple[Attention, Wiring, str | None]] = {}
-    view = views[0]
-    try:
-        for key, view in distinct.items():
-            slots[key] = measure_slots(view)
-        for index, (key, view) in enumerate(distinct.items()):
-            progress.advance("Measuring attention", index / len(distinct))
-            described[key] = _describe(view, slots[key], list(slots.values()))
-            view.probe.region.release()
-    except EvaluationError as error:
-        raise Unsupported(view.probe.site.mix, f"cannot be run alone: {error}") from error
+    for index, (key, view) in enumerate(distinct.items()):
+        progress.advance("Measuring attention", index / len(distinct))
+        described[key] = _describe(view, slots[key], list(slots.values()))
+        view.probe.region.release()
     caches: dict[Hashable, tuple[int, bytes]] = {}
     layers = []
     for view in views:
         record, wiring, bound = described[view.fingerprint]
         site, reads = view.probe.site, wiring.key_index.tobytes() + wiring.value_index.tobytes()
-        number, first_reads = caches.setdefault((site.key_write, site.value_write), (len(caches), reads))
+        number, first_reads = caches.setdefault(site.states, (len(caches), reads))
         if reads != first_reads:
             raise Unsupported(site.mix, "reads other heads of a cache than the layer that writes it")
         layers.append(Layer(record, wiring, slots[view.fingerprint], number, bound))
@@ -69,19 +66,17 @@ def _describe(view: View, slots: Slots, everyone: Sequence[Slots]) -> tuple[Atte
     length = exported_length(everyone)
     span = (length or TURNS * slots.count) if slots.rolls else slots.count
     wiring = measure_wiring(view, slots)
-    mask = MaskReader(view, slots, wiring.head_order, span)
-    visibility = mask.measure()
+    visibility, bound = MaskReader(view, slots, wiring.head_order, span).measure(is_endless=length is None)
+    visibility = with_input_masks(view, slots, visibility)
     scale, softcap = measure_scale(view, slots)
     record = Attention(view.heads, len(wiring.key_index), view.key_dim, view.value_dim, scale, softcap, visibility)
     confirm(view, record, wiring, slots, span)
 
-    write, bound = describe(view.probe.site.key_write.node), None
+    write = describe(view.probe.site.states[0].write)
     longest = max(each.count for each in everyone)
     forgets = (visibility.edge or longest) <= slots.count < longest
     if slots.rolls and length is not None and slots.count >= length:
         bound = f"{write} writes a rolling cache that never fills at the exported length, which hides its window"
     elif not slots.rolls and not forgets and (slots.policy is Policy.CLAMPED or slots.count < longest):
         bound = f"{write} writes a cache of {slots.count} slots, and the file does not show how it makes room when full"
-    elif (position := mask.unexplained_beyond(visibility)) is not None:
-        bound = f"the mask of {describe(view.scores.softmax)} fits no known pattern at position {position}"
     return record, wiring, bound

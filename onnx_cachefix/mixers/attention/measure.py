@@ -5,9 +5,8 @@ import math
 import numpy as np
 
 from onnx_cachefix.graph.nodes import Unsupported, dims, size
-from onnx_cachefix.graph.region import EvaluationError
 from onnx_cachefix.graph.tensors import Array
-from onnx_cachefix.mixers.attention.probe import Step
+from onnx_cachefix.mixers.attention.probe import Reading
 from onnx_cachefix.mixers.attention.record import Wiring
 from onnx_cachefix.mixers.attention.slots import Policy, Slots
 from onnx_cachefix.mixers.attention.view import View
@@ -18,30 +17,28 @@ FIRST_HEAD = np.array([0])
 def measure_slots(view: View) -> Slots:
     probe, count = view.probe, view.slot_count
 
-    def keys(step: Step) -> Array:
-        found: Array = view.caches(step, FIRST_HEAD)[0][0, 0]
+    def keys(reading: Reading) -> Array:
+        found: Array = view.caches(reading, FIRST_HEAD)[0][0, 0]
         return found
 
     def written(start: int) -> list[int]:
-        return np.flatnonzero(keys(probe.step(view.filled(1), start, probe.memory())).any(axis=1)).tolist()
+        reading = probe(view.filled(1), start, probe.memory())
+        return [] if reading.overflows else np.flatnonzero(keys(reading).any(axis=1)).tolist()
 
     first = written(0)
     if count < max(2, view.tokens):
-        raise Unsupported(probe.site.key_write.node, "writes a cache with room for one call only")
+        raise Unsupported(probe.site.states[0].write, "writes a cache with room for one call only")
     if first != list(range(view.tokens)):
         if first == list(range(count - view.tokens, count)):
             return Slots(Policy.SHIFT_ALWAYS, count)
-        raise Unsupported(probe.site.key_write.node, "does not write each token to a slot of its own")
-    try:
-        past_the_end = written(count)
-    except EvaluationError:
-        past_the_end = []
+        raise Unsupported(probe.site.states[0].write, "does not write each token to a slot of its own")
+    past_the_end = written(count)
     if not past_the_end:
         return Slots(Policy.PLAIN, count)
     if past_the_end == first:
         return Slots(Policy.RING, count)
-    full = probe.step(view.filled(1), count - view.tokens, probe.memory(np.random.default_rng(0)))
-    later = probe.step(view.filled(1), count, full.states)
+    full = probe(view.filled(1), count - view.tokens, probe.memory(np.random.default_rng(0)))
+    later = probe(view.filled(1), count, full.memory)
     shifts = np.array_equal(keys(full)[view.tokens :], keys(later)[: -view.tokens])
     return Slots(Policy.SHIFT_WHEN_FULL if shifts else Policy.CLAMPED, count)
 
@@ -51,23 +48,23 @@ def measure_wiring(view: View, slots: Slots) -> Wiring:
     probe, site = view.probe, view.probe.site
     slot, heads = slots.slot_of(0, view.tokens - 1), np.arange(view.heads)
     numbered = [np.arange(1, size(value) + 1).reshape(dims(value)) for value in probe.data]
-    gains, numbers = (view.caches(probe.step(data, 0, probe.memory()), heads) for data in (view.filled(1), numbered))
+    gains, numbers = (view.caches(probe(data, 0, probe.memory()), heads) for data in (view.filled(1), numbered))
     indices = []
-    for write, gain, number in zip((site.key_write, site.value_write), gains, numbers, strict=True):
-        own = view.owned[write.update][0, 0]
+    for state, gain, number in zip(site.states, gains, numbers, strict=True):
+        own = view.owned[state.update][0, 0]
         element = np.rint(number[0, :, slot].astype(np.float64) / gain[0, :, slot]) - 1
         if not np.isin(element, own).all():
-            raise Unsupported(write.node, "writes data that is changed again before attention reads it")
+            raise Unsupported(state.write, "writes data that is changed again before attention reads it")
         indices.append(np.searchsorted(own, element))
     _, leaders, group = np.unique(np.hstack(indices), axis=0, return_index=True, return_inverse=True)
     if len(set(np.bincount(group.ravel()).tolist())) != 1:
-        raise Unsupported(site.product, "has groups of query heads that differ in size")
+        raise Unsupported(site.product.node, "has groups of query heads that differ in size")
     return Wiring(np.argsort(group.ravel(), kind="stable"), indices[0][leaders], indices[1][leaders])
 
 
 def measure_gains(view: View, slots: Slots) -> tuple[float, float]:
     """The factors on the query and on the keys before their product."""
-    ones = view.probe.step(view.filled(1), 0, view.probe.memory())
+    ones = view.probe(view.filled(1), 0, view.probe.memory())
     keys, _ = view.caches(ones, FIRST_HEAD)
     return float(ones.query.ravel()[0]), float(keys[0, 0, slots.slot_of(0, view.tokens - 1), 0])
 
@@ -75,31 +72,28 @@ def measure_gains(view: View, slots: Slots) -> tuple[float, float]:
 def measure_scale(view: View, slots: Slots) -> tuple[float, float | None]:
     """The factor on a query-key product, and its soft cap if it has one."""
     node = view.scores.softmax
-    start = int(view.tokens == 1)
-    newest = start + view.tokens - 1
-    own, previous = slots.slot_of(1, newest), slots.slot_of(0, newest)
+    own = slots.slot_of(0, view.tokens - 1)
 
-    def gap(product: float) -> float:
+    def logit(product: float) -> float:
         products = np.zeros(view.scores.shape, np.float32)
         products[..., own] = product
-        logits = view.logits(start, products)[0, 1 - start, 0].astype(np.float64)
-        return float(logits[own] - logits[previous])
+        return float(view.logits(0, products)[0, 0, 0, own])
 
-    rest = gap(0)
-    large, huge = (gap(2.0**power) - rest for power in (20, 30))
+    rest = logit(0)
+    large, huge = (logit(2.0**power) - rest for power in (20, 30))
     if not 0 < large <= huge < math.inf:
-        raise Unsupported(node, "does not weigh a token against the one before it")
+        raise Unsupported(node, "does not weigh a token by its own score")
     if huge > 1000 * large:
         cap, slope = None, huge / 2.0**30
     else:
         cap, product = huge, 2.0**20
-        while (response := gap(product) - rest) > cap / 2 and product > 2.0**-20:
+        while (response := logit(product) - rest) > cap / 2 and product > 2.0**-20:
             product /= 2
         slope = cap * math.atanh(min(response / cap, 0.5)) / product
     gain = math.prod(measure_gains(view, slots))
     for product in (-1000 / slope, -30 / slope, -1 / slope, 3 / slope, 30 / slope, 1000 / slope):
         expected = product * slope if cap is None else cap * math.tanh(product * slope / cap)
-        if not math.isclose(gap(product) - rest, expected, rel_tol=1e-4, abs_tol=1e-4):
+        if not math.isclose(logit(product) - rest, expected, rel_tol=1e-4, abs_tol=1e-4):
             raise Unsupported(node, "takes scores that are neither scaled nor soft-capped products")
     if not gain > 0:
         raise Unsupported(node, "takes scores with a scale that is not positive")

@@ -7,59 +7,57 @@ import numpy as np
 import onnx_ir as ir
 
 from onnx_cachefix.errors import UnfixableError
-from onnx_cachefix.graph import build
-from onnx_cachefix.graph.fold import positions_from
-from onnx_cachefix.graph.nodes import (
-    Flow,
-    Program,
-    Unsupported,
-    attribute,
-    constant,
-    describe,
-    dims,
-    is_static,
-    kind,
-    operand,
-    operands,
-    size,
-    upstream,
-)
-from onnx_cachefix.graph.region import Region
+from onnx_cachefix.graph.bounds import clone_clamped
+from onnx_cachefix.graph.nodes import describe, dims, is_static, kind, operand, operands, size, upstream
+from onnx_cachefix.graph.operators import SCATTERS
 from onnx_cachefix.graph.tensors import Array
 from onnx_cachefix.mixers.attention.find import Site, cone
-from onnx_cachefix.mixers.attention.state import by_name, make_feedable
+from onnx_cachefix.step.dependence import Dependence
+from onnx_cachefix.step.function import Step
 
 # Eight times a cache of 128k positions with 8 heads of 128.
 MAX_PROBED_ELEMENTS = 1 << 30
 
 
 @dataclass(frozen=True)
-class Step:
+class Reading:
+    """What one call of a probe gives."""
+
     output: Array
+    # The operands of the two products.
     query: Array
     keys: Array
     values: Array
-    states: list[Array]
+    memory: list[Array]
+    # Whether a write aimed past the end of its cache.
+    overflows: bool
 
 
 class Probe:
-    """The layer from its query and its two writes to its output. It is a copy: the program may change afterwards."""
+    """The layer from its query and its two writes to its output. It is a copy: the step may change afterwards."""
 
-    def __init__(self, site: Site, program: Program, flow: Flow) -> None:
-        self.site, self.program = site, program
-        self.query = _before_scaling(site.query)
-        self.writes = list(dict.fromkeys((site.key_write, site.value_write)))
-        self.data = list(dict.fromkeys((self.query, site.key_write.update, site.value_write.update)))
-        outputs = [site.mix.outputs[0], site.query, site.keys, site.values]
-        _, self._foreign = cone(outputs, self.data, flow)
-        inputs = [*self.data, program.position, *self._foreign]
-        nodes = upstream(outputs, set(inputs))
-        _check_size(nodes)
-        copies = _clone_clamped(nodes, flow)
-        outputs = [copies.get(value, value) for value in outputs]
-        named = by_name(upstream(outputs, set(inputs)))
-        pasts, presents = zip(*(make_feedable(write.state, named) for write in self.writes), strict=True)
-        self.region = Region([*inputs, *pasts], [*outputs, *presents], program.opsets)
+    def __init__(self, site: Site, step: Step, dependence: Dependence) -> None:
+        self.site, self.step = site, step
+        self.query = before_scaling(site.product.query)
+        self.states = list(dict.fromkeys(site.states))
+        self.data = list(dict.fromkeys((self.query, *(state.update for state in site.states))))
+        pasts = [state.past for state in self.states]
+        outputs = [
+            site.mix.outputs[0],
+            site.product.query,
+            site.product.keys,
+            site.values,
+            *(s.next for s in self.states),
+        ]
+        _, self._others = cone(outputs, [*self.data, *pasts], dependence)
+        inputs = [*self.data, *self._others, *pasts]
+        self.nodes = upstream(outputs, set(inputs))
+        _check_size(self.nodes)
+        copies, excesses = clone_clamped(self.nodes, dependence.position, {})
+        past_the_end = [
+            excess for node, excess in excesses.items() if kind(node) in SCATTERS or _picks_slots(node, self)
+        ]
+        self.region = step.region([*(copies.get(value, value) for value in outputs), *past_the_end], *inputs)
 
     def memory(self, rng: np.random.Generator | None = None) -> list[Array]:
         """What the layer remembers before its first call: zeros, or the noise of an earlier conversation."""
@@ -67,44 +65,28 @@ class Probe:
         def fill(blank: Array) -> Array:
             return blank if rng is None else blank + 3 * rng.standard_normal(blank.shape, np.float32)
 
-        others = [np.zeros(dims(value), np.float32) for value in self._foreign]
-        return [fill(blank) for blank in (*others, *(write.state.blank() for write in self.writes))]
+        others = [np.zeros(dims(value), np.float32) for value in self._others]
+        return [fill(blank) for blank in (*others, *(state.blank() for state in self.states))]
 
-    def step(self, data: Sequence[Array], start: int, memory: list[Array]) -> Step:
+    def __call__(self, data: Sequence[Array], start: int, memory: list[Array]) -> Reading:
         """`data` holds an array for each value in `self.data`."""
-        others, states = memory[: len(self._foreign)], memory[len(self._foreign) :]
-        position = positions_from(start, self.program)
-        output, query, keys, values, *states = self.region(*data, position, *others, *states)
-        return Step(output, query, keys, values, [*others, *states])
+        output, query, keys, values, *rest = self.region(*data, *memory, *self.step.controls_at(start))
+        states, excesses = rest[: len(self.states)], rest[len(self.states) :]
+        memory = [*memory[: len(self._others)], *states]
+        return Reading(output, query, keys, values, memory, overflows=any(excess.any() for excess in excesses))
 
 
-class ScoreProbe:
-    """From the query-key products and the position to the Softmax's input: scale, cap, bias and mask."""
-
-    def __init__(self, site: Site, program: Program, flow: Flow) -> None:
-        products = site.product.outputs[0]
-        between, _ = cone([operand(site.mix, 0)], [products], flow)
-        softmaxes = [node for node in between if kind(node) == "Softmax"]
-        if len(softmaxes) != 1:
-            raise Unsupported(site.mix, "does not follow exactly one Softmax")
-        self.softmax, self.program, self.shape = softmaxes[0], program, dims(products)
-        logits = _before_stabilising(operand(self.softmax, 0))
-        if attribute(self.softmax, "axis", -1) not in (-1, len(dims(logits)) - 1):
-            raise Unsupported(self.softmax, "does not run over its last axis")
-        nodes = upstream([logits], {products})
-        self.reads_table = any(_reads_table(node, flow) for node in nodes)
-        self.slices_table = any(kind(node) == "Slice" and node.inputs[1] in flow.position for node in nodes)
-        self.landmarks = _landmarks(nodes)
-        result = _clone_clamped(nodes, flow).get(logits, logits)
-        self.region = Region([products, program.position], [result], program.opsets)
-
-    def __call__(self, products: Array, start: int) -> Array:
-        (logits,) = self.region(products.reshape(self.shape), positions_from(start, self.program))
-        return logits.reshape(-1, logits.shape[-1])
+def _picks_slots(node: ir.Node, probe: Probe) -> bool:
+    """Whether a table read gives a write its slots, as `arange(length)[start:end]` does."""
+    inputs = {*probe.data, *(state.past for state in probe.states)}
+    indices = [
+        value for state in probe.states for value in operands(state.write)[1:] if value.dtype == ir.DataType.INT64
+    ]
+    return node in upstream(indices, inputs)
 
 
-def _before_scaling(query: ir.Value) -> ir.Value:
-    """A constant factor on the query belongs to the layer's scale."""
+def before_scaling(query: ir.Value) -> ir.Value:
+    """The query without its constant factors, which belong to the layer's scale."""
     while (node := query.producer()) is not None and kind(node) in ("Mul", "Div"):
         left, right = operands(node)
         if kind(node) == "Mul" and _is_fixed_scalar(left):
@@ -121,49 +103,6 @@ def _is_fixed_scalar(value: ir.Value) -> bool:
         if node is not None and kind(node) in ("Sqrt", "Cast"):
             value = operand(node, 0)
     return value.const_value is not None and size(value) == 1
-
-
-def _before_stabilising(logits: ir.Value) -> ir.Value:
-    """`x - max(x)` would make a row with every slot hidden look like one with none hidden."""
-    node = logits.producer()
-    if node is not None and kind(node) == "Cast":
-        return _before_stabilising(operand(node, 0))
-    if node is not None and kind(node) == "Sub":
-        largest = operand(node, 1).producer()
-        if largest is not None and kind(largest) == "ReduceMax" and largest.inputs[0] is node.inputs[0]:
-            return operand(node, 0)
-    return logits
-
-
-def _landmarks(nodes: Sequence[ir.Node]) -> list[int]:
-    """Positions where the mask might change: around each whole number that it is computed from."""
-    scalars = (
-        constant(value)
-        for node in nodes
-        for value in operands(node)
-        if value.const_value is not None and size(value) == 1
-    )
-    numbers = {abs(float(scalar.item())) for scalar in scalars if scalar is not None}
-    return sorted({int(number) + step for number in numbers if number.is_integer() for step in (0, 1)})
-
-
-def _reads_table(node: ir.Node, flow: Flow) -> bool:
-    return kind(node) in ("Gather", "GatherElements", "GatherND") and node.inputs[1] in flow.position
-
-
-def _clone_clamped(nodes: Sequence[ir.Node], flow: Flow) -> dict[ir.Value, ir.Value]:
-    """A window wider than the cache shows only at positions past it, where tables have no rows."""
-    copies = build.clone(nodes, {})
-    for node in (node for node in nodes if _reads_table(node, flow)):
-        table, indices = dims(operand(node, 0)), operand(node, 1)
-        first = attribute(node, "batch_dims", 0)
-        extent = (
-            table[first : first + dims(indices)[-1]] if kind(node) == "GatherND" else table[attribute(node, "axis", 0)]
-        )
-        copy = copies[node.outputs[0]].producer()
-        assert copy is not None
-        copy.replace_input_with(1, build.op("Min", copy.inputs[1], build.literal(np.array(extent) - 1, indices.dtype)))
-    return copies
 
 
 def _check_size(nodes: Sequence[ir.Node]) -> None:

@@ -1,10 +1,20 @@
 """All that a target needs to know about one attention layer, and what that means."""
 
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 
 from onnx_cachefix.graph.tensors import Array
+from onnx_cachefix.step.function import Step
+
+
+class Bias(Protocol):
+    """A mask or a bias that keeps the source's nodes. `step` computes it for each head, from a position and a slot."""
+
+    step: Step
+
+    def __call__(self, position: int, others: Array) -> Array: ...
 
 
 @dataclass(frozen=True)
@@ -19,6 +29,12 @@ class Visibility:
     slopes: tuple[float, ...] | None = None
     # For each head, a logit that takes part in the softmax and has no value.
     sinks: tuple[float, ...] | None = None
+    # In place of all the above, where no closed form fits.
+    kept: Bias | None = None
+    # The names of the inputs that mask the scores too.
+    masks: tuple[str, ...] = ()
+    # False where only such an input keeps a query from the later slots.
+    causal: bool = True
 
     @property
     def edge(self) -> int | None:
@@ -35,6 +51,8 @@ class Visibility:
 
     def bias(self, position: int, others: Array) -> Array:
         """[heads or 1, others]"""
+        if self.kept is not None:
+            return self.kept(position, others)
         return np.outer(self.slopes or (0.0,), others - position)
 
 

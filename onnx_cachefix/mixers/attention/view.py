@@ -6,9 +6,10 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import onnx_ir as ir
 
-from onnx_cachefix.graph.nodes import Unsupported, dims, kind, size
+from onnx_cachefix.graph.nodes import dims
 from onnx_cachefix.graph.tensors import Array
-from onnx_cachefix.mixers.attention.probe import Probe, ScoreProbe, Step
+from onnx_cachefix.mixers.attention.probe import Probe, Reading
+from onnx_cachefix.mixers.attention.scores import ScoreProbe
 
 
 class View:
@@ -17,7 +18,7 @@ class View:
     def __init__(self, probe: Probe, scores: ScoreProbe, owned: Mapping[ir.Value, Array]) -> None:
         site = probe.site
         self.probe, self.scores, self.owned = probe, scores, owned
-        self.key_dim, self.slot_count = dims(site.keys)[-2:]
+        self.key_dim, self.slot_count = dims(site.product.keys)[-2:]
         self.value_dim = dims(site.values)[-1]
         # For each row, token and head, its row in the query, the scores and the output.
         self.head_rows = owned[probe.query][..., :: self.key_dim] // self.key_dim
@@ -36,12 +37,12 @@ class View:
         picked: Array = data[self.probe.data.index(value)].ravel()[self.owned[value]]
         return picked
 
-    def output(self, step: Step) -> Array:
+    def output(self, reading: Reading) -> Array:
         """[rows, tokens, heads, dim]"""
-        picked: Array = step.output.reshape(-1, self.value_dim)[self.head_rows]
+        picked: Array = reading.output.reshape(-1, self.value_dim)[self.head_rows]
         return picked
 
-    def caches(self, step: Step, heads: Array) -> tuple[Array, Array]:
+    def caches(self, reading: Reading, heads: Array) -> tuple[Array, Array]:
         """The keys and the values that `heads` read, each [rows, heads, slots, dim]."""
 
         def read(matrices: Array, product: ir.Node) -> Array:
@@ -52,21 +53,17 @@ class View:
             return picked
 
         site = self.probe.site
-        return read(step.keys, site.product).swapaxes(-1, -2), read(step.values, site.mix)
+        return read(reading.keys, site.product.node).swapaxes(-1, -2), read(reading.values, site.mix)
 
-    def logits(self, start: int, products: Array | None = None) -> Array:
+    def logits(
+        self,
+        start: int,
+        products: Array | None = None,
+        *,
+        first_column: int = 0,
+        masks: Mapping[str, Array] | None = None,
+    ) -> Array:
         """[rows, tokens, heads, slots], with one more slot where the layer has sinks."""
         given = np.zeros(self.scores.shape, np.float32) if products is None else products
-        picked: Array = self.scores(given, start)[self.head_rows]
+        picked: Array = self.scores(given, start, first_column, masks)[self.head_rows]
         return picked
-
-
-def require_products(probe: Probe) -> None:
-    """Both products are MatMuls with the cache on the right, and with a row for each head of each token."""
-    site = probe.site
-    for node, cache in ((site.product, site.keys), (site.mix, site.values)):
-        if kind(node) != "MatMul" or node.inputs[1] is not cache or min(len(dims(v)) for v in node.inputs if v) < 2:
-            raise Unsupported(node, "is attention in a form other than a MatMul with the cache on its right")
-    rows = {size(value) // dims(value)[-1] for value in (site.query, *site.product.outputs, *site.mix.outputs)}
-    if len(rows) != 1 or dims(site.keys)[-1] != dims(site.values)[-2]:
-        raise Unsupported(site.mix, "does not give one output for each head of the query")

@@ -2,16 +2,17 @@
 
 import dataclasses
 from bisect import bisect_left
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from onnx_cachefix.graph.fold import FARTHEST
-from onnx_cachefix.graph.nodes import Unsupported
-from onnx_cachefix.graph.region import EvaluationError
+from onnx_cachefix.graph.nodes import Unsupported, describe
 from onnx_cachefix.graph.tensors import Array
+from onnx_cachefix.mixers.attention.bias import KeptBias
 from onnx_cachefix.mixers.attention.record import Visibility
-from onnx_cachefix.mixers.attention.slots import Slots
+from onnx_cachefix.mixers.attention.slots import Policy, Slots
 from onnx_cachefix.mixers.attention.view import View
+from onnx_cachefix.step.accounting.positions import FARTHEST
 
 # A logit this far below the others has no weight at all. The mildest masks in use add -10,000.
 HIDDEN = 1000.0
@@ -28,51 +29,94 @@ class MaskReader:
         slopes = self._slopes(1)
         self.steepest = float(np.abs(slopes).max())
 
-    def measure(self) -> Visibility:
-        """The visibility, checked against the mask at the positions that the source works for."""
+    def measure(self, *, is_endless: bool) -> tuple[Visibility, str | None]:
+        """The visibility, and why it holds only inside the exported cache, if it does.
+
+        `is_endless` says that the source works past its span too, since all its caches roll.
+        """
+        softmax, visibility = self.view.scores.softmax, self._closed_form()
+        inside = [(start, 0) for start in self._starts(visibility.edge)]
+        if is_endless:
+            inside += [(start, 0) for start in self._affordable(self.view.scores.telling_positions)]
+        misfit = self._first_misfit(visibility, inside)
+        late = (
+            None if self.slots.rolls or misfit is not None else self._first_misfit(visibility, self._beyond(visibility))
+        )
+        if misfit is None and late is None:
+            return visibility, None
+        try:
+            return self._kept(), None
+        except Unsupported:
+            # What happens past the exported cache does not matter while the cache keeps its length.
+            if (visibility.edge or 0) > self.last_start:
+                visibility = dataclasses.replace(visibility, window=None, chunk=None)
+                misfit = self._first_misfit(visibility, inside)
+            if misfit is not None:
+                reason = f"has a mask or a bias that is not causal, windowed, chunked or linear (at position {misfit})"
+                raise Unsupported(softmax, reason) from None
+        return visibility, f"the mask of {describe(softmax)} fits no known pattern at position {late}"
+
+    def _closed_form(self) -> Visibility:
         edge = self._first_start_that_forgets()
         window, chunk = (edge, None) if edge is None or self._sees(edge, 1) else (None, edge)
         slopes = self._slopes(min(self.last_start + self.view.tokens, edge or FARTHEST) - 1)
         first = self._logits(0)[0, 0]
         sinks = first[:, -1] - first[:, self.slots.slot_of(0, self.view.tokens - 1)]
-        visibility = Visibility(
+        return Visibility(
             window,
             chunk,
             tuple(slopes.astype(np.float32).tolist()) if slopes.any() else None,
             tuple(sinks.tolist()) if first.shape[-1] == self.slots.count + 1 else None,
         )
-        if edge is not None and edge > self.last_start and self.unexplained_beyond(visibility) is not None:
-            # Something else happens past the exported cache, and the caller will keep the cache from growing.
-            visibility = dataclasses.replace(visibility, window=None, chunk=None)
-        for start in self._starts(edge):
-            if not self._fits(visibility, start):
-                raise Unsupported(
-                    self.view.scores.softmax,
-                    f"has a mask or a bias that is not causal, windowed, chunked or linear (at position {start})",
-                )
-        return visibility
 
-    def unexplained_beyond(self, visibility: Visibility) -> int | None:
-        """A position past the exported cache where the mask is not what the record says, if there is one."""
-        if self.slots.rolls:
-            return None
-        count, edge = self.slots.count, visibility.edge or 0
+    def _kept(self) -> Visibility:
+        """The source's own nodes, if each query sees itself and nothing later, whatever its row and its place in a call."""
+        softmax, tokens = self.view.scores.softmax, self.view.tokens
+        if self.slots.policy is not Policy.PLAIN:
+            raise Unsupported(softmax, "masks a cache that rolls")
+        bias = KeptBias(self.view, self.head_order)
+        for start, column in [*((start, 0) for start in self._starts(None)), *self._beyond(Visibility())]:
+            logits, held = self._logits(start, column), column + self._held(start)
+            later = held > start + np.arange(tokens)[:, None, None]
+            visible = logits > -HIDDEN
+            hides_own = (~visible & (held == start + np.arange(tokens)[:, None, None])).any()
+            firsts = [self._logits(start + token, column)[0, 0] for token in range(1, tokens)]
+            if (
+                (visible & later).any()
+                or hides_own
+                or not np.array_equal(logits, np.broadcast_to([logits[0, 0], *firsts], logits.shape))
+            ):
+                raise Unsupported(softmax, "has a mask that is not causal")
+        return Visibility(kept=bias)
+
+    def _beyond(self, visibility: Visibility) -> Iterator[tuple[int, int]]:
+        """Starts past the exported cache, each with the slot that the scores' first column is to stand for."""
+        scores, count, edge = self.view.scores, self.slots.count, visibility.edge or 0
         around_edge = [edge - 1, edge, edge + 1, edge + count // 2, edge + count - 2, 2 * edge]
-        last = self._logits(count - self.view.tokens)[:, -1]
-        for start in sorted({count, count + 1, *around_edge, *self._far_starts()}):
-            try:
-                if start < count or self._fits(visibility, start):
-                    continue
-                # Past its last row a table says nothing new.
-                if not (self.view.scores.reads_table and np.array_equal(self._logits(start)[:, -1], last)):
-                    return start
-            except EvaluationError:
-                if not self.view.scores.slices_table:
-                    return start
+        starts = sorted({count, count + 1, *around_edge, *self._affordable(scores.telling_positions)})
+        marks = [mark for mark in {edge, *scores.landmarks[-3:]} if mark > count // 2]
+        for start in (start for start in starts if start >= count):
+            # A mask changes near the query, near a landmark, and a landmark's distance before the query or its block.
+            centres = {start, *(each for mark in marks for each in (mark, start - mark, start // mark * mark))}
+            columns = (
+                {0} if scores.reads_table else {0, *(max(0, each - count // 2) for each in centres if each <= start)}
+            )
+            yield from ((start, column) for column in sorted(columns))
+
+    def _first_misfit(self, visibility: Visibility, probes: Iterable[tuple[int, int]]) -> int | None:
+        last = self._logits(self.last_start)[:, -1]
+        for start, column in probes:
+            # Past its last row a table says nothing new.
+            if not self._fits(visibility, start, column) and not (
+                start > self.last_start
+                and self.view.scores.reads_table
+                and np.array_equal(self._logits(start)[:, -1], last)
+            ):
+                return start
         return None
 
-    def _logits(self, start: int) -> Array:
-        return self.view.logits(start)[:, :, self.head_order].astype(np.float64)
+    def _logits(self, start: int, first_column: int = 0) -> Array:
+        return self.view.logits(start, first_column=first_column)[:, :, self.head_order].astype(np.float64)
 
     def _held(self, start: int) -> Array:
         return self.slots.held(start + self.view.tokens - 1)
@@ -82,15 +126,23 @@ class MaskReader:
         return logits[..., : self.slots.count] > floor
 
     def _sees(self, start: int, position: int) -> bool:
-        try:
-            visible = self._visible(self._logits(start)[0, 0], start)
-        except EvaluationError:
-            return True
+        visible = self._visible(self._logits(start)[0, 0], start)
         return bool(visible[:, self._held(start) == position].any())
 
     def _far_starts(self) -> list[int]:
         doublings = [1 << power for power in range(FARTHEST.bit_length())]
-        return sorted({*doublings, *(mark for mark in self.view.scores.landmarks if 0 < mark < FARTHEST)})
+        return sorted({*doublings, *(mark + step for mark in self.view.scores.landmarks for step in (0, 1))})
+
+    @property
+    def _budget(self) -> int:
+        return min(MAX_PROBES, max(MIN_PROBES, PROBED_ELEMENTS // max(1, self.view.scores.region.elements)))
+
+    def _affordable(self, positions: list[int]) -> list[int]:
+        """All of `positions`, or for a large layer the landmarks and an even share of the others."""
+        stride = -(-4 * len(positions) // self._budget)
+        return sorted(
+            {*positions[::stride], *(mark + step for mark in self.view.scores.landmarks for step in (-1, 0, 1))}
+        )
 
     def _first_start_that_forgets(self) -> int | None:
         """The first position that no longer sees position 0: probe geometrically, then bisect."""
@@ -116,24 +168,24 @@ class MaskReader:
 
     def _starts(self, edge: int | None) -> list[int]:
         """Every start, if that is affordable. Each one shows all distances, so a sample misses little."""
-        affordable = min(MAX_PROBES, max(MIN_PROBES, PROBED_ELEMENTS // max(1, self.view.scores.region.elements)))
-        if self.last_start < affordable:
+        if self.last_start < self._budget:
             return list(range(self.last_start + 1))
         marks = [0, self.last_start, edge or 0, self.slots.count, *self._far_starts()]
-        spread = np.random.default_rng(0).integers(self.last_start, size=affordable).tolist()
+        spread = np.random.default_rng(0).integers(self.last_start, size=self._budget).tolist()
         starts = {*spread, *(mark + step for mark in marks for step in (-1, 0, 1))}
         return sorted(start for start in starts if 0 <= start <= self.last_start)
 
-    def _fits(self, visibility: Visibility, start: int) -> bool:
-        logits, held = self._logits(start), self._held(start)
+    def _fits(self, visibility: Visibility, start: int, first_column: int) -> bool:
+        logits, held = self._logits(start, first_column), first_column + self._held(start)
         if logits.shape[-1] != self.slots.count + (visibility.sinks is not None):
             return False
         for token in range(self.view.tokens):
             position, row = start + token, logits[:, token]
             seen = visibility.sees(position, held)
-            if not seen.any():
+            visible = self._visible(row, start)
+            if not seen.any() and (visible.all() or not visible.any()):
                 continue  # some exporters unmask a row that has nothing to see
-            if (self._visible(row, start) != seen).any():
+            if (visible != seen).any():
                 return False
             # A softmax ignores what is added to a whole row.
             shift = row[..., : self.slots.count][..., seen] - visibility.bias(position, held[seen])

@@ -1,4 +1,4 @@
-"""How each operator of the one-token program works on many tokens. A rule that cannot be sure raises `Unsupported`."""
+"""How each operator of the one-token step works on many tokens. A rule that cannot be sure raises `Unsupported`."""
 
 from onnx_cachefix.tokens.mapper import Rule
 from onnx_cachefix.tokens.rules import contraction, elementwise, indexing, layout, quantised, reduction

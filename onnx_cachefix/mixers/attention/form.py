@@ -1,0 +1,142 @@
+"""Check that a layer has the form of a record, so that cutting it out deletes nothing that the record does not hold.
+
+Running a layer shows what it does at some positions. That it does the same at all others follows from its form: the
+position reaches it only through its writes, and through what is added to or hides its scores.
+"""
+
+from collections.abc import Sequence
+
+import onnx_ir as ir
+
+from onnx_cachefix.graph import operators
+from onnx_cachefix.graph.nodes import (
+    Unsupported,
+    attribute,
+    dims,
+    downstream,
+    kind,
+    operand,
+    operands,
+    require_static,
+    size,
+)
+from onnx_cachefix.graph.tensors import FLOATS, uniform_value
+from onnx_cachefix.mixers.attention.find import Site, cone
+from onnx_cachefix.step.dependence import Dependence
+
+MOVES = operators.VIEWS | {"Cast", "Concat", "Dropout"}
+# From the products to the Softmax. A Concat adds sinks, and a ReduceMax keeps the exponentials small.
+ON_SCORES = MOVES | {"Add", "Sub", "Mul", "Div", "Where", "Tanh", "Max", "Clip", "ReduceMax"}
+# From the Softmax to the values. An exporter replaces the NaN of a row that sees nothing.
+ON_WEIGHTS = MOVES | {"IsNaN", "Where", "Mul", "Div"}
+
+
+def softmax_of(site: Site, dependence: Dependence) -> ir.Node:
+    """The layer's one Softmax. Raises `Unsupported` unless the layer is two MatMuls around it, in a record's form."""
+    product = site.product
+    for node, cache in ((product.node, product.keys), (site.mix, site.values)):
+        require_static(node, [*operands(node), *node.outputs])
+        if kind(node) != "MatMul" or node.inputs[1] is not cache or min(len(dims(v)) for v in operands(node)) < 2:
+            raise Unsupported(node, "is attention in a form other than a MatMul with the cache on its right")
+    rows = {size(value) // dims(value)[-1] for value in (product.query, *product.node.outputs, *site.mix.outputs)}
+    if len(rows) != 1 or dims(product.keys)[-1] != dims(site.values)[-2]:
+        raise Unsupported(site.mix, "does not give one output for each head of the query")
+    between, _ = cone([operand(site.mix, 0)], product.node.outputs, dependence)
+    softmaxes = [node for node in between if kind(node) == "Softmax"]
+    if len(softmaxes) != 1:
+        raise Unsupported(site.mix, "does not follow exactly one Softmax")
+    softmax = softmaxes[0]
+    require_static(softmax, softmax.outputs)
+    if attribute(softmax, "axis", -1) not in (-1, len(dims(softmax.outputs[0])) - 1):
+        raise Unsupported(softmax, "does not run over its last axis")
+    weights = downstream(between, softmax.outputs[0])
+    _check_scores([node for node in between if node.outputs[0] not in weights], product.node.outputs[0], dependence)
+    _check_alike(
+        [node for node in between if node.outputs[0] in weights and node is not softmax],
+        ON_WEIGHTS,
+        weights,
+        dependence,
+    )
+    return softmax
+
+
+def works_on_slots(site: Site, dependence: Dependence) -> bool:
+    """Whether more happens to the keys or the values between their writes and their products than a constant factor."""
+    written = [state.written for state in site.states]
+    nodes, _ = cone([site.product.keys, site.values], written, dependence)
+    allowed = MOVES - {"Concat"} | {"Mul", "Div", "Add", "IsNaN"}
+    is_shared = any(state.frozen is None for state in site.states)
+    inside = downstream(nodes, *written)
+    # In one buffer for all layers, the later writes lie on the way.
+    own = [
+        node
+        for node in nodes
+        if not (is_shared and kind(node) in (*operators.SCATTERS, "Where")) and not _puts_back(node, inside)
+    ]
+    try:
+        _check_alike(own, allowed, inside, dependence)
+    except Unsupported:
+        return True
+    return len(written) > 2 or any(value.dtype not in FLOATS for value in written)
+
+
+def _puts_back(node: ir.Node, inside: set[ir.Value]) -> bool:
+    """Whether the node puts a written cache into a larger buffer, at a fixed place."""
+    return kind(node) == "ScatterElements" and node.inputs[1] not in inside and node.inputs[2] in inside
+
+
+def _check_scores(nodes: Sequence[ir.Node], products: ir.Value, dependence: Dependence) -> None:
+    inside = downstream(nodes, products)
+    shifted: set[ir.Value] = set()
+    for node in nodes:
+        name, sides = kind(node), [value for value in operands(node) if value not in inside]
+        if name not in ON_SCORES:
+            raise Unsupported(node, "changes the scores in a way that is no scale, soft cap, bias or mask")
+        is_shifted = not shifted.isdisjoint(operands(node))
+        if name == "Tanh" and is_shifted:
+            raise Unsupported(node, "caps the scores after a bias or a mask")
+        if name in ("Add", "Sub", "Where") and not all(_is_alike(value, dependence) for value in sides):
+            is_shifted = True
+        elif name in ("Mul", "Div", "Max", "Clip"):
+            _check_alike([node], ON_SCORES, inside, dependence)
+        if name == "Where" and node.inputs[0] in inside:
+            raise Unsupported(node, "hides scores by their own size")
+        if any(value in dependence.token or value in dependence.state for value in sides):
+            raise Unsupported(node, "shifts the scores by other data than the query and the keys")
+        if is_shifted:
+            shifted.update(node.outputs)
+
+
+def _check_alike(
+    nodes: Sequence[ir.Node], allowed: frozenset[str], inside: set[ir.Value], dependence: Dependence
+) -> None:
+    """The nodes must treat every slot alike, at every position."""
+    for node in nodes:
+        if kind(node) not in allowed:
+            raise Unsupported(node, "does work inside attention that no record holds")
+        for value in (value for value in operands(node) if value not in inside):
+            is_needed_alike = dependence.varies(value) or kind(node) in operators.ELEMENTWISE
+            if is_needed_alike and not _is_alike(value, dependence) and not _adds_nothing(node, value, dependence):
+                raise Unsupported(node, "makes attention depend on the position or the slot, beyond a bias or a mask")
+
+
+def _is_alike(value: ir.Value, dependence: Dependence) -> bool:
+    """Whether a value is one constant number, repeated or not."""
+    node = value.producer()
+    if dependence.varies(value):
+        return False
+    if size(value) == 1 or kind(node) == "ConstantOfShape":
+        return True
+    if node is None:
+        return value.const_value is not None and uniform_value(value.const_value) is not None
+    if kind(node) in operators.VIEWS:
+        return _is_alike(operand(node, 0), dependence)
+    return kind(node) in operators.ELEMENTWISE and all(_is_alike(each, dependence) for each in operands(node))
+
+
+def _adds_nothing(node: ir.Node, value: ir.Value, dependence: Dependence) -> bool:
+    """Whether the node adds a blank buffer in which the position has cleared a slot, as `index_fill_` leaves it."""
+    cleared = value.producer()
+    if kind(node) != "Add" or cleared is None or kind(cleared) not in operators.SCATTERS:
+        return False
+    return _is_alike(operand(cleared, 0), dependence) and _is_alike(operand(cleared, 2), dependence)

@@ -1,0 +1,125 @@
+"""Run a layer's scores alone: from the query-key products to the Softmax's input, through scale, cap, bias and mask."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from onnx_cachefix.graph import build
+from onnx_cachefix.graph.bounds import clone_clamped
+from onnx_cachefix.graph.nodes import constant, dims, dtype, is_static, kind, operand, operands, upstream
+from onnx_cachefix.graph.region import Region
+from onnx_cachefix.graph.shapes import Shapes
+from onnx_cachefix.graph.tensors import FLOATS, INDEX_TYPES, Array
+from onnx_cachefix.step.accounting.positions import landmarks, telling_positions
+from onnx_cachefix.step.dependence import Dependence
+from onnx_cachefix.step.function import Step
+from onnx_cachefix.step.inputs import CONTROL_ROLES
+
+INT64 = ir.DataType.INT64
+# How far from a line float32 leaves a row of numbers that was computed as one.
+LINEAR_ERROR = 1e-6
+
+
+class ScoreProbe:
+    """The constants that count along the slots are made to count from any slot, so it can look past the cache's end."""
+
+    def __init__(self, products: ir.Value, softmax: ir.Node, step: Step, dependence: Dependence) -> None:
+        self.softmax, self.step, self.products, self.shape = softmax, step, products, dims(products)
+        self.logits = _before_stabilising(operand(softmax, 0))
+        self.nodes = upstream([self.logits], {products})
+        read = {value for node in self.nodes for value in operands(node)}
+        self.inputs = [each for each in step.with_roles(CONTROL_ROLES) if each.value in read]
+        masking = [node for node in self.nodes if node.outputs[0] not in dependence.token]
+        self.landmarks, self.telling_positions = landmarks(masking), telling_positions(masking)
+
+        # The number of the slot that each column of the scores stands for.
+        self.columns = build.variable(INT64, (1, self.shape[-1]), "slots")
+        self.counting, tables = counting_constants(self.nodes, self.columns, Shapes(step.opsets))
+        copies, excesses = clone_clamped(self.nodes, dependence.position, self.counting)
+        # Whether the mask is stored and not computed, so that nothing shows how it goes on.
+        self.reads_table = tables or any(self._has_slots(operand(node, 0)) for node in excesses)
+        self.region = Region(
+            [products, self.columns, *step.controls], [copies.get(self.logits, self.logits)], step.opsets
+        )
+
+    def _has_slots(self, table: ir.Value) -> bool:
+        return dims(table)[-1] >= self.shape[-1]
+
+    def __call__(
+        self, products: Array, start: int, first_column: int = 0, masks: Mapping[str, Array] | None = None
+    ) -> Array:
+        """[scores, columns]. `masks` stand in for the causal ones that the mask inputs would hold."""
+        columns = first_column + np.arange(self.shape[-1])[None]
+        controls = zip(self.step.controls, self.step.controls_at(start, first_column), strict=True)
+        given = ((masks or {}).get(str(value.name), array) for value, array in controls)
+        (logits,) = self.region(products.reshape(self.shape), columns, *given)
+        return logits.reshape(-1, logits.shape[-1])
+
+
+def _before_stabilising(logits: ir.Value) -> ir.Value:
+    """The logits before their maximum is taken off, which would make a row with all slots hidden look like any other."""
+    node = logits.producer()
+    if node is not None and kind(node) == "Cast":
+        return _before_stabilising(operand(node, 0))
+    if node is not None and kind(node) == "Sub":
+        largest = operand(node, 1).producer()
+        if largest is not None and kind(largest) == "ReduceMax" and largest.inputs[0] is node.inputs[0]:
+            return operand(node, 0)
+    return logits
+
+
+def counting_constants(
+    nodes: Sequence[ir.Node], columns: ir.Value, shapes: Shapes
+) -> tuple[dict[ir.Value, ir.Value], bool]:
+    """Each constant that rises evenly along the slots, computed from `columns`. Also whether another kind varies there."""
+    count, counting, has_table = dims(columns)[1], {}, False
+    for value in dict.fromkeys(value for node in nodes for value in _data_of(node)):
+        if value.const_value is None or not is_static(value) or (axis := _slot_axis(value, count)) is None:
+            continue
+        numbers = constant(value)
+        assert numbers is not None
+        wide = numbers.astype(np.float64)
+        base, last = (np.take(wide, [index], axis) for index in (0, -1))
+        if (wide == base).all():
+            continue
+        shape = [count if each == axis else 1 for each in range(wide.ndim)]
+        with np.errstate(invalid="ignore"):
+            step = (last - base) / (count - 1)
+            is_linear = np.allclose(wide, base + step * np.arange(count).reshape(shape), LINEAR_ERROR, 0)
+        if not is_linear or value.dtype not in (*INDEX_TYPES, *FLOATS):
+            has_table = True
+            continue
+        element = INT64 if value.dtype in INDEX_TYPES else ir.DataType.FLOAT
+        slots = build.cast(build.reshape(columns, tuple(shape)), element)
+        if (step != 1).any():
+            slots = shapes.op("Mul", slots, build.literal(step, element))
+        if base.any() or dims(slots) != dims(value):
+            slots = shapes.op("Add", slots, build.literal(base, element))
+        counting[value] = build.cast(slots, dtype(value))
+    return counting, has_table
+
+
+def _data_of(node: ir.Node) -> list[ir.Value]:
+    """The operands that are no shapes, axes or places."""
+    has_parameters = kind(node) in (
+        "Reshape",
+        "Expand",
+        "Tile",
+        "Slice",
+        "Unsqueeze",
+        "Squeeze",
+        "ConstantOfShape",
+    ) or kind(node).startswith("Reduce")
+    if kind(node) in ("ScatterND", "ScatterElements"):
+        return operands(node)[::2]
+    return operands(node)[: 1 if has_parameters else None]
+
+
+def _slot_axis(value: ir.Value, count: int) -> int | None:
+    """A constant's last axis if it is as long as the cache. A row of whole numbers may lie along any."""
+    shape = dims(value)
+    if shape[-1:] == (count,):
+        return len(shape) - 1
+    is_row = value.dtype in INDEX_TYPES and sorted(shape)[-1:] == [count] and np.prod(shape) == count
+    return shape.index(count) if is_row else None

@@ -1,0 +1,150 @@
+"""Cross-attention: a query for each token meets keys and values that come from the context alone."""
+
+import numpy as np
+import onnx_ir as ir
+
+from onnx_cachefix.graph import build
+from onnx_cachefix.graph.lower import lower_einsums
+from onnx_cachefix.graph.nodes import (
+    PLACEHOLDER,
+    Unsupported,
+    attribute,
+    dims,
+    dtype,
+    kind,
+    operand,
+    operands,
+    size,
+    upstream,
+)
+from onnx_cachefix.graph.region import Region
+from onnx_cachefix.graph.tensors import Array
+from onnx_cachefix.mixers.attention.find import Product, Site
+from onnx_cachefix.mixers.attention.form import softmax_of
+from onnx_cachefix.mixers.attention.probe import before_scaling
+from onnx_cachefix.mixers.attention.record import Attention, Visibility
+from onnx_cachefix.step.dependence import Dependence
+from onnx_cachefix.step.function import Step
+from onnx_cachefix.step.inputs import Input, Role
+
+# (query, keys, values) -> output. For one token and one element of the context, each is [heads, dim] in any shape.
+CROSS_ATTEND = f"{PLACEHOLDER}.CrossAttend"
+TOLERANCE = 2e-3
+
+
+def cross_placeholders(step: Step) -> list[ir.Node]:
+    return [node for node in step.nodes() if kind(node) == CROSS_ATTEND]
+
+
+def record_of(node: ir.Node) -> Attention:
+    """The record that a placeholder carries in its attributes."""
+    numbers = (attribute(node, name) for name in ("heads", "kv_heads", "key_dim", "value_dim", "scale"))
+    heads, kv_heads, key_dim, value_dim, scale = numbers
+    return Attention(
+        heads, kv_heads, key_dim, value_dim, scale, None, Visibility(masks=tuple(attribute(node, "masks", ())))
+    )
+
+
+def cut_cross_attention(step: Step) -> None:
+    """Put a placeholder where each cross-attention layer is, in place, once its record is confirmed."""
+    if not step.with_roles([Role.CONTEXT]):
+        return
+    lower_einsums(step.nodes(), step.opsets, Dependence.of(step).context)
+    dependence = Dependence.of(step)
+    known: dict[bytes, Attention] = {}
+    for site in _sites(step, dependence):
+        softmax_of(site, dependence)
+        data = [before_scaling(site.product.query), before_scaling(site.product.keys), site.values]
+        record = _measure(site, data, step, dependence, known)
+        old, numbers = (
+            site.mix.outputs[0],
+            {name: getattr(record, name) for name in ("heads", "kv_heads", "key_dim", "value_dim", "scale")},
+        )
+        new = build.op(CROSS_ATTEND, *data, **numbers, masks=record.visibility.masks or None)
+        build.replace(old, build.typed(new, dtype(old), dims(old)))
+
+
+def _sites(step: Step, dependence: Dependence) -> list[Site]:
+    sites = []
+    scores: dict[ir.Value, Product] = {}
+    for node in step.nodes():
+        if kind(node) == "MatMul" and node.inputs[0] in dependence.token and node.inputs[1] in dependence.context:
+            left, right = operands(node)
+            if left in scores:
+                sites.append(Site(scores[left], node, right, ()))
+            else:
+                scores[node.outputs[0]] = Product(node, left, right)
+        elif kind(node) != "MatMul" and (found := [scores[value] for value in operands(node) if value in scores]):
+            scores.update(dict.fromkeys(node.outputs, found[0]))
+    return sites
+
+
+def _measure(
+    site: Site, data: list[ir.Value], step: Step, dependence: Dependence, known: dict[bytes, Attention]
+) -> Attention:
+    output = site.mix.outputs[0]
+    masks = step.with_roles([Role.CONTEXT_MASK])
+    nodes = upstream([output], set(data))
+    read = {
+        value for node in nodes for value in operands(node) if value.producer() is None and value.const_value is None
+    }
+    masks = [each for each in masks if each.value in read]
+    if read - {*data, *(each.value for each in masks)}:
+        raise Unsupported(site.mix, "attends to the context in a way that depends on more than its query and a mask")
+    region = Region(
+        [*data, *(each.value for each in masks)],
+        [output, site.product.node.outputs[0], operand(_softmax(nodes), 0)],
+        step.opsets,
+    )
+    if region.fingerprint not in known:
+        known[region.fingerprint] = _confirmed(site, data, masks, region, step)
+    return known[region.fingerprint]
+
+
+def _softmax(nodes: list[ir.Node]) -> ir.Node:
+    return next(node for node in nodes if kind(node) == "Softmax")
+
+
+def _confirmed(site: Site, data: list[ir.Value], masks: list[Input], region: Region, step: Step) -> Attention:
+    """The record, if the layer computes its formula on [rows, heads, tokens, dim] in that order."""
+    rng = np.random.default_rng(0)
+    (key_dim, length), value_dim = dims(data[1])[-2:], dims(data[2])[-1]
+    heads, kv_heads = (
+        size(data[0]) // (step.rows * step.count * key_dim),
+        size(data[1]) // (step.rows * length * key_dim),
+    )
+    odd = Unsupported(site.mix, "does not compute plain attention over the context")
+    if not heads or not kv_heads or heads % kv_heads or size(data[2]) != step.rows * kv_heads * length * value_dim:
+        raise odd
+    seen = (rng.random((step.rows, length)) < 0.7) | (np.arange(length) == 0) | (not masks)
+    given = [_as_mask(each, seen) for each in masks]
+    ones = [np.ones(dims(value)) for value in data]
+    base, raised = (float(region(fill * ones[0], *ones[1:], *given)[2].flat[0]) for fill in (0, 1))
+    scale = float(np.float32((raised - base) / key_dim))
+    if not 0 < scale < np.inf:
+        raise odd
+    record = Attention(
+        heads, kv_heads, key_dim, value_dim, scale, None, Visibility(masks=tuple(each.name for each in masks))
+    )
+    # Scores of a few units show the weights, and large ones would show a soft cap.
+    for spread in (1, 30):
+        query, keys, values = (rng.standard_normal(dims(value), np.float32) for value in data)
+        query *= np.float32(spread / (scale * key_dim**0.5))
+        found = region(query, keys, values, *given)[0].reshape(step.rows, heads, step.count, value_dim)
+        query = query.reshape(step.rows, heads, step.count, key_dim)
+        keys, values = (
+            keys.reshape(step.rows, kv_heads, key_dim, length).swapaxes(2, 3),
+            values.reshape(step.rows, kv_heads, length, value_dim),
+        )
+        for row, token in np.ndindex(step.rows, step.count):
+            expected = record.apply(query[row, :, token], keys[row], values[row], 0, np.where(seen[row], 0, -1))
+            if not np.abs(found[row, :, token] - expected).max() <= TOLERANCE:
+                raise odd
+    return record
+
+
+def _as_mask(mask: Input, seen: Array) -> Array:
+    shape = dims(mask.value)
+    if set(shape[1:-1]) - {1} or shape[-1] != seen.shape[1]:
+        raise Unsupported(None, f"the mask '{mask.name}' has more than one value for each element of the context")
+    return mask.encode(seen[: shape[0]].reshape(shape))

@@ -1,0 +1,55 @@
+"""Account for what a counter decided before the optimiser folded it to 0, and say which positions are worth a look."""
+
+from collections.abc import Iterable
+from itertools import combinations_with_replacement
+
+import onnx_ir as ir
+
+from onnx_cachefix.errors import UnfixableError
+from onnx_cachefix.graph.nodes import constant, operands
+from onnx_cachefix.step.accounting import EXPORT_UNOPTIMISED, refusal
+from onnx_cachefix.step.function import Step
+from onnx_cachefix.step.inputs import POSITION_ROLES, Role
+
+# The last position that is ever probed. float32 counts exactly up to here.
+FARTHEST = 1 << 24
+MAX_LANDMARKS = 8
+
+
+def account_for_folded_counter(step: Step, untouched: Step) -> None:
+    """Refuse unless the export has positions from an input. If not, its counter gave them, and they are lost."""
+    if step.states and not untouched.with_roles(POSITION_ROLES):
+        raise position_folded_away(untouched)
+
+
+def position_folded_away(untouched: Step) -> UnfixableError:
+    unread = [f"'{each.name}'" for each in untouched.with_roles([Role.UNUSED])]
+    return refusal(
+        "The model counts its positions itself, and the exporter's optimiser has folded that count into its mask or "
+        "its position embedding for good" + (f" (the input {', '.join(unread)} is never read)" if unread else ""),
+        EXPORT_UNOPTIMISED,
+    )
+
+
+def landmarks(nodes: Iterable[ir.Node]) -> list[int]:
+    """The positions at which arithmetic on the position can change its course: the numbers that it is computed from."""
+    scalars = (
+        constant(value)
+        for node in nodes
+        for value in operands(node)
+        if value.const_value is not None and value.const_value.size == 1
+    )
+    numbers = {abs(float(scalar.item())) for scalar in scalars if scalar is not None}
+    # A division may have become a product with the reciprocal.
+    numbers |= {1 / number for number in numbers if 0 < number < 1}
+    return sorted({round(number) for number in numbers if 1 <= number < FARTHEST})
+
+
+def telling_positions(nodes: Iterable[ir.Node]) -> list[int]:
+    """Positions that show what `nodes` do at all others: around each landmark, their sums and products, and doublings."""
+    marks = landmarks(nodes)[-MAX_LANDMARKS:]
+    pairs = list(combinations_with_replacement(marks, 2))
+    centres = {*marks, *(a + b for a, b in pairs), *(a * b for a, b in pairs)}
+    doublings = (1 << power for power in range(FARTHEST.bit_length() - 1))
+    near = {centre + step for centre in centres for step in (-1, 0, 1)}
+    return sorted(position for position in {0, *near, *doublings} if position < FARTHEST // 2)

@@ -1,0 +1,164 @@
+"""The step function: `step(inputs, states) -> (outputs, next states)`. Every stage takes one and leaves it as it is."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from enum import Enum, auto
+
+import numpy as np
+import onnx_ir as ir
+
+from onnx_cachefix.graph import build
+from onnx_cachefix.graph.fold import fold
+from onnx_cachefix.graph.nodes import Opsets, dims, dtype, operands, upstream
+from onnx_cachefix.graph.region import Region, widened
+from onnx_cachefix.graph.tensors import Array
+from onnx_cachefix.step.inputs import (
+    CACHE,
+    CONTROL_ROLES,
+    DATA_ROLES,
+    Input,
+    Placement,
+    Role,
+)
+
+
+class Kind(Enum):
+    # A buffer in which each token has a slot, such as a KV cache.
+    SLOTS = auto()
+    # The data of the latest tokens, before a convolution.
+    HISTORY = auto()
+    # A tensor that each token updates.
+    RECURRENT = auto()
+    # The position that each slot of a ring holds.
+    POSITIONS = auto()
+
+
+@dataclass(frozen=True, eq=False)
+class State:
+    """A buffer that the export froze. `written` is `past` once `update` has gone into it, and `next` is the next `past`."""
+
+    kind: Kind
+    past: ir.Value
+    next: ir.Value
+    written: ir.Value
+    update: ir.Value
+    # The constant that the export left in the buffer's place, or None if an earlier write hands the buffer on.
+    frozen: ir.Value | None
+    initial: float = 0.0
+
+    @property
+    def write(self) -> ir.Node:
+        node = self.written.producer()
+        assert node is not None
+        return node
+
+    def blank(self) -> Array:
+        """The state before the first call. In a buffer that several writes share, NaN marks the others' parts."""
+        return np.full(
+            dims(self.past), np.nan if self.frozen is None else self.initial, widened(dtype(self.past)).numpy()
+        )
+
+    def on(self, copies: Mapping[ir.Value, ir.Value]) -> "State":
+        """The same state among copied values."""
+        past, following, written, update = (
+            copies.get(each, each) for each in (self.past, self.next, self.written, self.update)
+        )
+        return replace(self, past=past, next=following, written=written, update=update)
+
+
+@dataclass(frozen=True)
+class Step:
+    """Its nodes are whatever the outputs and the next states depend on."""
+
+    inputs: tuple[Input, ...]
+    outputs: tuple[ir.Value, ...]
+    opsets: Opsets
+    states: tuple[State, ...] = ()
+    # The indices of the outputs that belong to each row's last token alone.
+    last_token_outputs: frozenset[int] = frozenset()
+
+    def nodes(self) -> list[ir.Node]:
+        return upstream([*self.outputs, *(state.next for state in self.states)])
+
+    def states_of(self, *kinds: Kind) -> list[State]:
+        return [state for state in self.states if state.kind in kinds]
+
+    def with_roles(self, roles: Collection[Role]) -> list[Input]:
+        return [each for each in self.inputs if each.role in roles]
+
+    @property
+    def tokens(self) -> ir.Value:
+        """The token ids, or else the embeddings."""
+        return main_input(self.inputs).value
+
+    @property
+    def rows(self) -> int:
+        return dims(self.tokens)[0]
+
+    @property
+    def count(self) -> int:
+        """The number of tokens in a call."""
+        return dims(self.tokens)[1]
+
+    @property
+    def position(self) -> ir.Value:
+        """The input that says which slots to write."""
+        return slot_input(self.inputs).value
+
+    @property
+    def controls(self) -> list[ir.Value]:
+        """The positions and the masks."""
+        return [each.value for each in self.with_roles(CONTROL_ROLES)]
+
+    def controls_at(self, start: int, first_column: int = 0) -> list[Array]:
+        """What the controls hold in a call that begins at `start`, with no padding."""
+        slots = np.tile(start + np.arange(self.count), (self.rows, 1))
+        length = max(each.extent(CACHE) or 0 for each in self.inputs)
+        placement = Placement.of(slots, length, first_column)
+        return [each.control(placement) for each in self.with_roles(CONTROL_ROLES)]
+
+    def region(self, outputs: Sequence[ir.Value], *data: ir.Value) -> Region:
+        """The part that computes `outputs`. It takes `data`, and then the controls."""
+        return Region([*data, *self.controls], outputs, self.opsets)
+
+    def copy(self, weights: dict[int, ir.Value] | None = None) -> "Step":
+        """The same function on nodes and values of its own. The weights' data is shared.
+
+        Copies that are given one dictionary of `weights` share their constants too.
+        """
+        nodes = self.nodes()
+        read = (value for node in nodes for value in operands(node))
+        leaves = [each.value for each in self.inputs] + [
+            value for value in (*read, *self.outputs) if value.producer() is None
+        ]
+        twins = {value: build.twin(value) for value in dict.fromkeys(leaves)}
+        if weights is not None:
+            twins |= {
+                old: weights.setdefault(id(old.const_value), new)
+                for old, new in twins.items()
+                if old.const_value is not None
+            }
+        copies = build.clone(nodes, twins)
+        return replace(
+            self,
+            inputs=tuple(Input(copies[each.value], each.role) for each in self.inputs),
+            outputs=tuple(copies[value] for value in self.outputs),
+            states=tuple(state.on(copies) for state in self.states),
+        )
+
+    def fold(self, buffers: Collection[str] = ()) -> None:
+        """Fill in, in place, every shape and small constant. Nothing is folded into the constants named in `buffers`."""
+        samples = zip(*(self.controls_at(start) for start in (0, 1, 3)), strict=True)
+        results = [*self.outputs, *(state.next for state in self.states)]
+        fold(results, self.opsets, dict(zip(self.controls, samples, strict=True)), buffers)
+
+
+def main_input(inputs: Sequence[Input]) -> Input:
+    """The token ids, or else the embeddings."""
+    return min((each for each in inputs if each.role in DATA_ROLES), key=lambda each: each.role is not Role.TOKENS)
+
+
+def slot_input(inputs: Sequence[Input]) -> Input:
+    """The input that says which slots to write: each row's own positions only where there is no other."""
+    able = (each for each in inputs if each.role in (Role.POSITIONS, Role.START, Role.ROW_POSITIONS))
+    return min(able, key=lambda each: each.role is Role.ROW_POSITIONS)

@@ -1,0 +1,126 @@
+"""How a graph uses a value, asked before any shape is known."""
+
+import math
+from collections.abc import Sequence
+from functools import cached_property
+
+import onnx_ir as ir
+
+from onnx_cachefix.graph import operators
+from onnx_cachefix.graph.nodes import attribute, kind, operand, operands, optional, stored_constants, upstream
+from onnx_cachefix.graph.tensors import INDEX_TYPES, shape_of
+
+# These turn whole numbers into other whole numbers.
+INDEX_ARITHMETIC = operators.VIEWS | {
+    *("Add", "Sub", "Mul", "Div", "Mod", "Neg", "Min", "Max", "Clip", "Where", "Concat", "Range", "Cast", "CastLike"),
+}
+
+
+def data_operands(node: ir.Node) -> list[ir.Value]:
+    """The operands whose contents the node reads, and not only their shapes or types."""
+    if kind(node) in ("Shape", "Size"):
+        return []
+    return operands(node)[:1] if kind(node) == "CastLike" else operands(node)
+
+
+def is_attention(node: ir.Node) -> bool:
+    return node.op_type.endswith("Attention")
+
+
+class Uses:
+    def __init__(self, inputs: Sequence[ir.Value], outputs: Sequence[ir.Value]) -> None:
+        self.inputs, self.outputs, self.nodes = inputs, outputs, upstream(outputs)
+
+    @cached_property
+    def _sources(self) -> dict[ir.Value, frozenset[ir.Value]]:
+        found = {value: frozenset([value]) for value in self.inputs}
+        for node in self.nodes:
+            if read := [found[value] for value in data_operands(node) if value in found]:
+                found.update(dict.fromkeys(node.outputs, read[0].union(*read[1:])))
+        return found
+
+    def sources(self, value: ir.Value | None) -> frozenset[ir.Value]:
+        """The inputs whose contents `value` depends on."""
+        return frozenset() if value is None else self._sources.get(value, frozenset())
+
+    def is_read(self, value: ir.Value) -> bool:
+        return any(value in self.sources(output) for output in self.outputs)
+
+    def indices_from(self, value: ir.Value) -> set[ir.Value]:
+        """`value` and the whole numbers that are computed from it."""
+        reached = {value}
+        for node in self.nodes:
+            if kind(node) not in INDEX_ARITHMETIC or reached.isdisjoint(data_operands(node)):
+                continue
+            picks = kind(node) in ("Gather", "Slice") and node.inputs[0] not in reached
+            if picks and not _holds_indices(operand(node, 0)):
+                continue
+            if kind(node) != "Cast" or attribute(node, "to") in INDEX_TYPES:
+                reached.update(node.outputs)
+        return reached
+
+    def table_rows(self, value: ir.Value) -> set[int]:
+        """The number of rows of each stored table that `value` picks rows of."""
+        indices = self.indices_from(value)
+        reads = (node for node in self.nodes if kind(node) in operators.GATHERS and node.inputs[1] in indices)
+        tables = (stored_constants([operand(node, 0)]) for node in reads if not self.sources(node.inputs[0]))
+        shapes = (
+            max((shape_of(each.const_value) for each in table if each.const_value), key=math.prod, default=())
+            for table in tables
+        )
+        return {shape[0] for shape in shapes if shape}
+
+    def picks_slots(self, value: ir.Value) -> bool:
+        """Whether `value` says where a scatter writes, or is compared with a row of numbers."""
+        indices = self.indices_from(value)
+        for node in self.nodes:
+            if (
+                kind(node) in operators.SCATTERS
+                and optional(node, 2 if kind(node) == "TensorScatter" else 1) in indices
+            ):
+                return True
+            if kind(node) in operators.COMPARISONS and not indices.isdisjoint(node.inputs):
+                others = [each for each in operands(node) if each not in indices and not self.sources(each)]
+                if any(each.const_value is None or each.const_value.size > 1 for each in others):
+                    return True
+        return False
+
+    def attentions_masked_by(self, value: ir.Value) -> list[ir.Node]:
+        """The attention operators, or their Softmax nodes, that `value` reaches without passing a product."""
+        reached, found = {value}, []
+        for node in self.nodes:
+            if reached.isdisjoint(data_operands(node)) or kind(node) in operators.PRODUCTS:
+                continue
+            if is_attention(node):
+                found += [node] if reached.isdisjoint(node.inputs[:3]) and optional(node, 3) in reached else []
+            elif kind(node) == "Softmax":
+                found += [node] if self.keys_of(node) else []
+            else:
+                reached.update(node.outputs)
+        return found
+
+    def keys_of(self, attention: ir.Node) -> list[ir.Value]:
+        """The sides of the product of two varying values that an attention operator or a Softmax weighs: keys first."""
+        if is_attention(attention):
+            return [operand(attention, 1), operand(attention, 0)]
+        pending, seen = operands(attention), set()
+        while pending:
+            node = pending.pop().producer()
+            if node is None or node in seen:
+                continue
+            seen.add(node)
+            varying = [value for value in data_operands(node) if self.sources(value)]
+            if kind(node) not in operators.PRODUCTS:
+                pending += varying
+            elif len(varying) > 1:
+                return varying[1::-1]
+        return []
+
+    @cached_property
+    def attentions(self) -> list[ir.Node]:
+        """Each attention operator, and each Softmax that weighs a product of two varying values. A router's does not."""
+        return [node for node in self.nodes if (is_attention(node) or kind(node) == "Softmax") and self.keys_of(node)]
+
+
+def _holds_indices(table: ir.Value) -> bool:
+    return table.dtype in INDEX_TYPES or kind(table.producer()) == "Range"

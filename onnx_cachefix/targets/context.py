@@ -1,0 +1,102 @@
+"""Write cross-attention, and with --split-context move all that depends on the context alone into a graph of its own."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cached_property, partial, reduce
+
+import onnx_ir as ir
+
+from onnx_cachefix.graph import build
+from onnx_cachefix.graph.build import op
+from onnx_cachefix.graph.nodes import before_views, dims, dtype, operands, upstream
+from onnx_cachefix.mixers.cross import cross_placeholders, record_of
+from onnx_cachefix.step.dependence import Dependence
+from onnx_cachefix.step.function import Step
+from onnx_cachefix.step.inputs import CONTEXT, CONTEXT_ROLES, Role
+from onnx_cachefix.targets.call import KINDS, Call, extent
+from onnx_cachefix.targets.masks import FLOAT, Mask, input_mask
+from onnx_cachefix.targets.model import ContextPart
+from onnx_cachefix.tokens.mapper import Mapped, Mapper, Rule
+from onnx_cachefix.tokens.mapping import map_over_tokens
+
+
+class Context:
+    """What cross-attention reads. `rules` are the target's, for placeholders in the work on the context."""
+
+    def __init__(self, step: Step, call: Call, rules: Mapping[str, Rule]) -> None:
+        self._step, self._call, self._rules = step, call, rules
+        # Each value that the context alone decides and the tokens' work reads, with how it would be declared.
+        self._shared: dict[ir.Value, ir.Value] = {}
+        self._biases: dict[str, ir.Value] = {}
+
+    def keys_and_values(self, node: ir.Node) -> list[ir.Value]:
+        """Each is [rows, kv_heads, context, dim]."""
+        record, number = record_of(node), cross_placeholders(self._step).index(node)
+        found = []
+        for kind, one, width in zip(KINDS, operands(node)[1:], (record.key_dim, record.value_dim), strict=True):
+            by_head = op("Transpose", self._mapper.view(one, (record.kv_heads, width)), perm=[0, 2, 1, 3])
+            shape = [self._call.sizes.batch, record.kv_heads, CONTEXT, width]
+            self._shared[by_head] = build.variable(dtype(one), shape, f"context_{kind}_{number}")
+            found.append(build.typed(by_head, dtype(one), None))
+        return found
+
+    def mask(self, node: ir.Node) -> Mask | None:
+        names = record_of(node).visibility.masks
+        return Mask(build.typed(reduce(partial(op, "Add"), map(self._bias, names)), FLOAT, None)) if names else None
+
+    def _bias(self, name: str) -> ir.Value:
+        if name not in self._biases:
+            bias = self._biases[name] = build.typed(input_mask(self._call.input_named(name)), FLOAT, None)
+            self._shared[bias] = build.variable(FLOAT, [self._call.sizes.batch, 1, 1, CONTEXT], f"context_bias_{name}")
+        return self._biases[name]
+
+    @cached_property
+    def _mapper(self) -> Mapper:
+        """The work on the context, mapped over its elements as the rest is over tokens."""
+        step, batch = self._step, self._call.batch
+        sides = tuple(value for node in cross_placeholders(step) for value in operands(node)[1:])
+        attended = {
+            each.name: Mapped(given.value, dims(each.value)[2:], per_row=True)
+            for each in step.with_roles([Role.CONTEXT])
+            if CONTEXT in map(str, (given := self._call.input_named(each.name)).value.shape or ())
+        }
+        first = next(iter(attended.values())).value
+        rows, length = extent(self._call.sizes.batch, first, 0), extent(CONTEXT, first, 1)
+        elements = replace(batch, rows=rows, count=length, others={**batch.others, **attended})
+        return map_over_tokens(replace(step, outputs=sides), elements, self._rules, ())
+
+    def split(self, mapper: Mapper) -> ContextPart | None:
+        """Cut the context's work out of the mapped graph, in place. Returns it, unless there is none."""
+        inputs = [each for each in self._call.inputs if each.role in CONTEXT_ROLES]
+        shared = {**self._shared, **self._other_shared(mapper, {each.value for each in inputs})}
+        if not shared:
+            return None
+        nodes = upstream(shared)
+        leaves = {value: build.twin(value) for node in nodes for value in operands(node) if value.producer() is None}
+        copies = build.clone(nodes, leaves)
+        for value, declared in shared.items():
+            build.replace(value, declared)
+        own = [replace(each, value=leaves[each.value]) for each in inputs if each.value in leaves]
+        return ContextPart(
+            own, {build.twin(declared): copies[value] for value, declared in shared.items()}, list(shared.values())
+        )
+
+    def _other_shared(self, mapper: Mapper, inputs: set[ir.Value]) -> dict[ir.Value, ir.Value]:
+        """The results of work on a context that is not attended to, such as a speaker's embedding."""
+        dependence = Dependence.of(self._step)
+        shared: dict[ir.Value, ir.Value] = {}
+        meeting = (node for node in self._step.nodes() if node.outputs[0] in dependence.token)
+        for one in dict.fromkeys(value for node in meeting for value in operands(node) if value in dependence.context):
+            found = mapper.mapped.get(one)
+            if found is None or found.stored is None or not found.per_row or before_views(one).producer() is None:
+                continue
+            leaves = {
+                v
+                for node in upstream([found.value])
+                for v in operands(node)
+                if v.producer() is None and v.const_value is None
+            }
+            if leaves <= inputs:
+                shape = [self._call.sizes.batch, 1, *found.stored]
+                shared[found.value] = build.variable(dtype(one), shape, f"context_{len(shared)}")
+        return shared

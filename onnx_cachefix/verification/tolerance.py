@@ -1,0 +1,76 @@
+"""How far a fixed file may be from the oracle. Nothing that the file says about itself has a part in that."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import onnx_ir as ir
+
+from onnx_cachefix.graph.tensors import FLOATS, Array
+from onnx_cachefix.run.interface import Interface
+from onnx_cachefix.verification.oracle import Expected, Parts
+from onnx_cachefix.verification.outputs import Part
+from onnx_cachefix.verification.subject import Subject
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    """Errors are shares of the standard deviation of the oracle's output. A frozen cache is off by about 1."""
+
+    metric: str
+    limit: float
+    # The share of a scenario's tokens that must be within the limit.
+    quantile: float = 1.0
+
+    def error(self, found: Array, wanted: Array) -> float:
+        if wanted.dtype.kind == "i":
+            return 0.0 if np.array_equal(found, wanted) else 1.0
+        with np.errstate(invalid="ignore", over="ignore"):
+            gaps = np.where(found == wanted, 0, np.abs(found - wanted)).astype(np.float64)
+            gap = gaps.max(initial=0) if self.metric == "max" else np.sqrt(np.mean(gaps**2))
+        return float(gap / _spread(wanted)) if np.isfinite(gap) else np.inf
+
+    def error_of(self, part: Part, found: Array, expected: Expected) -> float:
+        """The error of one part. An argmax is off by how far the oracle's score for its pick is below the best."""
+        scores = expected.parts.get(part._replace(output=expected.scores.get(part.output, -1)))
+        if scores is not None and found.size == 1:
+            return pick_error(int(found[0]), scores)
+        return self.error(found, expected.parts[part])
+
+    def worst(self, found: Parts, expected: Expected) -> float:
+        return max((self.error_of(part, numbers, expected) for part, numbers in found.items()), default=0.0)
+
+    def decisive(self, errors: list[tuple[float, int]]) -> tuple[float, int]:
+        """Of errors, each with its position, the one that is held to the limit. A NaN anywhere is decisive."""
+        errors = sorted(errors)
+        return errors[-1 if errors[-1][0] == np.inf else round((len(errors) - 1) * self.quantile)]
+
+
+def pick_error(pick: int, scores: Array) -> float:
+    return float((scores.max() - scores[pick]) / _spread(scores)) if 0 <= pick < scores.size else np.inf
+
+
+def _spread(numbers: Array) -> float:
+    return float(numbers[np.isfinite(numbers)].astype(np.float64).std() if numbers.size > 1 else 1.0) or 1.0
+
+
+EXACT = Tolerance("max", 2e-3)
+# Weights that were rounded by --dtype.
+ROUNDED = Tolerance("rms", 0.05)
+# One flipped level of a quantised activation spreads through the later layers, by an amount that depends on the model.
+# So the limit is this many times what such flips do to the source itself.
+NOISE_MARGIN = 2
+# Half-precision or 8-bit arithmetic can send a token to another expert. The widened check has seen every token already.
+NARROW_ARITHMETIC = Tolerance("rms", 0.1, quantile=0.75)
+
+
+def strictest(subject: Subject, fixed: Interface, expected: Expected) -> Tolerance:
+    """The tolerance for a run in float32."""
+    if subject.quantised_by:
+        return replace(ROUNDED, limit=max(ROUNDED.limit, NOISE_MARGIN * ROUNDED.worst(expected.nudged, expected)))
+    is_narrowed = fixed.precision == ir.DataType.FLOAT16 and weight_type(subject) != ir.DataType.FLOAT16
+    return ROUNDED if is_narrowed else EXACT
+
+
+def weight_type(subject: Subject) -> ir.DataType:
+    """The float type that most of the source's weights have."""
+    return max(FLOATS, key=lambda element: sum(tensor.size for tensor in subject.weights if tensor.dtype == element))
