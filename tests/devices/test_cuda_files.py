@@ -103,6 +103,15 @@ def test_quantised_and_tied_weights_run(name, flags, target, out):
     assert_decodes(out)
 
 
+@pytest.mark.parametrize("flags", [{}, {"batch_size": 1}], ids=str)
+def test_window_sized_caches_run(flags, out):
+    source = Case("tf5.27-gemma3-window12").model
+    onnx_cachefix.fix(source, out, verify=False, dtype="float16", target="onnxruntime", window_caches=True, **flags)
+
+    assert_decodes(out)
+    assert is_captured(out)
+
+
 def test_the_stand_in_shows_an_expansion_and_a_copy_from_the_host(out):
     """Both faults, written by hand, so that the checks above are known to see them."""
     model = onnx.parser.parse_model("""
