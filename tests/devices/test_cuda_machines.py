@@ -82,12 +82,12 @@ def test_generate_treats_faults_alike(fault, needs_cudnn, out, config):
 
 def test_caches_that_do_not_fit_the_card_do_not_blame_the_runtimes_version(out, monkeypatch):
     onnx_cachefix.fix(LLAMA.model, out, verify=False)
-    monkeypatch.setenv("STANDIN_MEMORY_MB", "64")
+    monkeypatch.setenv("STANDIN_MEMORY_MB", "16")
     assert onnx_cachefix.Decoder(out).provider == CUDA
     with pytest.raises(onnx_cachefix.CannotVerifyError, match="Memory ran out") as raised:
-        onnx_cachefix.Decoder(out, cache_length=1 << 18, provider="cuda")
+        onnx_cachefix.Decoder(out, batch_size=1024, provider="cuda")
     assert_plain(str(raised.value))
-    assert "Memory ran out" in onnx_cachefix.Decoder(out, cache_length=1 << 18).note
+    assert "Memory ran out" in onnx_cachefix.Decoder(out, batch_size=1024).note
 
 
 @pytest.mark.parametrize(("source_too", "status"), [(False, 1), (True, 5)])

@@ -57,7 +57,7 @@ def test_tensorrt_rtx_builds_an_engine_with_all_sizes_free(name, dtype, tensorrt
     assert builder.build_serialized_network(network, config) is not None
 
 
-@pytest.mark.parametrize(("name", "dtype"), FILES)
+@pytest.mark.parametrize(("name", "dtype"), [*FILES, ("tf4.52-gemma-bf16", "float32")])
 def test_openvino_gives_pytorchs_logits(name, dtype, out):
     import openvino
 
