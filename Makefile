@@ -35,7 +35,7 @@ test-wheel:
 DEVICES = $(abspath $(ENVS))
 ON_STANDIN = PYTHONPATH=$(DEVICES)/standin LD_LIBRARY_PATH=$(DEVICES)/standin/lib:$(DEVICES)/standin/cudnn
 ON_LAVAPIPE = LD_LIBRARY_PATH=$(DEVICES)/vulkan/lib ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER=1 \
-	VK_ICD_FILENAMES=$(wildcard $(DEVICES)/vulkan/share/vulkan/icd.d/lvp_icd.*.json)
+	VK_ICD_FILENAMES=$(DEVICES)/vulkan/share/vulkan/icd.d/lvp_icd.x86_64.json
 DEVICE_TESTS = $(VENV)/bin/pytest -n auto --dist worksteal -m devices
 
 # Needs Linux on x86-64, g++ and micromamba, and no GPU.
