@@ -10,6 +10,7 @@ from onnx_cachefix.files.read import Model
 from onnx_cachefix.graph import build
 from onnx_cachefix.graph.build import op
 from onnx_cachefix.graph.nodes import attribute, kind, operand, upstream
+from onnx_cachefix.verification.unpacked import unpack_products
 from onnx_cachefix.weights.quantise import PRODUCT
 from onnx_cachefix.weights.rounding import BLOCK
 
@@ -30,3 +31,4 @@ def round_activations(model: Model) -> None:
         scales = op("Max", op("Div", op("ReduceMax", op("Abs", blocks), [1]), top), tiny)
         rounded = op("Mul", op("Round", op("Div", blocks, scales)), scales)
         node.replace_input_with(0, op("Reshape", rounded, op("Shape", source)))
+    unpack_products(model)

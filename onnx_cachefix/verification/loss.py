@@ -13,6 +13,7 @@ from onnx_cachefix.run.backends import HOST
 from onnx_cachefix.run.conversation import Conversation
 from onnx_cachefix.run.engines import Engine, NativeEngine, WidenedEngine
 from onnx_cachefix.run.interface import Interface
+from onnx_cachefix.verification.unpacked import unpack_products
 from onnx_cachefix.weights.sample import Sampling, afford, sample, sampling_obstacle
 
 # The seed differs from that of the tokens which chose the scales.
@@ -44,6 +45,8 @@ def _measure(
     gc.collect()  # the unrounded model's session
 
     streamed = all(check["streamed"] for check in verification["checks"] if check["provider"] == HOST.name)
+    if streamed:
+        unpack_products(fixed.model)
     engine = WidenedEngine(fixed) if streamed else NativeEngine(fixed, HOST)
     divergences, agreements = [], []
     for row, position, logits in _predictions(fixed, engine, tokens):

@@ -5,8 +5,6 @@ but numbers that lie within a rounding step of the source's own.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 import onnx_ir as ir
@@ -15,99 +13,21 @@ from onnx_cachefix import progress
 from onnx_cachefix.errors import VerificationError
 from onnx_cachefix.files.read import Model
 from onnx_cachefix.graph import build
-from onnx_cachefix.graph.nodes import attribute, before_reshapes, kind, operands, transposed_matrix, upstream
-from onnx_cachefix.graph.tensors import BLOCK_ELEMENTS, FLOATS, Array, Derived, load, shape_of
+from onnx_cachefix.graph.nodes import transposed_matrix, upstream
+from onnx_cachefix.graph.tensors import BLOCK_ELEMENTS, Array, shape_of
+from onnx_cachefix.verification.unpacked import Packed, Part, packed_matrices
 from onnx_cachefix.weights.layout import float_matrix, source_name
-from onnx_cachefix.weights.packed import unpack
-from onnx_cachefix.weights.quantise import LOOKUP, PRODUCT
 from onnx_cachefix.weights.rounding import BLOCK, Grid
-from onnx_cachefix.weights.transposed import copy_transposed, rows_of
+from onnx_cachefix.weights.transposed import rows_of
 
 # Of a block's largest weight: --dtype float16 rounds it once before --quantize does.
 CONVERSION_ERROR = 2**-10
 
 
-@dataclass(frozen=True, eq=False)
-class Packed:
-    """A matrix of the fixed file."""
-
-    name: str
-    levels: ir.TensorProtocol
-    scales: ir.TensorProtocol
-    grid: Grid
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        """Outputs and inputs."""
-        outputs, blocks = shape_of(self.scales)
-        return outputs, blocks * BLOCK
-
-    @cached_property
-    def first_block(self) -> Array:
-        """Each output's weights for the first inputs."""
-        weights: Array = unpack(load(self.levels)[:, 0], self.grid) * load(self.scales)[:, :1].astype(np.float32)
-        return weights
-
-    def limit(self, blocks: Array, axis: int) -> Array:
-        """Return how far the weights of the source's blocks may have moved."""
-        largest = np.abs(blocks).max(axis=axis, keepdims=True)
-        limit: Array = self.grid.step(largest) + CONVERSION_ERROR * largest
-        return limit
-
-
-@dataclass(frozen=True)
-class Part:
-    """Some outputs of a packed matrix. They lie as [outputs, inputs] if `axis` is 1, and else the other way."""
-
-    packed: Packed
-    outputs: range
-    axis: int
-
-    def tensors(self) -> tuple[Derived, Derived]:
-        """Return the levels, with the axis of inputs split into blocks, and the scales that broadcast over them."""
-        count, blocks = len(self.outputs), self.packed.shape[1] // BLOCK
-        shapes = [(count, blocks, n) if self.axis else (blocks, n, count) for n in (BLOCK, 1)]
-        return (
-            Derived(lambda: iter([self.levels()]), ir.DataType.INT8, shapes[0]),
-            Derived(lambda: iter([self.scales()]), ir.DataType.FLOAT, shapes[1]),
-        )
-
-    def levels(self) -> Array:
-        rows = load(self.packed.levels)[self.outputs.start : self.outputs.stop].reshape(len(self.outputs), -1)
-        shape = len(rows), self.packed.shape[1]
-        levels, count = np.empty(shape if self.axis else shape[::-1], np.int8), max(1, BLOCK_ELEMENTS // shape[1])
-        for part in (np.s_[start : start + count] for start in range(0, len(rows), count)):
-            if self.axis:
-                levels[part] = unpack(rows[part], self.packed.grid)
-            else:
-                copy_transposed(unpack(rows[part], self.packed.grid), levels[:, part])
-        return levels
-
-    def scales(self) -> Array:
-        scales = load(self.packed.scales)[self.outputs.start : self.outputs.stop]
-        return np.ascontiguousarray(scales if self.axis else scales.T, np.float32)
-
-
-def packed_matrices(model: Model) -> list[Packed]:
-    """Return the matrices that are stored as --quantize stores them."""
-    found = {}
-    for node in upstream(model.outputs):
-        bits, inputs = attribute(node, "bits", 4), operands(node)
-        if kind(node) not in (PRODUCT, LOOKUP) or len(inputs) != 3 or bits not in (4, 8):
-            continue
-        value = inputs[1] if kind(node) == PRODUCT else before_reshapes(inputs[0])
-        levels, scales = value.const_value, inputs[2].const_value
-        if levels is None or scales is None or len(scales.shape) != 2 or scales.dtype not in FLOATS:
-            continue
-        if levels.dtype == ir.DataType.UINT8 and shape_of(levels) == (*shape_of(scales), BLOCK * bits // 8):
-            found[value, inputs[2]] = Packed(str(value.name), levels, scales, Grid(bits, scales.dtype))
-    return list(found.values())
-
-
 def round_like(fixed: Model, source: Model) -> None:
     """Replace in `source` each weight that `fixed` holds rounded. A rounded one that is no source's is an error."""
     own = {value.name for value in source.used_values()}
-    packed = [each for each in packed_matrices(fixed) if each.name not in own]
+    packed = [each for each in dict.fromkeys(packed_matrices(fixed).values()) if each.name not in own]
     if not packed:
         return
     kept = {source_name(value.name) for value in fixed.used_values() if float_matrix(value) is not None}
@@ -130,13 +50,20 @@ def round_like(fixed: Model, source: Model) -> None:
     _substitute(source, parts)
 
 
+def _limit(blocks: Array, axis: int, grid: Grid) -> Array:
+    """Return how far the weights of the source's blocks may have moved."""
+    largest = np.abs(blocks).max(axis=axis, keepdims=True)
+    limit: Array = grid.step(largest) + CONVERSION_ERROR * largest
+    return limit
+
+
 def _candidates(tensor: ir.TensorProtocol, packed: Sequence[Packed]) -> Iterator[Part]:
     """Yield the parts whose first corner looks like the tensor's."""
     corner = next(rows_of(tensor, BLOCK))[:, :BLOCK].astype(np.float32)
     for axis, weights in enumerate((corner.T, corner)):
         inputs, outputs = shape_of(tensor)[axis], shape_of(tensor)[1 - axis]
         for each in (each for each in packed if each.shape[1] == inputs and each.shape[0] >= outputs):
-            starts, limit = np.arange(each.shape[0] - outputs + 1), each.limit(weights, 1)
+            starts, limit = np.arange(each.shape[0] - outputs + 1), _limit(weights, 1, each.grid)
             for column in range(BLOCK):
                 row = column % len(weights)
                 starts = starts[np.abs(each.first_block[starts + row, column] - weights[row, column]) <= limit[row]]
@@ -154,20 +81,17 @@ def _error(tensor: ir.TensorProtocol, part: Part) -> float | None:
         at = np.s_[index * count : (index + 1) * count]
         exact = rows.astype(np.float32).reshape(levels[at].shape)
         gaps = np.abs(levels[at] * scales[at] - exact)
-        if not (gaps <= part.packed.limit(exact, part.axis + 1)).all():
+        if not (gaps <= _limit(exact, part.axis + 1, part.packed.grid)).all():
             return None
         total += float(np.square(gaps, out=gaps).sum())
     return total
 
 
 def _substitute(source: Model, parts: dict[ir.Value, Part]) -> None:
-    """Each weight is computed where it is used, by plain operators: in float32 they would not all fit in memory."""
+    """Replace the weights, and their transposes too, which the runtime would make slowly on each call."""
     for node in upstream(source.outputs):
         if (weight := transposed_matrix(node.outputs[0])) in parts and weight is not None:
             part = parts[weight]
             parts[node.outputs[0]] = Part(part.packed, part.outputs, 1 - part.axis)
     for value, part in parts.items():
-        levels, scales = map(build.weight, part.tensors())
-        shape = (part.packed.shape[1], len(part.outputs))[:: -1 if part.axis else 1]
-        product = build.op("Mul", build.cast(levels, ir.DataType.FLOAT), scales)
-        build.replace(value, build.typed(build.op("Reshape", product, shape), ir.DataType.FLOAT, shape))
+        build.replace(value, part.value())

@@ -16,7 +16,7 @@ from onnx_cachefix.step.inputs import Role
 
 # A file that takes few rows has several conversations, up to this many calls in all.
 MAX_CALLS = 512
-# Above this many bytes of weights, texts are half as long.
+# Above this many bytes of weights, a call costs much whatever its rows, so there are more texts and shorter ones.
 LARGE_BYTES = 2 << 30
 
 
@@ -43,7 +43,7 @@ class Step:
 def afford(sampling: Sampling, model: Interface) -> Sampling:
     """Return as much of `sampling` as the model's size allows."""
     is_large = sum(tensor.nbytes for tensor in model.model.weights()) > LARGE_BYTES
-    return replace(sampling, length=sampling.length // 2) if is_large else sampling
+    return replace(sampling, rows=sampling.rows * 2, length=sampling.length // 4) if is_large else sampling
 
 
 def sampling_obstacle(model: Interface, vocabulary: int, sampling: Sampling, extra_bytes: int) -> str | None:
