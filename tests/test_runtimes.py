@@ -75,3 +75,28 @@ def test_the_runtimes_page(target, tmp_path):
     folder = tmp_path / arguments[arguments.index("-o") + 1]
     expected = run("generate", folder, "--prompt", "Why is the sky blue?", "--max-new-tokens", 16).stdout.strip()
     assert len(expected) > 8 and expected in printed
+
+
+@pytest.mark.parametrize("target", ["genai", "transformers-js"])
+@pytest.mark.parametrize(("name", "quantize"), [("tf5.27-llama", "int4"), ("tf5.27-gpt2", "int8")])
+def test_a_quantised_folder_generates(target, name, quantize, tmp_path):
+    case, folder = Case(name), tmp_path / "folder"
+    source = save_external(onnx.load(case.model), tmp_path / "model.onnx")
+    config = write_configuration(tmp_path / "config", case)
+    onnx_cachefix.fix(source, folder, target=target, config=config, quantize=quantize)
+
+    # Further on, one flipped level of an activation can send two runtimes different ways.
+    found = [tokens[:8] for tokens in greedy(target, folder, PROMPTS)]
+    assert found == [greedy_here(folder, [prompt])[0][:8] for prompt in PROMPTS]
+
+
+@pytest.mark.parametrize("name", ["tf4.52-gemma3-hybrid", "tf4.52-mistral-window48"])
+def test_genai_slides_window_caches(name, tmp_path, out):
+    case, folder = Case(name), tmp_path / "folder"
+    onnx_cachefix.fix(case.model, out)
+    config = write_configuration(tmp_path / "config", case)
+    onnx_cachefix.fix(case.model, folder, target="genai", config=config, window_caches=True)
+
+    # One prompt is longer than either window, and the last crosses the edge at 48 as it goes on.
+    for prompts in ([PROMPTS[0] * 6, *PROMPTS[1:]], [PROMPTS[0] * 3]):
+        assert greedy("genai", folder, prompts) == [greedy_here(out, [prompt])[0] for prompt in prompts]
