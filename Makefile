@@ -7,7 +7,7 @@ export ORT_DISABLE_TELEMETRY ?= 1
 PROVIDER ?= cpu
 
 .PHONY: demo test lint test-oldest test-wheel test-devices test-gpu test-runtimes test-real clean
-.PHONY: bench bench-size bench-genai bench-launches
+.PHONY: bench bench-quantised bench-long bench-size bench-genai bench-launches
 .DELETE_ON_ERROR:
 
 demo: $(VENV)/.done
@@ -60,6 +60,12 @@ BENCH_ENV = $(if $(filter cuda,$(PROVIDER)),$(ENVS)/gpu,$(VENV))
 
 bench: $(BENCH_ENV)/.bench $(ENVS)/tf5.27/.done
 	$(BENCH_ENV)/bin/python benchmarks/speed.py --provider $(PROVIDER)
+
+bench-quantised: $(VENV)/.bench $(ENVS)/tf5.27/.done
+	$(VENV)/bin/python benchmarks/quantised.py
+
+bench-long: $(VENV)/.done $(ENVS)/tf5.27/.done
+	$(VENV)/bin/python benchmarks/long_contexts.py
 
 bench-size: $(VENV)/.bench $(EXPORTERS)
 	$(VENV)/bin/python benchmarks/size.py

@@ -33,9 +33,9 @@ def pretrained(model: str, environment: str, timeout: float | None = None) -> Pa
     return export(environment, model.partition("/")[2], *arguments, timeout=timeout)
 
 
-def builder(provider: str = "cpu", *, pruned: bool = False) -> Path:
-    """The graph that onnxruntime-genai's builder writes from the checkpoint: float32, or float16 for CUDA."""
-    folder = WORK / f"builder-{provider}{'-pruned' * pruned}"
+def builder(provider: str = "cpu", *, pruned: bool = False, precision: str | None = None) -> Path:
+    """The graph that onnxruntime-genai's builder writes: by default float32, or float16 for CUDA."""
+    folder = WORK / f"builder-{provider}{'-pruned' * pruned}{f'-{precision}' if precision else ''}"
     if not (folder / "genai_config.json").exists():
         command = [
             python("tf5.27"),
@@ -48,7 +48,7 @@ def builder(provider: str = "cpu", *, pruned: bool = False) -> Path:
             "-e",
             provider,
         ]
-        command += ["-p", "fp16" if provider == "cuda" else "fp32", "-c", WORK / "builder-cache"]
+        command += ["-p", precision or ("fp16" if provider == "cuda" else "fp32"), "-c", WORK / "builder-cache"]
         options = ["--extra_options", "hf_token=false", *(["prune_lm_head=true"] if pruned else [])]
         subprocess.run([*command, *options], check=True, stdout=sys.stderr)
     return folder / "model.onnx"

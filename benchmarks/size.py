@@ -111,6 +111,14 @@ def main() -> None:
     step = float(subprocess.check_output([sys.executable, "-c", FORWARD_PASS, gemma]))
     found = cost(BIN / "onnx-cachefix", "verify", gemma, SCRATCH / "fixed.onnx", "--provider", "cpu")
     row("the same", "`verify`", found, f"one forward pass: {step:.1f} s", f"{found.seconds / step:.0f}")
+    plain, packed = cost(*fixing(gemma)), cost(*fixing(gemma, "--quantize", "int4"))
+    row(
+        "the same",
+        "`--quantize int4`, verified",
+        packed,
+        f"without it: {plain}",
+        f"{packed.seconds / plain.seconds:.1f}",
+    )
 
     base, *grown = llama(4, 1024), llama(40, 1024), llama(4, 10240)
     small, *costs = in_turns(*(fixing(model, "--no-verify") for model in (base, *grown)))
