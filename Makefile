@@ -7,7 +7,7 @@ export ORT_DISABLE_TELEMETRY ?= 1
 PROVIDER ?= cpu
 
 .PHONY: demo test lint test-oldest test-wheel test-devices test-gpu test-runtimes test-real clean
-.PHONY: bench bench-quantised bench-long bench-size bench-genai bench-launches
+.PHONY: bench bench-quantised bench-long bench-size bench-genai bench-whisper bench-launches
 .DELETE_ON_ERROR:
 
 demo: $(VENV)/.done
@@ -53,7 +53,8 @@ EXPORTERS = $(ENVS)/tf4.52/.done $(ENVS)/tf5.27/.done
 test-runtimes: $(VENV)/.done $(RUNTIMES)
 	$(VENV)/bin/pytest -n auto -m runtimes
 
-test-real: $(VENV)/.done $(RUNTIMES) $(EXPORTERS)
+# Also needs espeak-ng.
+test-real: $(VENV)/.done $(RUNTIMES) $(EXPORTERS) $(ENVS)/tf5.27/.package
 	$(VENV)/bin/pytest -m real
 
 BENCH_ENV = $(if $(filter cuda,$(PROVIDER)),$(ENVS)/gpu,$(VENV))
@@ -72,6 +73,9 @@ bench-size: $(VENV)/.bench $(EXPORTERS)
 
 bench-genai: $(VENV)/.done $(ENVS)/tf5.27/.done
 	$(VENV)/bin/python benchmarks/genai.py
+
+bench-whisper: $(VENV)/.done $(ENVS)/tf5.27/.done $(ENVS)/optimum/.done
+	$(VENV)/bin/python benchmarks/whisper.py
 
 bench-launches: $(VENV)/.done $(ENVS)/standin/.built $(ENVS)/tf5.27/.done
 	$(ON_STANDIN) $(VENV)/bin/python benchmarks/launches.py
@@ -148,3 +152,8 @@ $(ENVS)/tf4.52/.done:
 # This one also runs onnxruntime-genai's builder, the peer of the benchmarks.
 $(ENVS)/tf5.27/.done:
 	$(call install,$(call exporter,tf5.27) onnxruntime-genai==0.18.0)
+
+# The manual's examples import transformers and this package together.
+$(ENVS)/tf5.27/.package: $(ENVS)/tf5.27/.done pyproject.toml
+	$(@D)/bin/pip install --quiet --editable .
+	touch $@

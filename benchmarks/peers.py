@@ -20,10 +20,12 @@ def python(environment: str) -> Path:
     return ENVIRONMENTS / environment / "bin" / "python"
 
 
-def export(environment: str, name: str, *arguments: object, timeout: float | None = None) -> Path:
+def export(
+    environment: str, name: str, *arguments: object, script: str = "export.py", timeout: float | None = None
+) -> Path:
     folder = WORK / f"{name}-{environment}"
     if not (folder / "case.json").exists():
-        command = [python(environment), ROOT / "fixtures" / "export.py", folder, *map(str, arguments)]
+        command = [python(environment), ROOT / "fixtures" / script, folder, *map(str, arguments)]
         subprocess.run([*command, "--external-data"], check=True, stdout=sys.stderr, timeout=timeout)
     return folder / "model.onnx"
 
