@@ -8,7 +8,7 @@ import numpy as np
 import peers
 import timing
 
-from onnx_cachefix.run.text import Tokenizer
+from onnx_cachefix.run.tokenizer import Tokenizer
 
 ROWS, LENGTH = 8, 256
 
@@ -17,7 +17,7 @@ def tokens() -> np.ndarray:
     """Return `ROWS` passages of `LENGTH` tokens, spread evenly over the text."""
     paragraphs = (each for _, topic in sorted(topics.items()) for each in topic.split("\n\n"))
     prose = [" ".join(each.split()) for each in paragraphs if len(each) > 300 and not re.search(r"^\W", each, re.M)]
-    encoded = Tokenizer(peers.MODEL).encode("\n".join(dict.fromkeys(prose)), chat=False)
+    encoded = Tokenizer(peers.MODEL).encode("\n".join(dict.fromkeys(prose)))
     return np.array(
         [encoded[start : start + LENGTH] for start in np.linspace(0, len(encoded) - LENGTH, ROWS, dtype=int)]
     )

@@ -14,7 +14,7 @@ from size import BIN, cost, row
 from timing import Times, Work, bind, load, ratio, take_turns
 
 import onnx_cachefix
-from onnx_cachefix.run.text import Tokenizer
+from onnx_cachefix.run.tokenizer import Tokenizer
 
 PROMPT_TOKENS, SLOTS, POSITION, POSITIONS = 4000, 8192, 128, 32768
 LOADS, ROUNDS = 4, 50

@@ -12,7 +12,7 @@ from onnx_cachefix.analysis import Analysis, analyse
 from onnx_cachefix.errors import CannotVerifyError, UnfixableError, UsageError, VerificationError
 from onnx_cachefix.files.read import Model, read
 from onnx_cachefix.files.staging import refuse_overwriting, staged
-from onnx_cachefix.files.write import needs_data_file, write
+from onnx_cachefix.files.write import plan_data_files, write
 from onnx_cachefix.graph.nodes import Unknown
 from onnx_cachefix.graph.ort import ort
 from onnx_cachefix.graph.region import EvaluationError
@@ -100,12 +100,13 @@ def fix(
     calibration = None if options.quantize is None else calibrate(_unrounded(analysis), subject.vocabulary)
     fixed = store_weights(fixed, options, calibration)
     declare_noted_shapes(fixed.model.graph)
-    external = needs_data_file(fixed.model, source_had_one=bool(model.data_files))
+    plan = partial(plan_data_files, source_had_one=bool(model.data_files))
+    data_files = plan(fixed.model, layout.data_name, chunked=layout.chunked)
     unwritten = _unwritten(fixed, model.path)
     report = make_report(analysis, unwritten)
     companions: dict[str, bytes] = {}
     if configuration is not None:
-        companions, warnings = folder.companion_files(options.target, configuration, fixed, layers, external=external)
+        companions, warnings = folder.companion_files(options.target, configuration, fixed, layers, len(data_files))
         report["warnings"] += warnings
         sources += _rewritten(config, configuration, companions)
     if verify:
@@ -114,17 +115,16 @@ def fix(
 
     with _writing(output):
         second = context_file(layout.graph)
-        names = [layout.graph, layout.graph.with_name(layout.data_name), *map(Path, companions)]
+        names = [layout.graph, *map(layout.graph.with_name, {layout.data_name, *data_files}), *map(Path, companions)]
         names += [second, second.with_name(f"{second.name}.data")] if fixed.context is not None else []
         refuse_overwriting([destination / name for name in names], sources)
         with staged(destination, layout.graph, beside=options.target.is_folder) as stage:
-            write(fixed.model, stage.files / layout.graph, layout.data_name if external else None)
+            write(fixed.model, stage.files / layout.graph, data_files)
             if fixed.context is not None:
-                is_large = needs_data_file(fixed.context, source_had_one=bool(model.data_files))
-                write(fixed.context, stage.files / second, f"{second.name}.data" if is_large else None)
+                write(fixed.context, stage.files / second, plan(fixed.context, f"{second.name}.data"))
             for name, content in companions.items():
                 (stage.files / name).write_bytes(content)
-            del fixed, unwritten, calibration
+            del fixed, unwritten, calibration, data_files
             if chosen is not None:
                 _verify(report, analysis, open_fixed(stage.files / layout.graph), chosen, witness)
             stage.commit()

@@ -1,12 +1,15 @@
 """The other runtimes and the exporters, each in the environment that the Makefile made for it."""
 
 import json
+import os
+import pty
 import shutil
 import subprocess
 from pathlib import Path
 
 import numpy as np
 from peers import ENVIRONMENTS, python
+from support import COMMAND
 
 from onnx_cachefix import Decoder
 
@@ -50,3 +53,15 @@ def greedy_here(path, prompts, end_token=2, cache_length=2048):
         pending = logits.argmax(axis=1)[:, None]
         generated.append(pending)
     return np.hstack(generated).tolist()
+
+
+def chat(lines, *arguments):
+    """Type `lines` and then Ctrl-D at `generate` on a terminal, and return the report of each answer."""
+    keyboard, terminal = pty.openpty()
+    os.write(keyboard, "".join(f"{line}\n" for line in lines).encode() + b"\x04")
+    try:
+        printed = output_of(COMMAND, "generate", *arguments, "--json", stdin=terminal)
+    finally:
+        os.close(keyboard)
+        os.close(terminal)
+    return json.loads("[" + printed.replace("\n}\n{", "},{") + "]")

@@ -3,6 +3,7 @@
 import json
 import os
 import pty
+import re
 import subprocess
 import sys
 
@@ -11,6 +12,8 @@ import pytest
 from support import COMMAND, LLAMA, ROOT, Case, assert_matches, assert_refused, code_block, run, save, snapshot
 
 import onnx_cachefix
+from onnx_cachefix.cli import main
+from onnx_cachefix.options import Target
 
 
 def test_a_run_prints_a_summary_and_one_verdict(out):
@@ -28,7 +31,8 @@ def test_a_run_prints_a_summary_and_one_verdict(out):
         "error",
         "note",
     ]
-    assert "for the frozen source" in result.stdout
+    assert "2 layers with 4 attention heads, 2 key/value heads, head size 16" in result.stdout
+    assert "if the cache were left frozen" in result.stdout
 
 
 def test_json_is_the_report_that_the_function_returns(out):
@@ -60,6 +64,8 @@ def test_inspect_writes_nothing(tmp_path):
 
     assert "can be fixed, with batch_size, sequence_length, cache_length free" in result.stdout
     assert snapshot(tmp_path) == before
+    onnx_cachefix.fix(source, tmp_path / "fixed.onnx", verify=False)
+    assert "is a fixed file, written by --target onnx" in run("inspect", tmp_path / "fixed.onnx").stdout
 
 
 def test_version_and_help_import_nothing_heavy():
@@ -76,6 +82,33 @@ def test_bad_usage_is_status_2(arguments):
     result = run(*arguments)
 
     assert result.returncode == 2 and "Traceback" not in result.stderr
+
+
+def test_no_words_of_a_library_reach_the_user():
+    calls = [["--help"], *([word, "--help"] for word in ("inspect", "verify", "generate"))]
+    calls += [[LLAMA.model, "-o", "x", flag, "many"] for flag in ("--target", "--batch-size", "--provider")]
+    calls += [["generate", LLAMA.model, "--top-p", "most"]]
+
+    printed = [result.stdout + result.stderr for result in (run(*arguments) for arguments in calls)]
+
+    assert not [text for text in printed if re.search(r"[<>{}]|Value error|Input should|Target\.", text)]
+    assert all(re.search(rf"^ +{target} +a .*(file|folder)", printed[0], re.MULTILINE) for target in Target)
+    assert "'many' is not a whole number" in printed[5] and "'most' is not a number" in printed[7]
+
+
+@pytest.mark.parametrize("flags", [[], ["--no-verify"]])
+def test_a_flag_that_was_given_is_not_advised(flags, out, monkeypatch, capsys):
+    def exhausted(*_):
+        raise MemoryError
+
+    monkeypatch.setattr("onnx_cachefix.api.read", exhausted)
+    monkeypatch.setattr("signal.signal", lambda *_: None)
+    monkeypatch.setattr(sys, "argv", ["onnx-cachefix", str(LLAMA.model), "-o", str(out), *flags])
+
+    with pytest.raises(SystemExit, match="5"):
+        main()
+
+    assert ("--no-verify" in capsys.readouterr().err) == (not flags)
 
 
 def test_each_status_has_its_exception(out):

@@ -1,5 +1,6 @@
 """The many forms in which the same export reaches users."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -230,3 +231,21 @@ def test_weights_go_outside_only_when_they_must(out, monkeypatch):
     monkeypatch.setattr(write, "MAX_INLINE_BYTES", 10_000)
     fix(LLAMA.model, out)
     assert out.with_name("fixed.onnx.data").stat().st_size > out.stat().st_size
+
+
+def test_only_a_browsers_weights_go_into_chunks(tmp_path, config, monkeypatch):
+    source, folder = save_external(onnx.load(LLAMA.model), tmp_path / "model.onnx"), tmp_path / "folder"
+    monkeypatch.setattr(write, "CHUNK_BYTES", 13_000)
+
+    assert fix(source, folder, target="transformers-js", config=config)["verified"]
+
+    sizes = {path.name: path.stat().st_size for path in (folder / "onnx").glob("*_data*")}
+    count = json.loads((folder / "config.json").read_text())["transformers.js_config"]["use_external_data_format"]
+    assert sizes.keys() == {"model.onnx_data", *(f"model.onnx_data_{index}" for index in range(1, count))}
+    assert count > 3 and max(sizes.values()) <= 13_000
+
+    monkeypatch.setattr(write, "CHUNK_BYTES", 12_000)
+    warnings = fix(source, folder, target="transformers-js", config=config, verify=False)["warnings"]
+    assert any("too large for a browser" in warning for warning in warnings)
+    fix(source, tmp_path / "other", target="optimum", config=config, verify=False)
+    assert [path.name for path in (tmp_path / "other").glob("*data*")] == ["model.onnx.data"]

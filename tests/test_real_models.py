@@ -5,8 +5,8 @@ from functools import cache, partial
 
 import numpy as np
 import pytest
-from outside import TIMEOUT, greedy, greedy_here
-from peers import pretrained
+from outside import SCRIPTS, TIMEOUT, chat, greedy, greedy_here, output_of
+from peers import pretrained, python
 from support import Driver, run
 
 pytestmark = pytest.mark.real
@@ -65,3 +65,14 @@ def test_generate_answers_a_question(out):
     fix(export(SMOLLM, "tf5.27"), out, "--dtype", "float16")
 
     assert "Paris" in run("generate", out, "--tokenizer", SMOLLM, "--prompt", "What is the capital of France?").stdout
+
+
+def test_a_chat_gives_pytorchs_tokens_in_each_turn(out):
+    system, turns = "Answer in one sentence.", ["What is the capital of France?", "Which river runs through it?"]
+    fix(export(SMOLLM, "tf5.27"), out)
+
+    first, second = chat(turns, out, "--tokenizer", SMOLLM, "--system", system, "--max-new-tokens", 32)
+
+    printed = output_of(python("tf5.27"), SCRIPTS / "run_chat.py", SMOLLM, 32, system, *turns)
+    assert [[each["prompt_tokens"], each["tokens"]] for each in (first, second)] == json.loads(printed.splitlines()[-1])
+    assert second["cached_tokens"] == len(first["prompt_tokens"] + first["tokens"])

@@ -49,11 +49,13 @@ def test_transformers_js_feeds_a_multi_query_model(tmp_path):
 
 
 @pytest.mark.parametrize("generate", [greedy_in_browser, partial(greedy, "transformers-js")], ids=["chromium", "node"])
-def test_transformers_js_reads_weights_in_chunks(generate, tmp_path, config, out):
+def test_transformers_js_reads_weights_in_chunks(generate, tmp_path, config, out, monkeypatch):
+    monkeypatch.setattr("onnx_cachefix.files.write.CHUNK_BYTES", 13_000)
     source = save_external(onnx.load(LLAMA.model), tmp_path / "model.onnx")
     onnx_cachefix.fix(source, out)
     onnx_cachefix.fix(source, tmp_path / "folder", target="transformers-js", config=config)
 
+    assert (tmp_path / "folder" / "onnx" / "model.onnx_data_3").exists()
     assert generate(tmp_path / "folder", PROMPTS) == [greedy_here(out, [prompt])[0] for prompt in PROMPTS]
 
 

@@ -92,8 +92,9 @@ def test_transformers_gives_the_same_tokens(environment, tokens, tmp_path):
         update(folder / "special_tokens_map.json", bos_token={"content": "</s>"})
     update(new / "tokenizer_config.json", added_tokens_decoder={})
     folders += [listed, old, new]
-    messages = [{"role": "user", "content": "Hi"}]
+    messages = [{"role": "system", "content": "Be brief"}, {"role": "user", "content": "Hi"}]
 
     printed = output_of(python(environment), SCRIPTS / "run_templates.py", json.dumps(messages), *folders)
 
-    assert [tokens(folder, "--prompt", "Hi") for folder in folders] == json.loads(printed.splitlines()[-1])
+    found = [tokens(folder, "--system", "Be brief", "--prompt", "Hi") for folder in folders]
+    assert found == json.loads(printed.splitlines()[-1])

@@ -1,6 +1,5 @@
 """The command line. Heavy imports wait until a command runs."""
 
-import json
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -10,16 +9,25 @@ import typer
 
 import onnx_cachefix
 from onnx_cachefix.cli.console import running, say, show
+from onnx_cachefix.cli.parsing import Command, number, one_of, operand, whole_number
 from onnx_cachefix.errors import UsageError
 from onnx_cachefix.options import Precision, Provider, Quantization, Target
-from onnx_cachefix.report.text import printable, verdict_of
+from onnx_cachefix.report.text import finding_of, verdict_of
 
 NAME = "onnx-cachefix"
 EPILOG = f"""\b
+Targets:
+  onnx             a file of standard operators, for any runtime (the default)
+  onnxruntime      a faster file, with onnxruntime's own fused operators
+  genai            a folder for onnxruntime-genai
+  optimum          a folder for optimum's ORTModelForCausalLM
+  transformers-js  a folder for transformers.js, under Node or in a browser
+
+\b
 Other commands, each with a --help of its own:
-  {NAME} inspect MODEL       say what was found and would be freed
-  {NAME} verify MODEL FIXED  verify on this machine
-  {NAME} generate FIXED      stream text from a fixed file
+  {NAME} inspect MODEL       say what would be fixed
+  {NAME} verify MODEL FIXED  check a fixed file on this machine
+  {NAME} generate FIXED      chat with a fixed file
 
 \b
 Exit status: 0 done, 1 verification failed, 2 bad usage or file,
@@ -33,20 +41,20 @@ def _print_version(wanted: bool) -> None:
         raise typer.Exit
 
 
-Model = Annotated[Path, typer.Argument(metavar="MODEL", help="The exported .onnx file.", readable=False)]
-Fixed = Annotated[Path, typer.Argument(metavar="FIXED", help="The fixed file or folder.", readable=False)]
-Where = Annotated[Provider, typer.Option(help="Where to run. auto takes CUDA when it works.")]
-Device = Annotated[int | None, typer.Option(metavar="N", help="Which CUDA card to run on. By default the first.")]
+Model = Annotated[Path, operand("MODEL")]
+Fixed = Annotated[Path, operand("FIXED")]
+Where = Annotated[str, one_of(Provider, "Where to run. The default, auto, takes CUDA when it works.")]
+Device = Annotated[int | None, whole_number("Which CUDA card to run on. By default 0.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
 Quiet = Annotated[bool, typer.Option("--quiet", "-q", help="Print only warnings and errors.")]
-Pin = Annotated[int | None, typer.Option(metavar="N", help="Pin this dimension.")]
+Pin = Annotated[int | None, whole_number("Pin this size to N. By default it is free.")]
 Roles = Annotated[
     list[str] | None,
     typer.Option("--role", metavar="NAME=ROLE", help="Say what an input holds, where the graph does not show it."),
 ]
 Constants = Annotated[
     list[str] | None,
-    typer.Option("--assume-constant", metavar="NAME", help="Vouch that a buffer or a constant is no state."),
+    typer.Option("--assume-constant", metavar="NAME", help="Declare that this tensor never changes between calls."),
 ]
 Reference = Annotated[
     Path | None, typer.Option(metavar="FILE.npz", help="The model's own logits, to verify against too.", readable=False)
@@ -63,10 +71,16 @@ def fix(
     batch_size: Pin = None,
     sequence_length: Pin = None,
     cache_length: Pin = None,
-    strict: Annotated[bool, typer.Option("--strict", help="Fail if a dimension is neither freed nor pinned.")] = False,
-    target: Annotated[Target, typer.Option(help="The operators and the interface to write.")] = Target.ONNX,
+    strict: Annotated[bool, typer.Option("--strict", help="Fail if a size cannot be made free.")] = False,
+    target: Annotated[
+        str, typer.Option(metavar="NAME", help="What to write: see Targets below.", show_default=False)
+    ] = Target.ONNX,
     config: Annotated[
-        str | None, typer.Option(metavar="DIR_OR_ID", help="The configuration and tokenizer, for a folder target.")
+        str | None,
+        typer.Option(
+            metavar="DIR_OR_ID",
+            help="For a target that is a folder: the model's folder, or its Hugging Face id, as ID or ID@REVISION.",
+        ),
     ] = None,
     last_token_logits: Annotated[
         bool, typer.Option("--last-token-logits", help="Compute logits for the last token alone.")
@@ -74,17 +88,21 @@ def fix(
     per_row_positions: Annotated[
         bool, typer.Option("--per-row-positions", help="Give each row of a batch its own positions.")
     ] = False,
-    dtype: Annotated[Precision | None, typer.Option(help="Convert the weights and the arithmetic.")] = None,
-    quantize: Annotated[Quantization | None, typer.Option(help="Store the weights in 4 or 8 bits.")] = None,
+    dtype: Annotated[str | None, one_of(Precision, "Convert the weights and the arithmetic.")] = None,
+    quantize: Annotated[str | None, one_of(Quantization, "Store the weights in 4 or 8 bits.")] = None,
     tie_weights: Annotated[
         bool,
-        typer.Option("--tie-weights", help="Store tied weights once, as the other targets always do."),
+        typer.Option("--tie-weights", help="Store tied embeddings once. Only the default target needs this."),
     ] = False,
     window_caches: Annotated[
-        bool, typer.Option("--window-caches", help="In a fused target, keep only the window of a windowed layer.")
+        bool,
+        typer.Option(
+            "--window-caches",
+            help="Give sliding-window layers a cache no longer than their window (onnxruntime, genai).",
+        ),
     ] = False,
     split_context: Annotated[
-        bool, typer.Option("--split-context", help="Compute what the context alone decides once, in a second file.")
+        bool, typer.Option("--split-context", help="Compute cross-attention's keys and values once, in a second file.")
     ] = False,
     role: Roles = None,
     assume_constant: Constants = None,
@@ -93,8 +111,8 @@ def fix(
     quiet: Quiet = False,
     version: Version = False,
 ) -> None:
-    """Repair an ONNX export whose KV cache was frozen into constants: fix it, verify it, then put it in place."""
-    with running(as_json=as_json, quiet=quiet):
+    """Repair MODEL, an ONNX export whose KV cache was frozen into constants. OUT is written once it is verified."""
+    with running(as_json=as_json, quiet=quiet, can_skip_verifying=not no_verify and reference is None):
         report = onnx_cachefix.fix(
             model,
             output,
@@ -124,12 +142,10 @@ def fix(
 def inspect(
     model: Model, role: Roles = None, assume_constant: Constants = None, as_json: Json = False, quiet: Quiet = False
 ) -> None:
-    """Say what was found and what would be freed, or what a fixed file offers. Writes nothing."""
+    """Say what would be fixed in the export MODEL, or describe a file that is fixed. Writes nothing."""
     with running(as_json=as_json, quiet=quiet):
         report = onnx_cachefix.inspect(model, role=role or (), assume_constant=assume_constant or ())
-    free = ", ".join(name for name, size in report["dimensions"].items() if size is None) or "no dimension"
-    state = "can be fixed" if report["before"] else f"is fixed already, for {report['target']}"
-    show(report, f"{model} {state}, with {free} free.", as_json=as_json, quiet=quiet)
+    show(report, f"{model} {finding_of(report)}.", as_json=as_json, quiet=quiet)
 
 
 def verify(
@@ -143,7 +159,7 @@ def verify(
     as_json: Json = False,
     quiet: Quiet = False,
 ) -> None:
-    """Check a fixed file against the export that it was made from, on this machine."""
+    """Check the file or folder FIXED against the export MODEL that it was made from, on this machine."""
     with running(as_json=as_json, quiet=quiet):
         report = onnx_cachefix.verify(
             model,
@@ -159,59 +175,82 @@ def verify(
 
 def generate(
     fixed: Fixed,
-    prompt: Annotated[str, typer.Option(metavar="TEXT", help="The text to answer or to go on from.")],
+    prompt: Annotated[
+        str | None, typer.Option(metavar="TEXT", help="The text to answer or to go on from. - reads standard input.")
+    ] = None,
+    prompt_file: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Read the prompt from this UTF-8 file.", readable=False)
+    ] = None,
+    system: Annotated[str | None, typer.Option(metavar="TEXT", help="The system message.")] = None,
     tokenizer: Annotated[
-        str | None, typer.Option(metavar="DIR_OR_ID", help="The model's tokenizer. A fixed folder has its own.")
+        str | None,
+        typer.Option(
+            metavar="DIR_OR_ID", help="The model's folder, or its Hugging Face id. A fixed folder needs none."
+        ),
     ] = None,
-    max_new_tokens: Annotated[
-        int | None, typer.Option(metavar="N", min=1, help="Stop after this many. By default 128, or as many as fit.")
-    ] = None,
+    max_new_tokens: Annotated[int | None, whole_number("End an answer after N tokens. By default 128.")] = None,
     chat: Annotated[
         bool | None, typer.Option("--chat/--no-chat", help="Use the chat template. By default, if there is one.")
     ] = None,
-    temperature: Annotated[float, typer.Option(min=0, help="0 is greedy.")] = 0.0,
-    seed: Annotated[int | None, typer.Option(min=0, help="Makes sampling repeatable.")] = None,
-    cache_length: Annotated[int | None, typer.Option(metavar="N", min=1, help="By default, what is needed.")] = None,
+    temperature: Annotated[float, number("T", "Sample at this temperature. The default, 0, is greedy.")] = 0.0,
+    top_k: Annotated[int | None, whole_number("Sample among the N likeliest tokens.")] = None,
+    top_p: Annotated[float | None, number("P", "Sample among the likeliest tokens that add up to P.")] = None,
+    seed: Annotated[int | None, whole_number("Make sampling repeatable.")] = None,
+    cache_length: Annotated[int | None, whole_number("Hold at most N tokens. By default the cache grows.")] = None,
     provider: Where = Provider.AUTO,
     device: Device = None,
-    as_json: Json = False,
+    threads: Annotated[int | None, whole_number("Use N CPU threads. By default one for each core.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print each answer as JSON, with its token ids.")] = False,
     quiet: Annotated[bool, typer.Option("--quiet", "-q", help="Print only the text.")] = False,
 ) -> None:
-    """Stream text from a fixed file, to see that it works."""
-
-    def stream(text: str) -> None:
-        plain = "".join(char if char in "\n\t" else printable(char) for char in text)
-        if not as_json and not say(plain, sys.stdout, end=""):
-            sys.exit(0)
-
+    """Generate text with the file or folder FIXED. Given no prompt, it chats on a terminal, or reads standard input."""
     with running(as_json=as_json, quiet=True):
-        if tokenizer is None and not fixed.is_dir():
+        if tokenizer is None and fixed.is_file():
             raise UsageError("A fixed file has no tokenizer. Pass --tokenizer DIR_OR_ID.")
-        from onnx_cachefix.run.text import Sampling, Tokenizer, generate_text
+        if tokenizer is None and not fixed.is_dir():
+            raise UsageError(f"There is no file or folder '{fixed}'. Check the path.")
+        from onnx_cachefix.cli.chat import converse, read_prompt, typed_prompts, uses_template
+        from onnx_cachefix.run.sampling import Sampling
+        from onnx_cachefix.run.text import TextGenerator
+        from onnx_cachefix.run.tokenizer import Tokenizer
 
-        words, sampling = Tokenizer(tokenizer or str(fixed)), Sampling(max_new_tokens, temperature, seed)
-        ids = words.encode(prompt, chat=chat)
-        result = generate_text(fixed, words, ids, sampling, cache_length, stream, provider=provider, device=device)
-    say(json.dumps(result, indent=2) if as_json else "", sys.stdout)
-    if result["stopped"] == "cache_full":
-        say("warning: stopped because there is no room for more positions", sys.stderr)
-    if not quiet and not as_json:
-        if result["note"]:
-            say(f"note: {printable(result['note'])}", sys.stderr)
-        speed = "" if result["tokens_per_second"] is None else f", {result['tokens_per_second']:.1f} tokens/s"
-        start = f"prompt of {len(result['prompt_tokens'])} in {result['prompt_seconds']:.2f} s"
-        say(f"{len(result['tokens'])} tokens{speed} on {result['provider']} ({start})", sys.stderr)
+        sampling, given = Sampling(temperature, top_k, top_p, seed), read_prompt(prompt, prompt_file)
+        words = Tokenizer(tokenizer or str(fixed))
+        templated = uses_template(words, chat=chat, has_system=system is not None, is_typed=given is None)
+        generator = TextGenerator(
+            fixed,
+            words,
+            sampling,
+            max_new_tokens=max_new_tokens,
+            cache_length=cache_length,
+            provider=provider,
+            device=device,
+            threads=threads,
+        )
+        prompts = typed_prompts(quiet=quiet) if given is None else [given]
+        converse(generator, words, prompts, system=system, templated=templated, as_json=as_json, quiet=quiet)
+
+
+# Each command by its word, with its operands.
+COMMANDS: dict[str, tuple[Callable[..., None], str]] = {
+    "inspect": (inspect, "MODEL"),
+    "verify": (verify, "MODEL FIXED"),
+    "generate": (generate, "FIXED"),
+}
 
 
 def main() -> None:
     """Fixing needs no command word, so the first word decides which command parses the rest."""
     arguments = sys.argv[1:]
     word = next((each for each in arguments if each not in ("--json", "--quiet", "-q")), "")
-    commands: dict[str, Callable[..., None]] = {"inspect": inspect, "verify": verify, "generate": generate}
-    command = commands.get(word)
-    if command is not None:
+    command, operands = COMMANDS.get(word, (fix, "MODEL -o OUT"))
+    if command is not fix:
         arguments.remove(word)
     app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
-    settings = {"help_option_names": ["-h", "--help"]}
-    app.command(epilog=None if command else EPILOG, context_settings=settings)(command or fix)
-    app(arguments, prog_name=f"{NAME} {word}" if command else NAME)
+    app.command(
+        cls=Command,
+        options_metavar=f"{operands} [OPTIONS]",
+        epilog=EPILOG if command is fix else None,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )(command)
+    app(arguments, prog_name=NAME if command is fix else f"{NAME} {word}")

@@ -41,7 +41,7 @@ def show(report: Report, verdict: str, *, as_json: bool, quiet: bool) -> None:
 
 
 @contextlib.contextmanager
-def running(*, as_json: bool, quiet: bool) -> Iterator[None]:
+def running(*, as_json: bool, quiet: bool, can_skip_verifying: bool = False) -> Iterator[None]:
     """Shows progress on a terminal, and turns each failure into one message and its status."""
 
     def fail(status: int, message: str) -> NoReturn:
@@ -62,7 +62,8 @@ def running(*, as_json: bool, quiet: bool) -> Iterator[None]:
     except KeyboardInterrupt as interrupt:
         fail(SIGNAL_STATUS + (interrupt.args[0] if interrupt.args else signal.SIGINT), "Interrupted.")
     except MemoryError:
-        fail(CannotVerifyError.status, "Memory ran out. Pass --no-verify, or use a larger machine.")
+        advice = "Pass --no-verify, or use" if can_skip_verifying else "Use"
+        fail(CannotVerifyError.status, f"Memory ran out. {advice} a larger machine.")
     except Exception as error:
         if isinstance(error.__cause__ or error.__context__, KeyboardInterrupt):  # as when it arrives in an import
             fail(SIGNAL_STATUS + signal.SIGINT, "Interrupted.")

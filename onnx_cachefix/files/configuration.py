@@ -1,6 +1,5 @@
 """What a model's configuration and tokenizer files say, read as transformers reads them."""
 
-import io
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -8,6 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from onnx_cachefix.errors import UsageError
+from onnx_cachefix.files.decoding import as_text
 
 
 @dataclass(frozen=True)
@@ -17,10 +17,7 @@ class Configuration:
     files: Mapping[str, bytes]
 
     def text(self, name: str) -> str:
-        try:
-            return io.TextIOWrapper(io.BytesIO(self.files[name]), encoding="utf-8-sig").read()
-        except UnicodeDecodeError:
-            raise UsageError(f"{name} is not UTF-8. Save it as UTF-8, or copy it from the model again.") from None
+        return as_text(self.files[name], name)
 
     def parse(self, name: str) -> dict[str, Any]:
         where = ""

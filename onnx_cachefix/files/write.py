@@ -2,6 +2,7 @@
 
 import errno
 import os
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import BinaryIO
 
@@ -16,40 +17,64 @@ EXTERNAL_BYTES = 1024
 MAX_INLINE_BYTES = 1900 << 20
 # A page, so that onnxruntime can map each large weight where it lies.
 LARGE_BYTES, LARGE_ALIGNMENT, SMALL_ALIGNMENT = 1 << 20, 4096, 64
+# A browser reads each data file into one array, and makes none of 2 GiB.
+CHUNK_BYTES = 2_000_000_000
 COPY_BYTES = 32 << 20
 NO_KERNEL_COPY = (errno.EXDEV, errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP, errno.EPERM)
 
-
-def weights_of(model: ir.Model) -> list[ir.TensorProtocol]:
-    return [value.const_value for value in model.graph.initializers.values() if value.const_value is not None]
-
-
-def needs_data_file(model: ir.Model, *, source_had_one: bool) -> bool:
-    sizes = [tensor.nbytes for tensor in weights_of(model)]
-    return max(sizes, default=0) >= EXTERNAL_BYTES and (source_had_one or sum(sizes) > MAX_INLINE_BYTES)
+# The weights of each data file, by its name.
+DataFiles = Mapping[str, Sequence[ir.Value]]
 
 
-def write(model: ir.Model, path: Path, data_name: str | None) -> None:
-    """`data_name` names a file beside `path` for the weights."""
-    tensors = dict(zip(model.graph.initializers.values(), weights_of(model), strict=True))
-    total = sum(tensor.nbytes for tensor in tensors.values())
-    outside = {value: tensor for value, tensor in tensors.items() if data_name and tensor.nbytes >= EXTERNAL_BYTES}
-    if data_name:
-        with (path.parent / data_name).open("wb") as file:
-            for value, tensor in outside.items():
-                progress.advance("Writing weights", file.tell() / total)
-                file.write(bytes(-file.tell() % (LARGE_ALIGNMENT if tensor.nbytes >= LARGE_BYTES else SMALL_ALIGNMENT)))
+def _initializers(model: ir.Model) -> dict[ir.Value, ir.TensorProtocol]:
+    return {value: value.const_value for value in model.graph.initializers.values() if value.const_value is not None}
+
+
+def plan_data_files(model: ir.Model, name: str, *, source_had_one: bool, chunked: bool = False) -> DataFiles:
+    """Return the weights that leave the graph. Chunks are `name`, `name_1`, ..., and never split a tensor."""
+    sizes = {value: tensor.nbytes for value, tensor in _initializers(model).items()}
+    if not source_had_one and sum(sizes.values()) <= MAX_INLINE_BYTES:
+        return {}
+    chunks: list[list[ir.Value]] = []
+    end = 0
+    for value, size in sizes.items():
+        if size < EXTERNAL_BYTES:
+            continue
+        end += _padding(end, size) + size
+        if not chunks or (chunked and end > CHUNK_BYTES):
+            chunks.append([])
+            end = size
+        chunks[-1].append(value)
+    return {f"{name}_{index}" if index else name: chunk for index, chunk in enumerate(chunks)}
+
+
+def exceeds_a_chunk(model: ir.Model) -> list[str]:
+    """Return the names of the weights that are larger than a chunk by themselves."""
+    return [str(value.name) for value, tensor in _initializers(model).items() if tensor.nbytes > CHUNK_BYTES]
+
+
+def _padding(offset: int, size: int) -> int:
+    return -offset % (LARGE_ALIGNMENT if size >= LARGE_BYTES else SMALL_ALIGNMENT)
+
+
+def write(model: ir.Model, path: Path, data_files: DataFiles) -> None:
+    """Write the graph to `path`, and its data files beside it."""
+    tensors = _initializers(model)
+    total, done = sum(tensor.nbytes for tensor in tensors.values()), 0
+    for name, values in data_files.items():
+        with (path.parent / name).open("wb") as file:
+            for value in values:
+                progress.advance("Writing weights", done / total)
+                tensor = tensors.pop(value)
+                file.write(bytes(_padding(file.tell(), tensor.nbytes)))
+                shape = ir.Shape(shape_of(tensor))
                 value.const_value = ir.ExternalTensor(
-                    data_name,
-                    file.tell(),
-                    tensor.nbytes,
-                    tensor.dtype,
-                    shape=ir.Shape(shape_of(tensor)),
-                    name=str(value.name),
+                    name, file.tell(), tensor.nbytes, tensor.dtype, shape=shape, name=str(value.name)
                 )
                 _append(tensor, file)
+                done += tensor.nbytes
     for value, tensor in tensors.items():
-        if value not in outside and isinstance(tensor, ir.ExternalTensor):
+        if isinstance(tensor, ir.ExternalTensor):
             value.const_value = ir.Tensor(load(tensor), tensor.dtype)
     path.write_bytes(ir.serde.serialize_model(model).SerializeToString(deterministic=True))
 

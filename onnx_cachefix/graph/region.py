@@ -49,8 +49,15 @@ class Region:
     """
 
     def __init__(
-        self, inputs: Sequence[ir.Value], outputs: Sequence[ir.Value], opsets: Opsets, *, whole_model: bool = False
+        self,
+        inputs: Sequence[ir.Value],
+        outputs: Sequence[ir.Value],
+        opsets: Opsets,
+        *,
+        whole_model: bool = False,
+        threads: int | None = None,
     ) -> None:
+        self._threads = threads
         self._whole_model = whole_model
         self._graph = onnx.GraphProto(name="region")
         self._names: dict[ir.Value, str] = {}
@@ -105,6 +112,7 @@ class Region:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         # The nodes run in the order given. The default order would cast many weights before it uses the first.
         options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
+        options.intra_op_num_threads = self._threads or 0
         if not self._whole_model:
             options.intra_op_num_threads = 1
             options.enable_cpu_mem_arena = False

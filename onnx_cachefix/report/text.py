@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from onnx_cachefix.report.schema import AttentionLayer, Report, Signature, Tensor, Verification
 
 BFLOAT16_NOTE = "onnxruntime has no bfloat16 on a CPU: --dtype float32 makes the file run there"
+METRICS = {"max": "largest", "rms": "root mean square"}
 EVIDENCE = {
     "reference": ", also against your reference",
     "signature": ", and every buffer that the model changes is accounted for",
@@ -26,6 +27,13 @@ def verdict_of(report: Report) -> str:
     return f"verified{EVIDENCE[report['verification']['evidence']]}"
 
 
+def finding_of(report: Report) -> str:
+    """What `inspect` concludes about a file."""
+    free = ", ".join(name for name, size in report["dimensions"].items() if size is None) or "no dimension"
+    state = "can be fixed" if report["before"] else f"is a fixed file, written by --target {report['target']}"
+    return f"{state}, with {free} free"
+
+
 def summarise(report: Report, verdict: str) -> str:
     lines = [f"{label:9}{text}" for label, text in _rows(report)]
     return "\n".join(map(printable, [*lines, verdict]))
@@ -33,11 +41,11 @@ def summarise(report: Report, verdict: str) -> str:
 
 def _rows(report: Report) -> Iterator[tuple[str, str]]:
     origin = "frozen " if report["before"] else ""
-    yield "found", f"{2 * report['caches']} {origin}caches (keys and values of {_count(report['caches'], 'layer')})"
+    yield "found", f"{2 * report['caches']} {origin}caches (keys and values of {counted(report['caches'], 'layer')})"
     if report["other_states"]:
-        yield "", _count(report["other_states"], f"other {origin}state")
+        yield "", counted(report["other_states"], f"other {origin}state")
     for description, count in Counter(map(_layer, report["layers"])).items():
-        yield "", f"{count} x {description}"
+        yield "", f"{counted(count, 'layer')} with {description}"
     if report["before"] is not None:
         yield from _signature("before", report["before"], 0)
     yield from _signature(
@@ -57,18 +65,20 @@ def _rows(report: Report) -> Iterator[tuple[str, str]]:
         yield "note", BFLOAT16_NOTE
 
 
-def _count(number: int, noun: str) -> str:
+def counted(number: int, noun: str) -> str:
     return f"{number} {noun}{'s' * (number != 1)}"
 
 
 def _layer(layer: AttentionLayer) -> str:
     traits = [
-        f"{_count(layer['heads'], 'head')} on {_count(layer['kv_heads'], 'cache head')} of {layer['key_dim']}",
-        layer["window"] and f"window {layer['window']}",
-        layer["chunk"] and f"chunks of {layer['chunk']}",
-        layer["softcap"] and f"soft cap {layer['softcap']:g}",
-        layer["distance_bias"] and "distance bias",
-        layer["sinks"] and "sinks",
+        counted(layer["heads"], "attention head"),
+        counted(layer["kv_heads"], "key/value head"),
+        f"head size {layer['key_dim']}",
+        layer["window"] and f"sliding window {layer['window']}",
+        layer["chunk"] and f"attention in chunks of {layer['chunk']}",
+        layer["softcap"] and f"scores soft-capped at {layer['softcap']:g}",
+        layer["distance_bias"] and "a relative position bias",
+        layer["sinks"] and "attention sinks",
     ]
     return ", ".join(str(trait) for trait in traits if trait)
 
@@ -92,19 +102,20 @@ def _numbers(values: Sequence[int]) -> str:
 
 def _verification(found: Verification) -> Iterator[tuple[str, str]]:
     positions = ", ".join(str(first) if first == last else f"{first}-{last}" for first, last in found["positions"])
-    lengths = _numbers(found["cache_lengths"]) or "of no fixed length"
-    sizes = (
-        f"batch {_numbers(found['batch_sizes'])}; tokens a call {_numbers(found['sequence_lengths'])}; cache {lengths}"
-    )
-    yield "checked", f"positions {positions}; {sizes}"
+    lengths = _numbers(found["cache_lengths"]) or "growing"
+    sizes = f"batch size {_numbers(found['batch_sizes'])}; sequence length {_numbers(found['sequence_lengths'])}"
+    yield "checked", f"at positions {positions}"
+    yield "", f"with {sizes}; cache length {lengths}"
+    yield "error", "the logits' difference from the export's, in units of their standard deviation:"
     for check in found["checks"]:
-        where = f"{check['precision']}{' (widened)' * check['widened']} on {check['provider']}"
-        yield "error", f"{check['error']:.1e} in {where} ({check['metric']}, limit {check['tolerance']:.2g})"
+        where = f"{'cast to' if check['widened'] else 'in'} {check['precision']} on {check['provider']}"
+        limit = f"{METRICS.get(check['metric'], check['metric'])}; limit {check['tolerance']:.1e}"
+        yield "", f"{check['error']:.1e} for the fixed file {where} ({limit})"
         if check["arithmetic_on_cpu"]:
-            yield "", f"these fell to the CPU: {', '.join(check['arithmetic_on_cpu'])}"
-    yield "", f"{found['frozen_error']:.1e} for the frozen source, both in standard deviations of the logits"
+            yield "", f"        these operators ran on the CPU: {', '.join(check['arithmetic_on_cpu'])}"
+    yield "", f"{found['frozen_error']:.1e} if the cache were left frozen"
     if loss := found["loss"]:
         top = f"the same top token at {loss['top_token_agreement']:.0%} of {loss['tokens']} positions"
-        yield "loss", f"KL divergence {loss['kl_divergence']:.2g} from the unrounded model; {top}"
+        yield "loss", f"KL divergence {loss['kl_divergence']:.2g} from the model before quantising; {top}"
     for note in found["notes"]:
         yield "note", note

@@ -1,6 +1,7 @@
 """Check what a user gives a `Decoder` against what its file takes."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from numbers import Integral
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -11,6 +12,37 @@ from onnx_cachefix.graph.tensors import FLOATS, Array
 from onnx_cachefix.run.interface import Interface
 from onnx_cachefix.step.function import slot_input
 from onnx_cachefix.step.inputs import BATCH, CONTEXT, CONTEXT_ROLES, DATA_ROLES, Input, Role
+
+
+def whole_number(given: object, what: str, *, least: int, most: int | None = None) -> int:
+    if isinstance(given, Integral) and not isinstance(given, bool):
+        number = int(given)
+        if least <= number and (most is None or number <= most):
+            return number
+    limits = f"from {least}" if most is None else f"from {least} to {most}"
+    raise UsageError(f"{what} must be a whole number {limits}, not {given!r}.")
+
+
+def checked_size(given: object, what: str, pinned: int | None, most: int | None = None) -> int | None:
+    """Return the size that was asked for, or else the one that the file pins."""
+    if given is None:
+        return pinned
+    size = whole_number(given, f"The {what}", least=1, most=most)
+    if pinned not in (None, size):
+        raise UsageError(f"A {what} of {size} does not suit this file, which is pinned to {pinned}. Leave it out.")
+    return size
+
+
+def token_list(given: object, what: str) -> list[int]:
+    """Return one token id, several or none as a list."""
+    if isinstance(given, np.ndarray):
+        given = given.tolist()
+    if given is None:
+        return []
+    tokens = _as_array(list(given) if isinstance(given, Iterable) else [given], what)  # type: ignore[arg-type]
+    if tokens.size and (tokens.ndim != 1 or tokens.dtype.kind not in "iu"):
+        raise UsageError(f"{what} must be token ids: whole numbers, in one flat list.")
+    return [int(token) for token in tokens.flat]
 
 
 def require_drivable(fixed: Interface) -> None:

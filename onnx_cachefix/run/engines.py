@@ -41,19 +41,21 @@ class Engine(Protocol):
 class WidenedEngine:
     """On the CPU in float32, with the weights mapped from their file and cast one at a time."""
 
-    def __init__(self, interface: Interface) -> None:
-        self._interface = interface
+    def __init__(self, interface: Interface, threads: int | None = None) -> None:
+        self._interface, self._threads = interface, threads
         self._inputs = [value for value in interface.model.inputs if value not in dict(interface.states)]
         pasts, presents = zip(*interface.states, strict=True)
         self._pasts, outputs = pasts, [*interface.results, *presents]
-        self._region = Region([*self._inputs, *pasts], outputs, interface.model.opsets, whole_model=True)
+        self._region = Region(
+            [*self._inputs, *pasts], outputs, interface.model.opsets, whole_model=True, threads=threads
+        )
         self._states: list[Array] = []
         self._context: dict[str, Array] = {}
 
     def set_context(self, feeds: Feeds) -> None:
         self._context = dict(feeds)
         if (first := self._interface.context) is not None:
-            region = Region(first.inputs, first.outputs, first.opsets, whole_model=True)
+            region = Region(first.inputs, first.outputs, first.opsets, whole_model=True, threads=self._threads)
             results = region(*(feeds[str(value.name)] for value in first.inputs))
             self._context.update(zip((str(value.name) for value in first.outputs), results, strict=True))
 
@@ -82,15 +84,14 @@ class LoadError(EvaluationError):
 class NativeEngine:
     """The file as a user loads it: in its own precision, with its caches in the backend's memory between calls."""
 
-    def __init__(self, interface: Interface, backend: Backend) -> None:
+    def __init__(self, interface: Interface, backend: Backend, threads: int | None = None) -> None:
         self._interface, self._backend = interface, backend
         options = quiet_options()
+        options.intra_op_num_threads = threads or 0
         options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
         with self._reporting(LoadError):
             self._session = backend.open_session(str(interface.model.path), options)
-            self._first = (
-                backend.open_session(str(interface.context.path), quiet_options()) if interface.context else None
-            )
+            self._first = backend.open_session(str(interface.context.path), options) if interface.context else None
         self._binding = self._session.io_binding()
         self._types = {each.name: dtype(each.value) for each in interface.inputs}
         self._states: list[Any] = []

@@ -14,12 +14,14 @@ try:
 except ImportError as missing:
     raise UsageError(f"`generate` needs {missing.name}. {hub.TEXT_EXTRA}") from None
 
+__all__ = ["Message", "Tokenizer"]
+
 
 class Tokenizer:
     def __init__(self, source: str) -> None:
         config = self._config = Configuration(hub.fetch(source, (*hub.TOKENIZER_FILES, *hub.CONFIG_FILES)))
         if "tokenizer.json" not in config.files:
-            raise UsageError(f"'{source}' has no tokenizer.json. Give --tokenizer the folder or the id of the model.")
+            raise UsageError(f"'{source}' has no tokenizer.json. Name the folder or the id of a model that has one.")
         definition = json.dumps({**config.parse("tokenizer.json"), "padding": None, "truncation": None})
         try:
             loaded = tokenizers.Tokenizer.from_str(definition)
@@ -33,16 +35,16 @@ class Tokenizer:
     def has_template(self) -> bool:
         return self._config.chat_template is not None
 
-    def encode(self, prompt: str, *, chat: bool | None) -> list[int]:
-        if chat and not self.has_template:
-            raise UsageError("The tokenizer has no chat template. Drop --chat.")
-        if chat is False or not self.has_template:
-            return list(self._backend.encode(prompt).ids)
-        return self.encode_chat([Message(role="user", content=prompt)])
+    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError:
+            raise UsageError("The prompt has bytes that are no text. Check the terminal's encoding.") from None
+        return list(self._backend.encode(text, add_special_tokens=add_special_tokens).ids)
 
     def encode_chat(self, messages: Sequence[Message]) -> list[int]:
         text = render(self._config.chat_template or "", messages, self._config.special_tokens)
-        return list(self._backend.encode(text, add_special_tokens=False).ids)
+        return self.encode(text, add_special_tokens=False)
 
     def decode(self, tokens: Sequence[int]) -> str:
         return str(self._backend.decode(tokens))

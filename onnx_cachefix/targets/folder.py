@@ -11,6 +11,7 @@ import onnx_ir as ir
 from onnx_cachefix.errors import UnfixableError, UsageError
 from onnx_cachefix.files import hub
 from onnx_cachefix.files.configuration import Configuration
+from onnx_cachefix.files.write import exceeds_a_chunk
 from onnx_cachefix.mixers.attention.layers import Layer
 from onnx_cachefix.options import Target
 from onnx_cachefix.run.interface import windows_in
@@ -41,11 +42,12 @@ OPTIMUM_READS_KV_HEADS = OPTIMUM_READS_HEAD_DIM | {
 class Layout:
     graph: Path
     data_name: str
+    chunked: bool = False
 
 
 def layout(target: Target) -> Layout:
     if target is Target.TRANSFORMERS_JS:
-        return Layout(Path("onnx/model.onnx"), "model.onnx_data")
+        return Layout(Path("onnx/model.onnx"), "model.onnx_data", chunked=True)
     return Layout(Path("model.onnx"), "model.onnx.data")
 
 
@@ -66,7 +68,7 @@ def misjudges_cache(target: Target, files: Mapping[str, bytes], layers: Sequence
 
 
 def companion_files(
-    target: Target, files: Mapping[str, bytes], fixed: Fixed, layers: Sequence[Layer], *, external: bool
+    target: Target, files: Mapping[str, bytes], fixed: Fixed, layers: Sequence[Layer], data_files: int
 ) -> tuple[dict[str, bytes], list[str]]:
     """Return the files by name, and warnings."""
     config = Configuration(files)
@@ -92,7 +94,11 @@ def companion_files(
         if misjudges_cache(target, files, layers):
             warnings.append("optimum guesses this model's cache shape wrongly: on CUDA, pass it use_io_binding=False")
     else:
-        result |= _transformers_js_files(config, external)
+        result |= _transformers_js_files(config, data_files)
+        warnings += [
+            f"the weight '{name}' is too large for a browser to load, though Node can"
+            for name in exceeds_a_chunk(fixed.model)
+        ]
     return result, warnings
 
 

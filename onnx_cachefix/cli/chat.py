@@ -1,0 +1,113 @@
+"""Where the prompts of `generate` come from, and how its answers are printed."""
+
+import contextlib
+import json
+import sys
+from collections.abc import Iterable, Iterator
+from functools import partial
+from pathlib import Path
+
+from onnx_cachefix.cli.console import say
+from onnx_cachefix.errors import UsageError
+from onnx_cachefix.files.decoding import as_text
+from onnx_cachefix.report.text import counted, printable
+from onnx_cachefix.run.text import Generation, TextGenerator
+from onnx_cachefix.run.tokenizer import Message, Tokenizer
+
+STANDARD_INPUT = "-"
+CUE = "> "
+
+
+def read_prompt(text: str | None, file: Path | None) -> str | None:
+    """Return the one prompt, or None where prompts are to be typed at the terminal."""
+    if text is not None and file is not None:
+        raise UsageError("--prompt cannot go with --prompt-file. Give one of them.")
+    if text not in (None, STANDARD_INPUT):
+        return text
+    if file is not None and str(file) != STANDARD_INPUT:
+        try:
+            content, name = file.read_bytes(), f"'{file}'"
+        except OSError as error:
+            raise UsageError(f"Cannot read '{file}': {error.strerror}. Check the path.") from error
+    elif text is None and file is None and sys.stdin and sys.stdin.isatty():
+        return None
+    else:
+        content, name = sys.stdin.buffer.read() if sys.stdin else b"", "Standard input"
+    # Editors and `echo` end the last line, and that is no part of the prompt.
+    if not (prompt := as_text(content, name).removesuffix("\n")):
+        raise UsageError(f"{name} holds no prompt. Give it some text.")
+    return prompt
+
+
+def uses_template(tokenizer: Tokenizer, *, chat: bool | None, has_system: bool, is_typed: bool) -> bool:
+    """Return whether prompts go into the chat template. By default they do where there is one."""
+    if tokenizer.has_template and chat is not False:
+        return True
+    reason = "--no-chat turns it off" if tokenizer.has_template else "the tokenizer has none"
+    if has_system:
+        raise UsageError(f"--system needs the chat template, and {reason}. Put that text in the prompt.")
+    if chat:
+        raise UsageError("The tokenizer has no chat template. Drop --chat.")
+    if is_typed:
+        raise UsageError(f"A chat needs the chat template, and {reason}. Pass --prompt TEXT.")
+    return False
+
+
+def typed_prompts(*, quiet: bool) -> Iterator[str]:
+    with contextlib.suppress(ImportError):  # Windows has no readline, and edits lines itself
+        import readline  # noqa: F401 - importing it gives `input` editing and a history
+    if not quiet:
+        say("Type a message and press Enter. Ctrl-D ends the chat.", sys.stderr)
+    # `input` writes its cue to standard output, which must hold only answers once it is redirected.
+    is_redirected = not (sys.stdout and sys.stdout.isatty())
+    while True:
+        if is_redirected:
+            say(CUE, sys.stderr, end="")
+        try:
+            line = input("" if is_redirected else CUE)
+        except EOFError:
+            say("", sys.stderr)
+            return
+        if line.strip():
+            yield line
+
+
+def converse(
+    generator: TextGenerator,
+    tokenizer: Tokenizer,
+    prompts: Iterable[str],
+    *,
+    system: str | None,
+    templated: bool,
+    as_json: bool,
+    quiet: bool,
+) -> None:
+    messages = [] if system is None else [Message(role="system", content=system)]
+    for prompt in prompts:
+        messages.append(Message(role="user", content=prompt))
+        tokens = tokenizer.encode_chat(messages) if templated else tokenizer.encode(prompt)
+        result = generator.answer(tokens, partial(_stream, as_json=as_json))
+        messages.append(Message(role="assistant", content=result["text"]))
+        say(json.dumps(result, indent=2) if as_json else "", sys.stdout)
+        if result["stopped"] == "cache_full":
+            say("warning: stopped because there is no room for more positions", sys.stderr)
+        if not quiet and not as_json:
+            if result["note"] and not result["cached_tokens"]:
+                say(f"note: {printable(result['note'])}", sys.stderr)
+            say(_statistics(result), sys.stderr)
+
+
+def _stream(text: str, *, as_json: bool) -> None:
+    plain = "".join(char if char in "\n\t" else printable(char) for char in text)
+    if not as_json and not say(plain, sys.stdout, end=""):
+        sys.exit(0)
+
+
+def _statistics(result: Generation) -> str:
+    limit = " (the limit for an answer)" if result["stopped"] == "max_new_tokens" else ""
+    speed = "" if result["tokens_per_second"] is None else f", {result['tokens_per_second']:.1f} tokens/s"
+    read = counted(len(result["prompt_tokens"]) - result["cached_tokens"], "prompt token")
+    return (
+        f"{counted(len(result['tokens']), 'token')}{limit}{speed} on {result['provider']}; "
+        f"{read} in {result['prompt_seconds']:.2f} s"
+    )

@@ -1,0 +1,40 @@
+"""Options and usage lines in our own words. Typer's differ from one release to the next, and name its own types."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import typer
+from typer.core import TyperCommand
+
+
+class Command(TyperCommand):
+    def collect_usage_pieces(self, ctx: Any) -> list[str]:
+        return [str(self.options_metavar)]
+
+
+def operand(name: str) -> Any:
+    """Return a positional argument. The command's usage line and description explain it."""
+    return typer.Argument(metavar=name, hidden=True, readable=False)
+
+
+def whole_number(description: str) -> Any:
+    return typer.Option(metavar="N", parser=_reader(int, "a whole number"), help=description)
+
+
+def number(name: str, description: str) -> Any:
+    return typer.Option(metavar=name, parser=_reader(float, "a number"), help=description, show_default=False)
+
+
+def one_of(choices: Iterable[str], description: str) -> Any:
+    """Return an option whose value the Python API checks."""
+    return typer.Option(metavar="|".join(choices), help=description, show_default=False)
+
+
+def _reader(convert: Callable[[str], object], what: str) -> Callable[[str], object]:
+    def read(text: str) -> object:
+        try:
+            return convert(text)
+        except ValueError:
+            raise typer.BadParameter(f"'{text}' is not {what}.") from None
+
+    return read
