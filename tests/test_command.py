@@ -29,6 +29,7 @@ def test_a_run_prints_a_summary_and_one_verdict(out):
         "needs",
         "checked",
         "error",
+        "evidence",
         "note",
     ]
     assert "2 layers with 4 attention heads, 2 key/value heads, head size 16" in result.stdout

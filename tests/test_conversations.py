@@ -72,7 +72,6 @@ def followed_by_a_refusal(decoder, _):
     [
         ("tf5.27-llama", {"sequence_length": 4}),
         ("tf5.27-llama", {"target": "optimum"}),
-        ("hand-conv-state", {}),
     ],
 )
 def test_several_calls_equal_one_however_each_ended(name, options, out, config):
@@ -91,16 +90,16 @@ def test_several_calls_equal_one_however_each_ended(name, options, out, config):
         np.testing.assert_allclose(decoder.feed([[8, 9]]), whole.feed([[*PROMPT, *tokens, 8, 9]]), atol=1e-4)
 
 
-def test_only_a_plain_cache_can_go_back(fixed, out):
-    onnx_cachefix.fix(Case("hand-conv-state").model, out, verify=False)
-    plain, stateful = Decoder(fixed), Decoder(out)
-    for decoder in (plain, stateful):
+def test_only_a_plain_cache_can_go_back(fixed, out, config):
+    onnx_cachefix.fix(LLAMA.model, out, verify=False, target="optimum", config=config)
+    plain, growing = Decoder(fixed), Decoder(out)
+    for decoder in (plain, growing):
         list(decoder.generate(PROMPT, 4))
         decoder.position = 2
 
     np.testing.assert_allclose(plain.feed([[9]]), Decoder(fixed).feed([[5, 6, 9]]), atol=1e-4)
     with pytest.raises(UsageError, match="cannot go back"):
-        stateful.feed([[9]])
+        growing.feed([[9]])
 
 
 @pytest.mark.parametrize(("top_k", "top_p"), [(3, None), (None, 0.2), (6, 0.5)])

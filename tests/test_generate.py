@@ -145,6 +145,16 @@ def test_a_folder_brings_its_tokenizer(generate, tmp_path, config):
     assert run("generate", tmp_path / "folder", "--prompt", "Hi you").stdout == generate().stdout
 
 
+def test_the_manuals_example(out, monkeypatch):
+    onnx_cachefix.fix(LLAMA.model, out, verify=False)
+    monkeypatch.chdir(out.parent)
+    scope = {}
+
+    exec(code_block("docs/generating.md", "python"), scope)
+
+    assert scope["second"] == list(Decoder(out).generate([1, 43, 76, *scope["first"], 1, 92, 82], 16, stop=2)) != []
+
+
 def test_the_references_example(tmp_path, monkeypatch, capsys):
     save(onnx.load(LLAMA.model), tmp_path / "model.onnx")
     monkeypatch.chdir(tmp_path)

@@ -7,12 +7,15 @@ from onnx_cachefix.report.schema import AttentionLayer, Report, Signature, Tenso
 
 BFLOAT16_NOTE = "onnxruntime has no bfloat16 on a CPU: --dtype float32 makes the file run there"
 METRICS = {"max": "largest", "rms": "root mean square"}
+# What shows that no state was left frozen.
 EVIDENCE = {
-    "reference": ", also against your reference",
-    "signature": ", and every buffer that the model changes is accounted for",
-    "prompt": ", also against the export given a whole prompt",
-    "none": " against the export only. Other frozen state cannot be ruled out: pass the model's logits as --reference",
+    "reference": "the logits also match your reference",
+    "signature": "each buffer that the model changes, by torch's list in the export, is accounted for",
+    "prompt": "the logits also match the export's for a whole prompt in one call",
 }
+WITHOUT_EVIDENCE = (
+    "verified against the export only. Other frozen state cannot be ruled out: pass the model's logits as --reference"
+)
 
 
 def printable(text: str) -> str:
@@ -21,10 +24,9 @@ def printable(text: str) -> str:
 
 
 def verdict_of(report: Report) -> str:
-    """Whether the file is verified, and on what evidence that no state was left frozen."""
     if report["verification"] is None:
         return "not verified"
-    return f"verified{EVIDENCE[report['verification']['evidence']]}"
+    return "verified" if report["verification"]["evidence"] in EVIDENCE else WITHOUT_EVIDENCE
 
 
 def finding_of(report: Report) -> str:
@@ -114,6 +116,8 @@ def _verification(found: Verification) -> Iterator[tuple[str, str]]:
         if check["arithmetic_on_cpu"]:
             yield "", f"        these operators ran on the CPU: {', '.join(check['arithmetic_on_cpu'])}"
     yield "", f"{found['frozen_error']:.1e} if the cache were left frozen"
+    if found["evidence"] in EVIDENCE:
+        yield "evidence", EVIDENCE[found["evidence"]]
     if loss := found["loss"]:
         top = f"the same top token at {loss['top_token_agreement']:.0%} of {loss['tokens']} positions"
         yield "loss", f"KL divergence {loss['kl_divergence']:.2g} from the model before quantising; {top}"

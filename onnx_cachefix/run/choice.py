@@ -98,7 +98,7 @@ def _tried(choice: Choice) -> Choice:
 def blame_machine(backend: Backend, message: str) -> None:
     """Raise `MachineFault` if onnxruntime's `message` is about the machine."""
     if OUT_OF_MEMORY.search(message):
-        advice = "Use a larger machine, or fix with --no-verify" if backend.is_host else "Use --provider cpu"
+        advice = "Use a larger machine" if backend.is_host else "Use --provider cpu"
         raise MachineFault(f"Memory ran out on {backend.name} ({message})", advice)
     if not backend.is_host and BROKEN_MACHINE.search(message):
         problem = f"{backend.name} does not work on this machine ({message})"

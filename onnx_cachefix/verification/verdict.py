@@ -115,7 +115,7 @@ def _machine_notes(fixed: Interface, choice: Choice, checks: Sequence[Check]) ->
         yield "GroupQueryAttention has no float32 kernel on this GPU: add --dtype float16"
     if checks[-1]["widened"] and fixed.precision == ir.DataType.BFLOAT16:
         yield BFLOAT16_NOTE
-        yield "it was checked widened to float32: use `verify --provider cuda` for the file as it is"
+        yield "it was cast to float32 for the check: `verify` on a CUDA card checks it in bfloat16"
     elif checks[-1]["streamed"]:
         yield "memory was too short to load the file in the ordinary way, so its weights were streamed"
 
