@@ -166,7 +166,7 @@ def _cut_attention(step: Step, source: Source) -> tuple[Step, list[tuple[Probe, 
         softmax = softmax_of(site, dependence)
         if working and works_on_slots(site, dependence):
             raise Unsupported(site.mix, "works on its caches in a way that no record holds")
-        scores = ScoreProbe(site.product.node.outputs[0], softmax, step, dependence)
+        scores = ScoreProbe(site.product.node.outputs[0], softmax, step)
         probes.append((Probe(site, step, dependence), scores))
     cut([probe for probe, _ in probes])
     step = replace(step, states=tuple(step.states_of(Kind.HISTORY, Kind.RECURRENT)))

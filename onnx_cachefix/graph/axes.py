@@ -72,4 +72,4 @@ def picks_last(node: ir.Node, axis: int) -> bool:
 
 def _names_axis(axes: ir.Value | None, axis: int, rank: int) -> bool:
     given = constant(axes)
-    return given is None or axis in given % rank
+    return given is None or axis in given.ravel() % rank

@@ -11,6 +11,8 @@ from onnx_cachefix.graph.tensors import Array, shape_of
 
 # Plain integers and lists of them become int64 constants, which is what axes and shapes want.
 Operand = ir.Value | Array | int | Sequence[int] | None
+# Under this key, a folded constant notes the computed value whose place it took.
+FOLDED_FROM = "folded_from"
 
 
 def typed(value: ir.Value, dtype: ir.DataType, shape: Sequence[int | str] | None) -> ir.Value:
@@ -79,7 +81,10 @@ def clone(nodes: Sequence[ir.Node], replaced: Mapping[ir.Value, ir.Value]) -> di
 
 def twin(value: ir.Value) -> ir.Value:
     """A value with the same name, type, shape and data, which nothing reads or produces yet."""
-    return ir.Value(name=value.name, type=value.type, shape=value.shape, const_value=value.const_value)
+    copy = ir.Value(name=value.name, type=value.type, shape=value.shape, const_value=value.const_value)
+    if value.const_value is not None and FOLDED_FROM in value.meta:
+        copy.meta[FOLDED_FROM] = value.meta[FOLDED_FROM]
+    return copy
 
 
 def _clone_node(node: ir.Node, copies: dict[ir.Value, ir.Value]) -> ir.Node:

@@ -78,7 +78,9 @@ def fold(
                 results[key] = _evaluate(node, opsets)
             arrays = results[key]
         for value, array in zip(node.outputs, arrays or (), strict=False):
-            build.replace(value, build.literal(array, name=value.name))
+            folded = build.literal(array, name=value.name)
+            folded.meta[build.FOLDED_FROM] = value
+            build.replace(value, folded)
 
 
 def _take_branch(node: ir.Node, condition: bool) -> list[ir.Node]:

@@ -1,7 +1,7 @@
 """The part of a step that reads the position: how it counts, and how far."""
 
 from bisect import bisect_left
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -13,6 +13,7 @@ from onnx_cachefix.graph.nodes import (
     constant,
     describe,
     dims,
+    downstream,
     dtype,
     is_static,
     kind,
@@ -126,18 +127,20 @@ def position_limits(step: Step, exported_length: int) -> list[PositionLimit]:
     )
     behind = upstream(frontier)
     copies, excesses = clone_clamped(behind, dependence.position, {})
-    tables = [_table_limit(node, excess, step) for node, excess in excesses.items()]
+    tables = {node: limit for node, excess in excesses.items() if (limit := _table_limit(node, excess, step))}
     # A clamped read stops changing at its table's end too.
+    clamped = downstream(
+        behind, *(node.outputs[0] for node, limit in tables.items() if limit.count <= exported_length + 1)
+    )
     computed = [
-        value for value in frontier if exported_length > 1 and not _ends_at(value, exported_length, tables, excesses)
+        node
+        for node in behind
+        if (value := node.outputs[0]) in dependence.position and value not in clamped and is_static(value)
     ]
-    saturations = [_saturation(value, copies.get(value, value), step, exported_length) for value in computed]
-    return [limit for limit in (*tables, *saturations) if limit is not None]
-
-
-def _ends_at(value: ir.Value, count: int, tables: Sequence[PositionLimit | None], reads: Iterable[ir.Node]) -> bool:
-    behind = set(upstream([value]))
-    return any(limit and limit.count <= count + 1 and node in behind for limit, node in zip(tables, reads, strict=True))
+    return [
+        *tables.values(),
+        *(_saturations(computed, copies, step, exported_length) if computed and exported_length > 1 else ()),
+    ]
 
 
 def _table_limit(node: ir.Node, excess: ir.Value, step: Step) -> PositionLimit | None:
@@ -150,17 +153,14 @@ def _table_limit(node: ir.Node, excess: ir.Value, step: Step) -> PositionLimit |
     return PositionLimit(count, f"{describe(node)} reads a table of {count} positions", silent=False) if count else None
 
 
-def _saturation(value: ir.Value, clamped: ir.Value, step: Step, exported_length: int) -> PositionLimit | None:
-    """The limit of a value that stops changing exactly where the exported cache ends, and so was built from its length."""
-    producer = value.producer()
-    if producer is None:
-        return None
-    region = step.region([clamped])
-    last, first_beyond, later, far = (
-        region(*step.controls_at(position))[0]
-        for position in (exported_length - 1, exported_length, exported_length + 1, min(FARTHEST, 64 * exported_length))
-    )
-    if np.array_equal(first_beyond, far) and np.array_equal(later, far) and not np.array_equal(last, far):
-        reason = f"{describe(producer)} tells only the first {exported_length} positions apart"
-        return PositionLimit(exported_length, reason, silent=True)
-    return None
+def _saturations(
+    nodes: Sequence[ir.Node], copies: Mapping[ir.Value, ir.Value], step: Step, length: int
+) -> Iterator[PositionLimit]:
+    """A limit for each value that stops changing exactly where the exported cache ends, and so was built from its length."""
+    region = step.region([copies[node.outputs[0]] for node in nodes])
+    runs = [
+        region(*step.controls_at(position)) for position in (length - 1, length, length + 1, min(FARTHEST, 64 * length))
+    ]
+    for node, (last, first_beyond, later, far) in zip(nodes, zip(*runs, strict=True), strict=True):
+        if np.array_equal(first_beyond, far) and np.array_equal(later, far) and not np.array_equal(last, far):
+            yield PositionLimit(length, f"{describe(node)} tells only the first {length} positions apart", silent=True)

@@ -1,18 +1,19 @@
 """Run a layer's scores alone: from the query-key products to the Softmax's input, through scale, cap, bias and mask."""
 
 from collections.abc import Mapping, Sequence
+from functools import cache
 
 import numpy as np
 import onnx_ir as ir
 
 from onnx_cachefix.graph import build
 from onnx_cachefix.graph.bounds import clone_clamped
-from onnx_cachefix.graph.nodes import constant, dims, dtype, is_static, kind, operand, operands, upstream
+from onnx_cachefix.graph.nodes import constant, dims, downstream, dtype, is_static, kind, operand, operands, upstream
+from onnx_cachefix.graph.operators import REDUCTIONS, TABLE_READS, VIEWS
 from onnx_cachefix.graph.region import Region
 from onnx_cachefix.graph.shapes import Shapes
 from onnx_cachefix.graph.tensors import FLOATS, INDEX_TYPES, Array
 from onnx_cachefix.step.accounting.positions import landmarks, telling_positions
-from onnx_cachefix.step.dependence import Dependence
 from onnx_cachefix.step.function import Step
 from onnx_cachefix.step.inputs import CONTROL_ROLES
 
@@ -24,19 +25,20 @@ LINEAR_ERROR = 1e-6
 class ScoreProbe:
     """The constants that count along the slots are made to count from any slot, so it can look past the cache's end."""
 
-    def __init__(self, products: ir.Value, softmax: ir.Node, step: Step, dependence: Dependence) -> None:
+    def __init__(self, products: ir.Value, softmax: ir.Node, step: Step) -> None:
         self.softmax, self.step, self.products, self.shape = softmax, step, products, dims(products)
-        self.logits = _before_stabilising(operand(softmax, 0))
+        self.logits = _with_slots_unfolded(_before_stabilising(operand(softmax, 0)), products)
         self.nodes = upstream([self.logits], {products})
         read = {value for node in self.nodes for value in operands(node)}
         self.inputs = [each for each in step.with_roles(CONTROL_ROLES) if each.value in read]
-        masking = [node for node in self.nodes if node.outputs[0] not in dependence.token]
+        from_products = downstream(self.nodes, products)
+        masking = [node for node in self.nodes if node.outputs[0] not in from_products]
         self.landmarks, self.telling_positions = landmarks(masking), telling_positions(masking)
 
         # The number of the slot that each column of the scores stands for.
         self.columns = build.variable(INT64, (1, self.shape[-1]), "slots")
         self.counting, tables = counting_constants(self.nodes, self.columns, Shapes(step.opsets))
-        copies, excesses = clone_clamped(self.nodes, dependence.position, self.counting)
+        copies, excesses = clone_clamped(self.nodes, downstream(masking, *step.controls, *self.counting), self.counting)
         # Whether the mask is stored and not computed, so that nothing shows how it goes on.
         self.reads_table = tables or any(self._has_slots(operand(node, 0)) for node in excesses)
         self.region = Region(
@@ -67,6 +69,23 @@ def _before_stabilising(logits: ir.Value) -> ir.Value:
         if largest is not None and kind(largest) == "ReduceMax" and largest.inputs[0] is node.inputs[0]:
             return operand(node, 0)
     return logits
+
+
+def _with_slots_unfolded(logits: ir.Value, products: ir.Value) -> ir.Value:
+    """The logits with the nodes again that were folded from the slots' numbers: `slots == 50` is all false in 40 slots."""
+    count = dims(products)[-1]
+
+    @cache
+    def unfolded(value: ir.Value) -> ir.Value:
+        origin: ir.Value | None = value.meta.get(build.FOLDED_FROM) if value.const_value is not None else None
+        node = None if origin is None or count not in dims(value) else origin.producer()
+        if origin is None or node is None or not any(count in dims(each) for each in _data_of(node)):
+            return value
+        return build.clone([node], {each: unfolded(each) for each in _data_of(node)})[origin]
+
+    nodes = upstream([logits], {products})
+    replaced = {value: unfolded(value) for node in nodes for value in _data_of(node) if unfolded(value) is not value}
+    return build.clone(nodes, replaced)[logits] if replaced else logits
 
 
 def counting_constants(
@@ -102,17 +121,9 @@ def counting_constants(
 
 def _data_of(node: ir.Node) -> list[ir.Value]:
     """The operands that are no shapes, axes or places."""
-    has_parameters = kind(node) in (
-        "Reshape",
-        "Expand",
-        "Tile",
-        "Slice",
-        "Unsqueeze",
-        "Squeeze",
-        "ConstantOfShape",
-    ) or kind(node).startswith("Reduce")
     if kind(node) in ("ScatterND", "ScatterElements"):
         return operands(node)[::2]
+    has_parameters = kind(node) in VIEWS | TABLE_READS | REDUCTIONS | {"ConstantOfShape"}
     return operands(node)[: 1 if has_parameters else None]
 
 
