@@ -122,7 +122,7 @@ class Driver:
         self.tokens, self.position, *others = self.session.get_inputs()
         self.binding, self.caches = self.session.io_binding(), {}
         rng = np.random.default_rng(0)
-        for cache in (each for each in others if "_cache_" in each.name):
+        for cache in (each for each in others if "_cache_" in each.name or each.name.startswith("state_")):
             shape = [{"batch_size": batch, "cache_length": length}.get(dim, dim) for dim in cache.shape]
             self.caches[cache.name] = (3 * rng.standard_normal(shape)).astype(NUMPY_TYPES[cache.type])
 

@@ -14,10 +14,16 @@ class Graph:
 
     def __init__(self, prefix=""):
         self.prefix, self.nodes, self.initializers = prefix, [], []
+        # Each changed buffer, with the name of its next value.
+        self.mutations = []
 
-    def constant(self, value):
+    def buffer(self, name, value, next_value=None):
+        self.mutations += [(name, next_value)] if next_value else []
+        return self.constant(value, name)
+
+    def constant(self, value, name=None):
         array = np.asarray(value)
-        name = f"{self.prefix}c{len(self.initializers)}"
+        name = name or f"{self.prefix}c{len(self.initializers)}"
         self.initializers.append(numpy_helper.from_array(array.astype("f") if array.dtype == float else array, name))
         return name
 
@@ -30,15 +36,26 @@ class Graph:
         return model
 
     def __getattr__(self, operator):
-        def add(*inputs, outputs=1, **attributes):
+        def add(*inputs, outputs=1, name=None, **attributes):
             names = [item if isinstance(item, str) else self.constant(item) for item in inputs]
-            results = [f"{self.prefix}v{len(self.nodes)}_{index}" for index in range(outputs)]
+            results = [name or f"{self.prefix}v{len(self.nodes)}_{index}" for index in range(outputs)]
             self.nodes.append(
                 helper.make_node(operator, names, results, f"{self.prefix}n{len(self.nodes)}", **attributes)
             )
             return results[0] if outputs == 1 else results
 
         return add
+
+
+@dataclass(frozen=True)
+class Effect:
+    """A change to the embedding "x", to what is "seen", or to each layer's "queries", "scores" or "weights"."""
+
+    where: str
+    # (g, value, spec) -> value
+    graph: Callable
+    # The same in numpy, on all tokens at once.
+    twin: Callable | None
 
 
 @dataclass(frozen=True)
@@ -67,6 +84,15 @@ class Spec:
     reduction: str = "none"
     # What tracing left in the first slot of a buffer that is written by adding.
     leftover: float = 0.0
+    effects: tuple[Effect, ...] = ()
+    # Whether the file lists its changed buffers as torch does, and whether it takes any number of tokens.
+    signature: bool = False
+    symbolic: bool = False
+
+    def changed(self, where, value, g=None):
+        for effect in (each for each in self.effects if each.where == where):
+            value = effect.graph(g, value, self) if g else effect.twin(value)
+        return value
 
     @property
     def heads(self):
@@ -97,16 +123,18 @@ def forward(spec, tokens):
     query_at, key_at = np.arange(count)[:, None], np.arange(count)
     seen = (key_at <= query_at) & (key_at > query_at - (spec.window or count))
     seen &= key_at // (spec.chunk or count) == query_at // (spec.chunk or count)
-    x = embedding[tokens] + np.sin(query_at * frequencies)
+    seen = spec.changed("seen", seen)
+    x = spec.changed("x", embedding[tokens] + np.sin(query_at * frequencies))
     for *projections, mixer in layers:
         q, k, v = ((x @ w).reshape(rows, count, -1, spec.dim).swapaxes(1, 2) for w in projections)
-        scores = q @ k.repeat(spec.groups, 1).swapaxes(2, 3) * spec.scale
+        scores = spec.changed("queries", q) @ k.repeat(spec.groups, 1).swapaxes(2, 3) * spec.scale
         if spec.softcap:
             scores = spec.softcap * np.tanh(scores / spec.softcap)
         if spec.alibi:
             scores = scores + spec.slopes() * (key_at - query_at)
+        scores = spec.changed("scores", scores)
         weights = np.where(seen, np.exp(scores - np.where(seen, scores, -np.inf).max(-1, keepdims=True)), 0)
-        mixed = weights / weights.sum(-1, keepdims=True) @ v.repeat(spec.groups, 1)
+        mixed = spec.changed("weights", weights / weights.sum(-1, keepdims=True)) @ v.repeat(spec.groups, 1)
         x = np.tanh(x + mixed.swapaxes(1, 2).reshape(rows, count, -1) @ mixer)
     return x @ head
 
@@ -140,12 +168,14 @@ def _write(g, spec, new):
         cache = g.TensorScatter(zeros, new, g.Expand(g.Slice("position", [0], [1]), [spec.batch]), axis=axis)
     else:
         cache = g.Concat(g.Slice(zeros, [1], [spec.length], [axis]), new, axis=axis)
-    return g.Transpose(cache, perm=[layout.index(letter) for letter in "BHLD"])
+    written = f"index_put_{len(g.nodes)}"
+    g.mutations.append((f"cache_{len(g.nodes)}", written))
+    return g.Transpose(cache, perm=[layout.index(letter) for letter in "BHLD"], name=written)
 
 
 def build(spec):
     g, (embedding, frequencies, layers, head) = Graph(), spec.weights()
-    lead = [spec.batch, spec.tokens]
+    lead = [spec.batch, 0 if spec.symbolic else spec.tokens]
     query_at, key_at = g.Unsqueeze("position", [1]), np.arange(spec.length)
     if spec.write == "shift":
         key_at = g.Add(key_at - spec.length + 1, query_at)
@@ -159,6 +189,7 @@ def build(spec):
     x = g.Add(g.Gather(embedding, "ids"), g.Sin(g.Mul(g.Cast(query_at, to=TensorProto.FLOAT), frequencies)))
     if spec.extra:
         x = g.Add(x, g.Reshape(spec.extra(g, x), [*lead, spec.width]))
+    seen, x = spec.changed("seen", seen, g), spec.changed("x", x, g)
     for *projections, mixer in layers:
         q, k, v = (g.Reshape(g.MatMul(x, w), [*lead, -1, spec.dim]) for w in projections)
         grouped = [spec.batch, spec.kv_heads, spec.groups, spec.length, spec.dim]
@@ -168,19 +199,25 @@ def build(spec):
             )
             for new in (k, v)
         )
-        scores = g.Mul(g.MatMul(g.Transpose(q, perm=[0, 2, 1, 3]), g.Transpose(keys, perm=[0, 1, 3, 2])), spec.scale)
+        queries = spec.changed("queries", g.Transpose(q, perm=[0, 2, 1, 3]), g)
+        scores = g.Mul(g.MatMul(queries, g.Transpose(keys, perm=[0, 1, 3, 2])), spec.scale)
         if spec.softcap:
             scores = g.Mul(g.Tanh(g.Div(scores, spec.softcap)), spec.softcap)
         if spec.alibi:
             scores = g.Add(scores, g.Mul(g.Cast(g.Sub(key_at, query_at), to=TensorProto.FLOAT), spec.slopes()))
-        mixed = g.MatMul(g.Softmax(g.Where(seen, scores, -1e30), axis=-1), values)
+        weights = g.Softmax(g.Where(seen, spec.changed("scores", scores, g), -1e30), axis=-1)
+        mixed = g.MatMul(spec.changed("weights", weights, g), values)
         x = g.Tanh(g.Add(x, g.MatMul(g.Reshape(g.Transpose(mixed, perm=[0, 2, 1, 3]), [*lead, -1]), mixer)))
     g.nodes.append(helper.make_node("MatMul", [x, g.constant(head)], ["logits"]))
+    lead = [spec.batch, "tokens" if spec.symbolic else spec.tokens]
     inputs = [
         helper.make_tensor_value_info(n, TensorProto.INT64, s) for n, s in (("ids", lead), ("position", lead[1:]))
     ]
     logits = helper.make_tensor_value_info("logits", TensorProto.FLOAT, [*lead, VOCABULARY])
     graph = helper.make_graph(g.nodes, "synthetic", inputs, [logits], g.initializers)
+    if spec.signature:
+        lines = (f"{value}: BUFFER_MUTATION target='{buffer}'" for buffer, value in g.mutations)
+        graph.metadata_props.add(key="pkg.torch.export.ExportedProgram.graph_signature", value="\n".join(lines))
     imports = [helper.make_opsetid("", spec.opset), helper.make_opsetid("com.microsoft", 1)]
     return helper.make_model(graph, opset_imports=imports, ir_version=10)
 

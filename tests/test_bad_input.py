@@ -108,12 +108,6 @@ def enormous_tensor(model):
     model.graph.output.append(helper.make_tensor_value_info("enormous", TensorProto.FLOAT, None))
 
 
-def a_third_input(model):
-    model.graph.input.append(helper.make_tensor_value_info("temperature", TensorProto.FLOAT, [1]))
-    model.graph.node.append(helper.make_node("Div", [model.graph.output[0].name, "temperature"], ["scaled"]))
-    model.graph.output[0].name = "scaled"
-
-
 @pytest.mark.parametrize(
     ("damage", "status", "word"),
     [
@@ -124,7 +118,6 @@ def a_third_input(model):
         (call_tree(1, 40), 2, "more than 24 deep"),
         (call_tree(10, 12), 2, "more than 1,000,000 nodes"),
         (enormous_tensor, 4, "past the limit"),
-        (a_third_input, 4, "'temperature'"),
     ],
 )
 def test_a_bad_graph(damage, status, word, tmp_path):

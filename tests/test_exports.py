@@ -8,7 +8,7 @@ from support import FIXTURES, FUSED, Case, Driver, assert_matches, dimensions
 
 import onnx_cachefix
 
-NOT_FREED = {"hand-bucket-bias", "hand-dilated", "hand-rolling", "hand-conv-state"}
+NOT_FREED = {"hand-rolling", "hand-conv-state"}
 FREED = [Case(path.name) for path in sorted((FIXTURES / "cases").iterdir()) if path.name not in NOT_FREED]
 
 

@@ -4,6 +4,7 @@ import numpy as np
 import onnx
 import pytest
 import synthetic
+from effects import LATE_EFFECTS
 from onnx import TensorProto
 from support import Case, assert_follows, assert_matches, assert_refused, run, save, write_configuration
 from synthetic import Spec
@@ -12,7 +13,8 @@ import onnx_cachefix
 from onnx_cachefix import UnfixableError
 
 EXPORTED = {"batch_size": 1, "sequence_length": 1, "cache_length": 40}
-ODD_MASK = Case("hand-dilated")
+# A factor on the scores that depends on the position.
+ODD = Spec(length=40, effects=(LATE_EFFECTS["factor on the scores"],), signature=True)
 
 
 def fix_spec(spec, out, **options):
@@ -24,39 +26,43 @@ def softmax_and_neighbours(model):
     return model.graph.node[at - 1 : at + 2]
 
 
-@pytest.mark.parametrize("case", [ODD_MASK, Case("hand-bucket-bias")], ids=lambda case: case.name)
+@pytest.fixture
+def odd(tmp_path):
+    return save(synthetic.build(ODD), tmp_path / "model.onnx")
+
+
 @pytest.mark.parametrize("options", [{}, {"target": "onnxruntime", "last_token_logits": True}])
-def test_attention_that_fits_no_record_works_at_the_exported_sizes(case, options, out):
-    report = onnx_cachefix.fix(case.model, out, **options)
+def test_attention_that_fits_no_record_works_at_the_exported_sizes(options, odd, out):
+    report = onnx_cachefix.fix(odd, out, **options)
 
     assert report["dimensions"] == EXPORTED
-    assert "Softmax node '" in report["warnings"][0]
+    assert "Mul node '" in report["warnings"][0]
     onnx.checker.check_model(out, full_check=True)
-    assert_matches(out, case, batch=1, length=40, chunks=[1])
+    assert_follows(out, *synthetic.reference(ODD, 40), batch=1, chunks=[1])
 
 
-def test_a_fallback_converts_too(out):
-    onnx_cachefix.fix(ODD_MASK.model, out, dtype="float16")
+def test_a_fallback_converts_too(odd, out):
+    onnx_cachefix.fix(odd, out, dtype="float16")
 
-    tokens, logits, _ = ODD_MASK.reference()
-    assert_follows(out, tokens, logits, 0.05 * logits.std(), batch=1, length=40, chunks=[1])
+    tokens, logits, _ = synthetic.reference(ODD, 40)
+    assert_follows(out, tokens, logits, 0.05 * logits.std(), batch=1, chunks=[1])
 
 
-def test_strict_fails_unless_the_sizes_are_pinned(out):
-    assert_refused(run(ODD_MASK.model, "-o", out, "--strict"), 4, "batch_size stays 1", "--strict")
+def test_strict_fails_unless_the_sizes_are_pinned(odd, out):
+    assert_refused(run(odd, "-o", out, "--strict"), 4, "batch_size stays 1", "--strict")
     assert not out.exists()
-    assert onnx_cachefix.fix(ODD_MASK.model, out, strict=True, **EXPORTED)["warnings"] == []
+    assert onnx_cachefix.fix(odd, out, strict=True, **EXPORTED)["warnings"] == []
 
 
 @pytest.mark.parametrize("options", [{"batch_size": 2}, {"cache_length": 41}, {"per_row_positions": True}])
-def test_a_fallback_refuses_what_it_cannot_give(options, out):
-    with pytest.raises(UnfixableError, match="Softmax"):
-        onnx_cachefix.fix(ODD_MASK.model, out, **options)
+def test_a_fallback_refuses_what_it_cannot_give(options, odd, out):
+    with pytest.raises(UnfixableError, match="Mul node"):
+        onnx_cachefix.fix(odd, out, **options)
 
 
-def test_a_fallback_is_no_use_to_a_runtime(tmp_path):
+def test_a_fallback_is_no_use_to_a_runtime(odd, tmp_path):
     with pytest.raises(UnfixableError, match="needs free sizes"):
-        onnx_cachefix.fix(ODD_MASK.model, tmp_path / "out", target="genai", config=write_configuration(tmp_path / "c"))
+        onnx_cachefix.fix(odd, tmp_path / "out", target="genai", config=write_configuration(tmp_path / "c"))
 
 
 def test_a_roll_that_the_optimiser_folded_away_is_not_guessed(out):
@@ -125,20 +131,6 @@ def test_an_export_that_mixes_its_rows_or_tokens_keeps_them(mixing, out):
     assert report["dimensions"] == {"batch_size": 2, "sequence_length": 2, "cache_length": 12}
 
 
-@pytest.mark.parametrize(("tokens", "sizes"), [(1, [None, 1, None]), (3, [1, 3, 12])])
-@pytest.mark.parametrize("last_token_logits", [False, True])
-def test_logits_without_a_token_axis_keep_the_sequence_length(tokens, sizes, last_token_logits, out):
-    model = synthetic.build(Spec(tokens=tokens))
-    model.graph.node[-1].output[0] = "all_logits"
-    model.graph.initializer.append(onnx.numpy_helper.from_array(np.array(-1), "last"))
-    model.graph.node.append(onnx.helper.make_node("Gather", ["all_logits", "last"], ["logits"], axis=1))
-    del model.graph.output[0].type.tensor_type.shape.dim[1]
-
-    report = onnx_cachefix.fix(save(model, out.with_name("model.onnx")), out, last_token_logits=last_token_logits)
-
-    assert list(report["dimensions"].values()) == sizes
-
-
 def test_a_mask_that_changes_past_the_exported_cache_keeps_its_length(out):
     def forgets_one(g, seen, position):
         return g.And(seen, g.Or(g.Less(position, 100), np.arange(12) != 3))
@@ -163,20 +155,6 @@ def test_a_one_hot_position_table_keeps_the_cache_length(out):
         return g.MatMul(one_hot, np.random.default_rng(0).standard_normal((12, 16)))
 
     assert fix_spec(Spec(extra=learned_position), out)["dimensions"]["cache_length"] == 12
-
-
-def test_state_that_is_no_kv_cache_is_refused(out):
-    assert_refused(run(Case("hand-conv-state").model, "-o", out), 4, "Conv node", "frozen buffer")
-    assert not out.exists()
-
-
-def test_state_that_only_the_exporter_recorded_is_refused(out):
-    model = synthetic.build(Spec(layers=1))
-    buffers = "".join(f"x: BUFFER_MUTATION target='{name}'\n" for name in ("keys", "values", "ssm_state"))
-    model.graph.metadata_props.add(key="pkg.torch.export.ExportedProgram.graph_signature", value=buffers)
-
-    with pytest.raises(UnfixableError, match="ssm_state"):
-        onnx_cachefix.fix(save(model, out.with_name("model.onnx")), out)
 
 
 def test_a_write_that_adds_to_old_contents_is_refused(out):

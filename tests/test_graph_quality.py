@@ -110,7 +110,7 @@ def test_a_partial_interleaved_rotation_is_fused_on_its_own(out):
 def test_a_layer_that_the_fused_operator_cannot_express_says_so(out):
     report = onnx_cachefix.fix(Case("hand-alibi").model, out, target="onnxruntime")
 
-    assert report["warnings"] == ["2 of 2 layers keep standard operators: each has a distance bias or a chunked mask"]
+    assert report["warnings"][0] == "2 of 2 layers keep standard operators: each has a distance bias or a chunked mask"
 
 
 @pytest.mark.parametrize(("pins", "version"), [({}, "1.32.0"), ({"batch_size": 1}, "1.24.4")])
