@@ -192,6 +192,6 @@ def write_configuration(folder, case=LLAMA, **changes):
     return folder
 
 
-def code_block(page, language):
-    """The first fenced block of that language in a page of the manual."""
-    return (ROOT / page).read_text().split(f"```{language}\n")[1].split("```")[0]
+def code_block(page, language, index=0):
+    """One of the fenced blocks of that language in a page of the manual."""
+    return (ROOT / page).read_text().split(f"```{language}\n")[1 + index].split("```")[0]

@@ -174,21 +174,21 @@ def test_names_from_the_file_are_printed_as_text(out):
     assert_refused(run("inspect", save(model, source)), 2, escaped)
 
 
-def test_the_readmes_decode_loop(out, monkeypatch):
+def test_the_manuals_decode_loop(out, monkeypatch):
     onnx_cachefix.fix(LLAMA.model, out)
     monkeypatch.chdir(out.parent)
     scope = {}
 
-    exec(code_block("README.md", "python"), scope)
+    exec(code_block("docs/generating.md", "python", 1), scope)
 
     prompt, generated = scope["tokens"][:3], scope["tokens"][3:]
     assert generated == list(onnx_cachefix.Decoder(out).generate(prompt, len(generated)))
     assert len(set(generated)) > 3
 
 
-def test_the_readmes_makefile_rule(tmp_path):
+def test_the_manuals_makefile_rule(tmp_path):
     save(onnx.load(LLAMA.model), tmp_path / "model.onnx")
-    (tmp_path / "Makefile").write_text(code_block("README.md", "make"))
+    (tmp_path / "Makefile").write_text(code_block("docs/reference.md", "make"))
     path = f"{os.path.dirname(COMMAND)}{os.pathsep}{os.environ['PATH']}"  # noqa: PTH120
 
     for arguments in ([], ["--question"]):  # the second asks whether the target is up to date

@@ -1,13 +1,15 @@
 """SmolLM2-135M-Instruct and GPT-2, exported afresh and held to PyTorch's tokens (`make test-real`)."""
 
 import json
+import re
+import shlex
 from functools import cache, partial
 
 import numpy as np
 import pytest
 from outside import SCRIPTS, TIMEOUT, chat, greedy, greedy_here, output_of
 from peers import pretrained, python
-from support import Driver, run
+from support import COMMAND, Driver, code_block, run
 
 pytestmark = pytest.mark.real
 SMOLLM, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"
@@ -76,3 +78,15 @@ def test_a_chat_gives_pytorchs_tokens_in_each_turn(out):
     printed = output_of(python("tf5.27"), SCRIPTS / "run_chat.py", SMOLLM, 32, system, *turns)
     assert [[each["prompt_tokens"], each["tokens"]] for each in (first, second)] == json.loads(printed.splitlines()[-1])
     assert second["cached_tokens"] == len(first["prompt_tokens"] + first["tokens"])
+
+
+def test_the_readme_leads_from_an_export_to_text(tmp_path):
+    output_of(python("tf5.27"), "-c", code_block("README.md", "python"), cwd=tmp_path)
+
+    commands = map(shlex.split, code_block("README.md", "sh", 1).splitlines())
+    printed = "".join(output_of(COMMAND, *arguments, cwd=tmp_path) for _, *arguments in commands)
+
+    def without_errors(text):
+        return re.sub(r"\d\.\de[-+]\d\d", "", text)
+
+    assert without_errors(printed) == without_errors(code_block("README.md", "text"))
