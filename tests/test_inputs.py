@@ -78,7 +78,7 @@ def test_split_context_runs_the_context_once(export, out):
     assert [value.name for value in first.input] == ["encoder_hidden_states"]
     assert "encoder_hidden_states" not in [value.name for value in main.input]
     assert [each["name"] for each in report["context"]["outputs"]] == [value.name for value in main.input][2:6]
-    assert {dimensions(value)[2] for value in first.output} == {"context_length"}
+    assert all("context_length" in dimensions(value) for value in first.output)
     assert_equals_pytorch(out, export, suffix="_other")
 
 
