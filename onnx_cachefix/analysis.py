@@ -3,10 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-import onnx_ir as ir
-
 from onnx_cachefix.errors import UnfixableError
-from onnx_cachefix.graph.nodes import Unsupported, attribute, operands, upstream
+from onnx_cachefix.graph.nodes import Unsupported, attribute, operands
 from onnx_cachefix.mixers.attention.cut import cut, placeholders, wire
 from onnx_cachefix.mixers.attention.fallback import cache_layouts
 from onnx_cachefix.mixers.attention.find import find_attention
@@ -15,18 +13,21 @@ from onnx_cachefix.mixers.attention.layers import Layer, describe_layers, export
 from onnx_cachefix.mixers.attention.layouts import CacheLayout
 from onnx_cachefix.mixers.attention.probe import Probe
 from onnx_cachefix.mixers.attention.ring import without_position_buffers
+from onnx_cachefix.mixers.attention.scaling import scale_queries_last
 from onnx_cachefix.mixers.attention.scores import ScoreProbe
 from onnx_cachefix.mixers.attention.sinks import sinks_as_logits
 from onnx_cachefix.mixers.attention.slices import mask_instead_of_slicing
 from onnx_cachefix.mixers.attention.slot_work import take_out_slot_work, with_work_before_writes
 from onnx_cachefix.mixers.attention.view import View
-from onnx_cachefix.mixers.cross import cross_placeholders, cut_cross_attention
+from onnx_cachefix.mixers.context_length import account_for_context_length
+from onnx_cachefix.mixers.cross import attended_inputs, cut_cross_attention
 from onnx_cachefix.stages import show_stage
 from onnx_cachefix.step.accounting import refusal
 from onnx_cachefix.step.accounting.positions import position_folded_away
 from onnx_cachefix.step.dependence import Dependence
 from onnx_cachefix.step.function import Kind, Step
-from onnx_cachefix.step.inputs import CONTEXT_ROLES, MASK_ROLES, Role
+from onnx_cachefix.step.inputs import MASK_ROLES, Role
+from onnx_cachefix.step.sizes import free_contexts
 from onnx_cachefix.step.source import Source, no_cache
 from onnx_cachefix.tokens.positions import PositionLimit, position_limits, replace_counting
 from onnx_cachefix.tokens.shrink import shrink, shrink_context
@@ -100,6 +101,8 @@ def fall_back(source: Source, reason: str) -> Fallback:
 
 def _understand(source: Source) -> Understood:
     try:
+        if source.with_long_context is not None:
+            account_for_context_length(source.step, source.with_long_context)
         return _understand_step(source, frees_context=True)
     except Unsupported as reason:
         if not source.step.with_roles([Role.CONTEXT]):
@@ -111,6 +114,7 @@ def _understand(source: Source) -> Understood:
 
 def _understand_step(source: Source, *, frees_context: bool) -> Understood:
     step = source.step.copy()
+    scale_queries_last(step)
     mask_instead_of_slicing(step)
     sinks_as_logits(step)
     step = without_position_buffers(step)
@@ -122,7 +126,7 @@ def _understand_step(source: Source, *, frees_context: bool) -> Understood:
     step, owned = shrink(step, list(dict.fromkeys(value for probe, _ in probes for value in probe.data)))
     layers = describe_layers([View(probe, scores, owned) for probe, scores in probes])
     wire(step, layers)
-    if attended := _attended(step):
+    if attended := attended_inputs(step):
         step = shrink_context(step, attended)
     else:
         _refuse_guessed_context(source, "no cross-attention reads it")
@@ -132,22 +136,6 @@ def _understand_step(source: Source, *, frees_context: bool) -> Understood:
         index = attribute(node, "layer")
         layers[index] = replace(layers[index], slot_work=take_out_slot_work(node, step))
     return Understood(source, step, tuple(layers), tuple(limits), frozenset(str(value.name) for value in attended))
-
-
-def _attended(step: Step) -> list[ir.Value]:
-    """The inputs that the keys and the values of cross-attention come from."""
-    layers = cross_placeholders(step)
-    if not layers:
-        return []
-    behind = {
-        value for node in upstream(v for layer in layers for v in operands(layer)[1:]) for value in operands(node)
-    }
-    behind.update(value for layer in layers for value in operands(layer)[1:])
-    masks = {each.value for each in step.with_roles([Role.CONTEXT_MASK])}
-    for node in step.nodes():
-        if not masks.isdisjoint(operands(node)):
-            raise Unsupported(node, "reads the context's mask outside cross-attention")
-    return [each.value for each in step.with_roles([Role.CONTEXT]) if each.value in behind and each.rank > 2]
 
 
 def _cut_attention(step: Step, source: Source) -> tuple[Step, list[tuple[Probe, ScoreProbe]]]:
@@ -179,9 +167,8 @@ def _cut_attention(step: Step, source: Source) -> tuple[Step, list[tuple[Probe, 
 
 def _refuse_guessed_context(source: Source, reason: str) -> None:
     """Refuse to keep a context at a length that only we chose."""
-    for each in source.untouched.with_roles(CONTEXT_ROLES):
-        if not all(isinstance(dim, int) for dim in list(each.value.shape or ())[1:]):
-            raise refusal(
-                f"The input '{each.name}' has a free size, which cannot stay free: {reason}",
-                "Export the model with that size fixed",
-            )
+    if free := free_contexts(source.untouched):
+        raise refusal(
+            f"The input '{free[0].name}' has a free size, which cannot stay free: {reason}",
+            "Export the model with that size fixed",
+        )

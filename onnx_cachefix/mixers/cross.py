@@ -21,6 +21,7 @@ from onnx_cachefix.graph.region import Region
 from onnx_cachefix.graph.tensors import Array
 from onnx_cachefix.mixers.attention.find import Product, Site
 from onnx_cachefix.mixers.attention.form import softmax_of
+from onnx_cachefix.mixers.attention.measure import slope_and_cap
 from onnx_cachefix.mixers.attention.probe import before_scaling
 from onnx_cachefix.mixers.attention.record import Attention, Visibility
 from onnx_cachefix.step.dependence import Dependence
@@ -29,6 +30,7 @@ from onnx_cachefix.step.inputs import Input, Role
 
 # (query, keys, values) -> output. For one token and one element of the context, each is [heads, dim] in any shape.
 CROSS_ATTEND = f"{PLACEHOLDER}.CrossAttend"
+RECORDED = ("heads", "kv_heads", "key_dim", "value_dim", "scale", "softcap")
 TOLERANCE = 2e-3
 
 
@@ -38,11 +40,8 @@ def cross_placeholders(step: Step) -> list[ir.Node]:
 
 def record_of(node: ir.Node) -> Attention:
     """The record that a placeholder carries in its attributes."""
-    numbers = (attribute(node, name) for name in ("heads", "kv_heads", "key_dim", "value_dim", "scale"))
-    heads, kv_heads, key_dim, value_dim, scale = numbers
-    return Attention(
-        heads, kv_heads, key_dim, value_dim, scale, None, Visibility(masks=tuple(attribute(node, "masks", ())))
-    )
+    numbers = {name: attribute(node, name) for name in RECORDED}
+    return Attention(**numbers, visibility=Visibility(masks=tuple(attribute(node, "masks", ()))))
 
 
 def cut_cross_attention(step: Step) -> None:
@@ -56,12 +55,25 @@ def cut_cross_attention(step: Step) -> None:
         softmax_of(site, dependence)
         data = [before_scaling(site.product.query), before_scaling(site.product.keys), site.values]
         record = _measure(site, data, step, dependence, known)
-        old, numbers = (
-            site.mix.outputs[0],
-            {name: getattr(record, name) for name in ("heads", "kv_heads", "key_dim", "value_dim", "scale")},
-        )
+        old, numbers = site.mix.outputs[0], {name: getattr(record, name) for name in RECORDED}
         new = build.op(CROSS_ATTEND, *data, **numbers, masks=record.visibility.masks or None)
         build.replace(old, build.typed(new, dtype(old), dims(old)))
+
+
+def attended_inputs(step: Step) -> list[ir.Value]:
+    """The inputs that the keys and the values of cross-attention come from."""
+    layers = cross_placeholders(step)
+    if not layers:
+        return []
+    behind = {
+        value for node in upstream(v for layer in layers for v in operands(layer)[1:]) for value in operands(node)
+    }
+    behind.update(value for layer in layers for value in operands(layer)[1:])
+    masks = {each.value for each in step.with_roles([Role.CONTEXT_MASK])}
+    for node in step.nodes():
+        if not masks.isdisjoint(operands(node)):
+            raise Unsupported(node, "reads the context's mask outside cross-attention")
+    return [each.value for each in step.with_roles([Role.CONTEXT]) if each.value in behind and each.rank > 2]
 
 
 def _sites(step: Step, dependence: Dependence) -> list[Site]:
@@ -119,14 +131,14 @@ def _confirmed(site: Site, data: list[ir.Value], masks: list[Input], region: Reg
     seen = (rng.random((step.rows, length)) < 0.7) | (np.arange(length) == 0) | (not masks)
     given = [_as_mask(each, seen) for each in masks]
     ones = [np.ones(dims(value)) for value in data]
-    base, raised = (float(region(fill * ones[0], *ones[1:], *given)[2].flat[0]) for fill in (0, 1))
-    scale = float(np.float32((raised - base) / key_dim))
-    if not 0 < scale < np.inf:
-        raise odd
-    record = Attention(
-        heads, kv_heads, key_dim, value_dim, scale, None, Visibility(masks=tuple(each.name for each in masks))
-    )
-    # Scores of a few units show the weights, and large ones would show a soft cap.
+
+    def logit(product: float) -> float:
+        return float(region(product / key_dim * ones[0], *ones[1:], *given)[2].flat[0])
+
+    scale, softcap = slope_and_cap(logit, site.mix)
+    visibility = Visibility(masks=tuple(each.name for each in masks))
+    record = Attention(heads, kv_heads, key_dim, value_dim, float(np.float32(scale)), softcap, visibility)
+    # Scores of a few units show the weights, and large ones a soft cap.
     for spread in (1, 30):
         query, keys, values = (rng.standard_normal(dims(value), np.float32) for value in data)
         query *= np.float32(spread / (scale * key_dim**0.5))

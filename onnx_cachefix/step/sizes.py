@@ -11,8 +11,8 @@ from onnx_cachefix.step.inputs import BATCH, CACHE, CONTEXT_ROLES, SEQUENCE, Inp
 from onnx_cachefix.step.uses import Uses
 
 MAX_GUESSES = 12
-# For a context whose length is a symbol. Any length above 1 would do.
-CONTEXT_LENGTH = 5
+# For a context whose length is a symbol. The long one lies past the limits that models usually set.
+SHORT_CONTEXT, LONG_CONTEXT = 5, 4099
 
 
 def size_guesses(step: Step) -> list[tuple[int, int]]:
@@ -32,7 +32,13 @@ def has_symbol(value: ir.Value, axis: int) -> bool:
     return _number(declared_shape(value)[axis]) is None
 
 
-def specialised(step: Step, rows: int, count: int) -> Step:
+def free_contexts(step: Step) -> list[Input]:
+    """The contexts that have a symbolic size besides their rows."""
+    contexts = step.with_roles(CONTEXT_ROLES)
+    return [each for each in contexts if any(has_symbol(each.value, axis) for axis in range(1, each.rank))]
+
+
+def specialised(step: Step, rows: int, count: int, context_length: int = SHORT_CONTEXT) -> Step:
     """A copy whose inputs have static shapes."""
     step = step.copy()
     sizes = {BATCH: rows, SEQUENCE: count}
@@ -40,7 +46,7 @@ def specialised(step: Step, rows: int, count: int) -> Step:
         sizes[CACHE] = _slots_behind(open_masks[0], step)
     symbols = {str(dim): size for dim, size in zip(step.tokens.shape or (), (rows, count), strict=False)}
     for each in step.inputs:
-        each.value.shape = ir.Shape(_static_shape(each, sizes, symbols))
+        each.value.shape = ir.Shape(_static_shape(each, sizes, symbols, context_length))
     return step
 
 
@@ -48,9 +54,9 @@ def _number(dim: object) -> int | None:
     return dim if isinstance(dim, int) and dim > 0 else None
 
 
-def _static_shape(given: Input, sizes: Mapping[str, int], symbols: Mapping[str, int]) -> list[int]:
+def _static_shape(given: Input, sizes: Mapping[str, int], symbols: Mapping[str, int], context_length: int) -> list[int]:
     by_axis = {given.axis(name): size for name, size in sizes.items()}
-    otherwise = CONTEXT_LENGTH if given.role in CONTEXT_ROLES else 1
+    otherwise = context_length if given.role in CONTEXT_ROLES else 1
     return [
         _number(dim) or by_axis.get(axis) or symbols.get(str(dim), otherwise)
         for axis, dim in enumerate(given.value.shape or ())

@@ -26,7 +26,7 @@ from onnx_cachefix.step.recurrent import with_other_states
 from onnx_cachefix.step.roles import Undecided, find_roles, fits
 from onnx_cachefix.step.rows import join_row_writes
 from onnx_cachefix.step.signature import Signature
-from onnx_cachefix.step.sizes import has_symbol, size_guesses, specialised
+from onnx_cachefix.step.sizes import LONG_CONTEXT, SHORT_CONTEXT, free_contexts, has_symbol, size_guesses, specialised
 from onnx_cachefix.step.uses import Uses
 from onnx_cachefix.step.writes import find_writes, with_states
 
@@ -58,6 +58,8 @@ class Source:
     has_free_sequence: bool
     # Whether the step writes at the position where the export wrote at slot 0, since its counter was folded.
     had_folded_counter: bool
+    # The step for a long context, if the export takes one of any length.
+    with_long_context: Step | None
     warnings: tuple[str, ...]
 
 
@@ -104,6 +106,7 @@ def recover_step(model: Model, hints: Hints) -> Source:
         has_signature_evidence=is_witness,
         has_free_sequence=several is not None,
         had_folded_counter=recovered.had_folded_counter,
+        with_long_context=_for_long_context(untouched, step, signature, hints),
         warnings=tuple(leftover_warnings(step)),
     )
 
@@ -155,9 +158,28 @@ def _for_several_tokens(untouched: Step, step: Step, signature: Signature | None
         return None
 
 
-def _recover(untouched: Step, signature: Signature | None, hints: Hints, rows: int, count: int) -> _Recovered:
+def _for_long_context(untouched: Step, step: Step, signature: Signature | None, hints: Hints) -> Step | None:
+    if not (free := free_contexts(untouched)):
+        return None
+    try:
+        return _recover(untouched, signature, hints, step.rows, step.count, LONG_CONTEXT).step
+    except InvalidNode as problem:
+        raise refusal(
+            f"The input '{free[0].name}' has a free size, but does not work with a size of {LONG_CONTEXT}: {problem}",
+            "Export the model with that size fixed",
+        ) from problem
+
+
+def _recover(
+    untouched: Step,
+    signature: Signature | None,
+    hints: Hints,
+    rows: int,
+    count: int,
+    context_length: int = SHORT_CONTEXT,
+) -> _Recovered:
     offered, spare = _with_slot_input(untouched)
-    step = specialised(offered, rows, count)
+    step = specialised(offered, rows, count, context_length)
     counters = drive_counters(step, signature)
     step.fold({each.buffer for each in signature.mutations} if signature else ())
     logits = step.outputs[0]

@@ -1,8 +1,10 @@
 """Fill in a layer's record by running it on chosen inputs. Nothing here is trusted until `confirm` agrees."""
 
 import math
+from collections.abc import Callable
 
 import numpy as np
+import onnx_ir as ir
 
 from onnx_cachefix.graph.nodes import Unsupported, dims, size
 from onnx_cachefix.graph.tensors import Array
@@ -79,6 +81,15 @@ def measure_scale(view: View, slots: Slots) -> tuple[float, float | None]:
         products[..., own] = product
         return float(view.logits(0, products)[0, 0, 0, own])
 
+    slope, cap = slope_and_cap(logit, node)
+    gain = math.prod(measure_gains(view, slots))
+    if not gain > 0:
+        raise Unsupported(node, "takes scores with a scale that is not positive")
+    return float(np.float32(slope * gain)), cap
+
+
+def slope_and_cap(logit: Callable[[float], float], node: ir.Node) -> tuple[float, float | None]:
+    """The slope at 0 of the function from a product to its score, and the soft cap if it has one."""
     rest = logit(0)
     large, huge = (logit(2.0**power) - rest for power in (20, 30))
     if not 0 < large <= huge < math.inf:
@@ -90,11 +101,8 @@ def measure_scale(view: View, slots: Slots) -> tuple[float, float | None]:
         while (response := logit(product) - rest) > cap / 2 and product > 2.0**-20:
             product /= 2
         slope = cap * math.atanh(min(response / cap, 0.5)) / product
-    gain = math.prod(measure_gains(view, slots))
     for product in (-1000 / slope, -30 / slope, -1 / slope, 3 / slope, 30 / slope, 1000 / slope):
         expected = product * slope if cap is None else cap * math.tanh(product * slope / cap)
         if not math.isclose(logit(product) - rest, expected, rel_tol=1e-4, abs_tol=1e-4):
             raise Unsupported(node, "takes scores that are neither scaled nor soft-capped products")
-    if not gain > 0:
-        raise Unsupported(node, "takes scores with a scale that is not positive")
-    return float(np.float32(slope * gain)), cap
+    return slope, cap
