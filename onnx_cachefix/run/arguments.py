@@ -77,6 +77,11 @@ def padding_obstacle(fixed: Interface) -> str | None:
     return None if has_each_token else "returns the last logits only"
 
 
+def can_overwrite(fixed: Interface) -> bool:
+    """Whether feeding an earlier position again undoes all that came after it."""
+    return len(fixed.caches) == len(fixed.states) and not fixed.windows and fixed.mask is None
+
+
 def checked_tokens(fixed: Interface, tokens: ArrayLike, rows: int) -> Array:
     given, rest = _as_array(tokens, "Tokens"), token_shape(fixed)
     is_suitable = given.dtype.kind in "iu" if fixed.takes_tokens else given.dtype.kind not in "iub"

@@ -15,6 +15,7 @@ from onnx_cachefix.graph.ort import VERSION, version_tuple
 from onnx_cachefix.graph.region import EvaluationError
 from onnx_cachefix.graph.tensors import FLOATS, Array
 from onnx_cachefix.run.arguments import (
+    can_overwrite,
     checked_context,
     checked_positions,
     checked_size,
@@ -174,8 +175,7 @@ class Decoder:
             raise UsageError(
                 f"This file needs a context. Pass context={{'{needed[0].name}': ...}} to Decoder or to reset."
             )
-        can_overwrite = len(fixed.caches) == len(fixed.states) and not fixed.windows and fixed.mask is None
-        if self._passages and self.position < self._passages[-1].end and not can_overwrite:
+        if self._passages and self.position < self._passages[-1].end and not can_overwrite(fixed):
             raise UsageError("This file cannot go back to an earlier position. Call reset, and feed the tokens again.")
         passage = _Passage(self.position, given, own)
         self._padded_count(passage)
