@@ -101,6 +101,16 @@ LATE_EFFECTS = {
     "factor on the queries": late_factor("queries"),
     "factor on the scores": late_factor("scores"),
     "factor on the weights": late_factor("weights"),
+    "a choice of scores": by_distance(
+        "scores",
+        lambda g, scores, at, _: g.Where(g.Less(at, LATE), scores, g.Mul(scores, 3.0)),
+        lambda scores, at, _: np.where(at < LATE, scores, 3 * scores),
+    ),
+    "no score for far slots": by_distance(
+        "scores",
+        lambda g, scores, at, slot: g.Where(g.Less(g.Sub(at, slot), LATE), scores, 0.0),
+        lambda scores, at, slot: np.where(at - slot < LATE, scores, 0),
+    ),
     "bias on far slots": by_distance(
         "scores",
         lambda g, scores, at, slot: g.Add(scores, g.Cast(g.Greater(g.Sub(at, slot), LATE), to=TensorProto.FLOAT)),

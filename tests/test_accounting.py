@@ -15,7 +15,7 @@ from effects import LATE, LATE_EFFECTS, MEMORIES, ZERO_GATE, noise
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from onnx import TensorProto
-from support import CHUNKS, LLAMA, Case, assert_follows, assert_refused, run, save
+from support import CHUNKS, LLAMA, Case, Driver, assert_follows, assert_refused, run, save
 from synthetic import Effect, Spec
 
 import onnx_cachefix
@@ -147,9 +147,43 @@ def test_a_gate_of_zeros_is_no_state(signature, out):
     assert_right(fix(spec, out, strict=True), out, spec)
 
 
+def first_buffer(model):
+    write = next(node for node in model.graph.node if node.op_type == "ScatterND")
+    return write, write.input[0]
+
+
+def test_a_cache_that_decays_goes_on_decaying(out):
+    model, g = synthetic.build(Spec(signature=True)), synthetic.Graph("decay_")
+    write, buffer = first_buffer(model)
+    write.input[0] = g.Mul(buffer, 0.5)
+    fix(g.insert(model, before=write), out)
+
+    driver = Driver(out, 1, 12)
+    driver([[5]], [0])
+    first = driver.caches["key_cache_0"][:, :, 0].copy()
+    driver([[6]], [1])
+    np.testing.assert_allclose(driver.caches["key_cache_0"][:, :, 0], first / 2)
+
+
+def test_a_cache_that_is_read_before_its_write_is_refused(out):
+    model, g = synthetic.build(Spec()), synthetic.Graph("mean_")
+    head = model.graph.node[-1]
+    head.input[0] = g.Add(head.input[0], g.Reshape(g.ReduceMean(first_buffer(model)[1], [0]), [16]))
+
+    with pytest.raises(UnfixableError, match="apart from its write"):
+        fix(g.insert(model, before=head), out)
+
+
+def test_a_table_of_a_caches_size_is_no_cache(out):
+    table = noise(12, 1, 2, 8)
+    spec = Spec(effects=(Effect("x", lambda g, x, _: g.Add(x, g.Reshape(g.Gather(table, "position"), [16])), None),))
+
+    assert fix(spec, out)["max_positions"] == 12
+
+
 def test_a_cache_that_held_a_prefix_is_emptied_with_a_warning(out):
     model = synthetic.build(Spec(signature=True))
-    buffer = next(node.input[0] for node in model.graph.node if node.op_type == "ScatterND")
+    _, buffer = first_buffer(model)
     tensor = next(tensor for tensor in model.graph.initializer if tensor.name == buffer)
     tensor.CopyFrom(
         onnx.numpy_helper.from_array(noise(*tensor.dims).astype("f") * (np.arange(12) < 3)[:, None, None, None], buffer)
@@ -160,7 +194,7 @@ def test_a_cache_that_held_a_prefix_is_emptied_with_a_warning(out):
 
 @pytest.mark.parametrize(
     ("name", "is_free"),
-    [(name, name not in ("factor on the scores", "factor on the weights")) for name in LATE_EFFECTS],
+    [(name, "score" not in name and "weights" not in name) for name in LATE_EFFECTS],
 )
 def test_what_starts_past_the_exported_cache_is_kept_or_bounds_it(name, is_free, out):
     spec = Spec(effects=(LATE_EFFECTS[name],))

@@ -12,7 +12,7 @@ from typing import Any
 import onnx_ir as ir
 
 from onnx_cachefix.graph.operators import VIEWS
-from onnx_cachefix.graph.tensors import Array, load
+from onnx_cachefix.graph.tensors import Array, load, uniform_value
 
 Dims = tuple[int, ...]
 Opsets = Mapping[str, int]
@@ -112,6 +112,11 @@ def dtype(value: ir.Value) -> ir.DataType:
 
 def constant(value: ir.Value | None) -> Array | None:
     return None if value is None or value.const_value is None else load(value.const_value)
+
+
+def is_blank(value: ir.Value) -> bool:
+    """Whether a value is a constant in the file whose elements are all equal."""
+    return value.const_value is not None and uniform_value(value.const_value) is not None
 
 
 def integers(node: ir.Node, index: int) -> list[int] | None:

@@ -9,7 +9,7 @@ import onnx_ir as ir
 from onnx_cachefix.errors import NoCacheError, UsageError
 from onnx_cachefix.files.read import Model
 from onnx_cachefix.graph import build
-from onnx_cachefix.graph.nodes import declared_shape, describe, dims, downstream, is_static, kind, operands
+from onnx_cachefix.graph.nodes import declared_shape, describe, dims, downstream, is_static, kind, operands, size
 from onnx_cachefix.graph.operators import SCATTERS
 from onnx_cachefix.graph.shapes import InvalidNode
 from onnx_cachefix.stages import show_stage
@@ -28,7 +28,7 @@ from onnx_cachefix.step.rows import join_row_writes
 from onnx_cachefix.step.signature import Signature
 from onnx_cachefix.step.sizes import LONG_CONTEXT, SHORT_CONTEXT, free_contexts, has_symbol, size_guesses, specialised
 from onnx_cachefix.step.uses import Uses
-from onnx_cachefix.step.writes import find_writes, with_states
+from onnx_cachefix.step.writes import BUFFER_RANK, find_writes, with_states
 
 ADDED_INPUT = "cache_position"
 # Enough tokens for a first, a last and one between.
@@ -75,25 +75,18 @@ def recover_step(model: Model, hints: Hints) -> Source:
     declared, (model, signature) = model, with_frozen_caches(model)
     uses = Uses(model.inputs, model.outputs)
     _check_assumed(model, signature, hints.constants)
-    untouched = Step(_inputs(model, uses, hints), model.outputs, model.opsets)
+    if not model.inputs or not _may_hold_state(uses, signature):
+        raise no_cache(model.path)
+    untouched = Step(_inputs(model, uses, signature, hints), model.outputs, model.opsets)
     recovered = _at_exported_sizes(model, untouched, signature, hints)
     step = recovered.step
     show_stage("step", step)
-    if not step.states and not uses.attentions and not (signature and signature.mutations):
-        raise no_cache(model.path)
 
     if recovered.had_folded_counter:
         account_for_folded_counter(step, untouched)
     is_witness = signature is not None and account_for_buffers(step, signature, recovered.counters, hints.constants)
-    if (
-        not is_witness
-        and not hints.has_reference
-        and (guessed := [each for each in step.states if each.kind is not Kind.SLOTS])
-    ):
-        raise refusal(
-            f"{describe(guessed[0].write)} looks like the update of a state, which the file's signature does not confirm",
-            "Pass --reference FILE.npz with the model's own logits, so that the repair can be tested",
-        )
+    if not is_witness and not hints.has_reference:
+        _refuse_guessed_updates(step)
     if step.states:
         account_for_constants(step, signature if is_witness else None, hints.constants)
     several = _for_several_tokens(untouched, step, signature, hints)
@@ -127,15 +120,36 @@ def _check_assumed(model: Model, signature: Signature | None, assumed: Collectio
         raise UsageError(f"--assume-constant names '{unknown[0]}', which is no constant or buffer of '{model.path}'.")
 
 
-def _inputs(model: Model, uses: Uses, hints: Hints) -> tuple[Input, ...]:
+def _may_hold_state(uses: Uses, signature: Signature | None) -> bool:
+    """Whether the module changes a buffer, or the graph scatters, or holds a constant with a buffer's rank."""
+    read = (value for node in uses.nodes for value in operands(node)[: 1 if kind(node) == "Conv" else None])
+    has_buffer = any(
+        value.const_value is not None and len(dims(value)) >= BUFFER_RANK and size(value) > 1 for value in read
+    )
+    return has_buffer or _shows_state(uses, signature)
+
+
+def _shows_state(uses: Uses, signature: Signature | None) -> bool:
+    scatters = any(kind(node) in SCATTERS and not uses.sources(node.inputs[0]) for node in uses.nodes)
+    return scatters or bool(signature and signature.mutations)
+
+
+def _inputs(model: Model, uses: Uses, signature: Signature | None, hints: Hints) -> tuple[Input, ...]:
+    """The inputs with their roles. The user is asked for one only if there is a sign of something to repair."""
     try:
-        if model.inputs:
-            return find_roles(uses, hints.roles)
+        return find_roles(uses, hints.roles)
     except Undecided:
-        varying = downstream(uses.nodes, *model.inputs)
-        if any(kind(node) in SCATTERS and node.inputs[0] not in varying for node in uses.nodes):
+        if _shows_state(uses, signature):
             raise
-    raise no_cache(model.path)
+        raise no_cache(model.path) from None
+
+
+def _refuse_guessed_updates(step: Step) -> None:
+    if guessed := [state for state in step.states if state.kind is not Kind.SLOTS]:
+        raise refusal(
+            f"{describe(guessed[0].write)} looks like the update of a state, which no signature confirms",
+            "Pass --reference FILE.npz with the model's own logits, so that the repair can be tested",
+        )
 
 
 def _at_exported_sizes(model: Model, untouched: Step, signature: Signature | None, hints: Hints) -> _Recovered:
@@ -186,23 +200,26 @@ def _recover(
     if is_static(logits) and len(shape := dims(logits)) == 3 and (shape[0] != rows or shape[1] not in (1, count)):
         raise InvalidNode(f"tokens of shape {step.tokens.shape} give logits of shape {logits.shape}")
     join_row_writes(step)
-    writes = find_writes(step)
+    writes = find_writes(step, hints.constants)
     # Without a sign of a counter, a scatter at a fixed place could be anything.
     may_count = bool(signature and signature.mutations) or bool(step.with_roles(MASK_ROLES))
     was_folded = not writes and may_count and drive_folded_writes(step)
-    step = with_states(step, find_writes(step) if was_folded else writes)
+    step = with_states(step, find_writes(step, hints.constants) if was_folded else writes)
     if (signature and signature.mutations) or hints.has_reference:
         step = with_other_states(step, signature, hints.constants)
-    if (
-        spare is not None
-        and step.states
-        and downstream(step.nodes(), step.position) == {step.position}
-        and step.with_roles([Role.ROW_POSITIONS])
-    ):
-        kept = untouched.inputs[spare : spare + 1] and (Input(step.inputs[spare].value, Role.UNUSED),)
-        step = replace(step, inputs=(*step.inputs[:spare], *kept, *step.inputs[spare + 1 :]))
+    if spare is not None and step.states and step.with_roles([Role.ROW_POSITIONS]):
+        step = _without_unread(step, spare, is_added=spare == len(untouched.inputs))
     last_only = (index for index, value in enumerate(step.outputs) if is_static(value) and _has_rows_alone(value, step))
     return _Recovered(replace(step, last_token_outputs=frozenset(last_only)), counters, was_folded)
+
+
+def _without_unread(step: Step, index: int, *, is_added: bool) -> Step:
+    """The step without the input that was offered for the slots, if each row's own positions name them instead."""
+    offered = step.inputs[index].value
+    if downstream(step.nodes(), offered) != {offered}:
+        return step
+    kept = () if is_added else (Input(offered, Role.UNUSED),)
+    return replace(step, inputs=(*step.inputs[:index], *kept, *step.inputs[index + 1 :]))
 
 
 def _has_rows_alone(output: ir.Value, step: Step) -> bool:

@@ -3,7 +3,7 @@
 A write is a node where the position decides which part of a constant takes the tokens' data.
 """
 
-from collections.abc import Container
+from collections.abc import Collection, Container
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -40,7 +40,7 @@ class Write:
     # Which of the node's inputs holds the buffer.
     buffer_index: int
     update: ir.Value
-    # For a buffer that is shifted or blended before the write: the constant that it comes from.
+    # For a buffer that is changed before the write: the constant that it comes from.
     origin: ir.Value | None = None
 
     @property
@@ -48,8 +48,8 @@ class Write:
         return operand(self.node, self.buffer_index)
 
 
-def find_writes(step: Step) -> list[Write]:
-    """The writes in the order that they run."""
+def find_writes(step: Step, assumed: Collection[str]) -> list[Write]:
+    """The writes in the order that they run, but for those into a constant that is `assumed` to be one."""
     dependence, writes = Dependence.of(step), []
     # Values whose only token data is that of earlier writes, as in one buffer for all layers.
     held: set[ir.Value] = set()
@@ -57,7 +57,12 @@ def find_writes(step: Step) -> list[Write]:
     convolved = {before_views(operand(node, 0)) for node in step.nodes() if kind(node) == "Conv"}
     for node in step.nodes():
         data = [value for value in operands(node) if value in dependence.token]
-        if (write := _as_write(node, dependence, held)) and node.outputs[0] not in convolved:
+        write = _as_write(node, dependence, held)
+        if (
+            write
+            and node.outputs[0] not in convolved
+            and not (assumed and largest_constant(write.buffer).name in assumed)
+        ):
             writes.append(write)
             held.add(node.outputs[0])
         elif data and held.issuperset(data):
@@ -82,10 +87,19 @@ def _as_write(node: ir.Node, dependence: Dependence, held: Container[ir.Value]) 
         if update not in dependence.token or update in held or (dependence.is_data(buffer) and not is_handed_on):
             continue
         must_move = kind(node) in ("Add", "Concat")
-        origin = _origin(buffer, result, dependence) if must_move or buffer in dependence.position else None
+        origin = _origin(buffer, result, dependence) if must_move or not _is_as_stored(buffer, held) else None
         if origin is not None or not must_move:
             return Write(node, buffer_index, update, origin)
     return None
+
+
+def _is_as_stored(buffer: ir.Value, held: Container[ir.Value]) -> bool:
+    """Whether a buffer reaches its write unchanged, and is not shifted, blended or decayed on the way."""
+    while buffer not in held and (node := buffer.producer()) is not None:
+        if kind(node) not in (*RESHAPES, "Transpose", "Cast", "Expand"):
+            return False
+        buffer = operand(node, 0)
+    return True
 
 
 def _candidates(node: ir.Node, dependence: Dependence) -> list[tuple[int, ir.Value]]:

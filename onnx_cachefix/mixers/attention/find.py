@@ -20,7 +20,7 @@ from onnx_cachefix.graph.nodes import (
     upstream,
 )
 from onnx_cachefix.graph.operators import REDUCTIONS, SCATTERS
-from onnx_cachefix.step.accounting import refusal
+from onnx_cachefix.step.accounting import EXPORT_AGAIN, refusal, unless_constant
 from onnx_cachefix.step.dependence import Dependence
 from onnx_cachefix.step.function import Kind, State, Step
 from onnx_cachefix.step.uses import Uses, is_attention
@@ -174,5 +174,6 @@ def _refuse_unmatched(step: Step, sites: Sites) -> None:
     for state in step.states_of(Kind.SLOTS):
         if is_attended and state not in read:
             raise refusal(
-                f"{describe(state.write)} writes a frozen buffer that is neither the keys nor the values of a layer"
+                f"{describe(state.write)} writes a frozen buffer that is neither the keys nor the values of a layer",
+                unless_constant(state.frozen.name) if state.frozen else EXPORT_AGAIN,
             )

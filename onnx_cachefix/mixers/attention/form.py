@@ -12,9 +12,12 @@ from onnx_cachefix.graph import operators
 from onnx_cachefix.graph.nodes import (
     Unsupported,
     attribute,
+    before_views,
     dims,
     downstream,
+    is_blank,
     kind,
+    largest_constant,
     operand,
     operands,
     require_static,
@@ -22,6 +25,7 @@ from onnx_cachefix.graph.nodes import (
 )
 from onnx_cachefix.graph.tensors import FLOATS, uniform_value
 from onnx_cachefix.mixers.attention.find import Site, cone
+from onnx_cachefix.mixers.attention.record import HIDDEN
 from onnx_cachefix.step.dependence import Dependence
 
 MOVES = operators.VIEWS | {"Cast", "Concat", "Dropout"}
@@ -97,14 +101,20 @@ def _check_scores(nodes: Sequence[ir.Node], products: ir.Value, dependence: Depe
             raise Unsupported(node, "caps the scores after a bias or a mask")
         if name in ("Add", "Sub", "Where") and not all(_is_alike(value, dependence) for value in sides):
             is_shifted = True
-        elif name in ("Mul", "Div", "Max", "Clip"):
+        elif name not in ("Add", "Sub", "Where", "Concat"):
             _check_alike([node], ON_SCORES, inside, dependence)
-        if name == "Where" and node.inputs[0] in inside:
-            raise Unsupported(node, "hides scores by their own size")
+        if name == "Where" and (node.inputs[0] in inside or len(sides) < 2 or not _hides(sides[1], dependence)):
+            raise Unsupported(node, "chooses among scores in a way that is no mask")
         if any(value in dependence.token or value in dependence.state for value in sides):
             raise Unsupported(node, "shifts the scores by other data than the query and the keys")
         if is_shifted:
             shifted.update(node.outputs)
+
+
+def _hides(filler: ir.Value, dependence: Dependence) -> bool:
+    """Whether a value is one number, so low that a slot with that score has no weight."""
+    tensor = largest_constant(before_views(filler)).const_value
+    return _is_alike(filler, dependence) and tensor is not None and (uniform_value(tensor) or 0) < -HIDDEN
 
 
 def _check_alike(
@@ -128,7 +138,7 @@ def _is_alike(value: ir.Value, dependence: Dependence) -> bool:
     if size(value) == 1 or kind(node) == "ConstantOfShape":
         return True
     if node is None:
-        return value.const_value is not None and uniform_value(value.const_value) is not None
+        return is_blank(value)
     if kind(node) in operators.VIEWS:
         return _is_alike(operand(node, 0), dependence)
     return kind(node) in operators.ELEMENTWISE and all(_is_alike(each, dependence) for each in operands(node))

@@ -6,10 +6,9 @@ import numpy as np
 
 from onnx_cachefix.graph.nodes import Unsupported, dims
 from onnx_cachefix.graph.tensors import Array
-from onnx_cachefix.mixers.attention.record import Visibility
+from onnx_cachefix.mixers.attention.record import HIDDEN, Visibility
 from onnx_cachefix.mixers.attention.slots import Policy, Slots
 from onnx_cachefix.mixers.attention.view import View
-from onnx_cachefix.mixers.attention.visibility import HIDDEN
 from onnx_cachefix.step.inputs import HIDDEN_SCORE, MASK_ROLES, Input, Role
 
 

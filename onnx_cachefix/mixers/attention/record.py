@@ -8,6 +8,9 @@ import numpy as np
 from onnx_cachefix.graph.tensors import Array
 from onnx_cachefix.step.function import Step
 
+# A logit this far below the others has no weight at all. The mildest masks in use add -10,000.
+HIDDEN = 1000.0
+
 
 class Bias(Protocol):
     """A mask or a bias that keeps the source's nodes. `step` computes it for each head, from a position and a slot."""

@@ -9,13 +9,11 @@ import numpy as np
 from onnx_cachefix.graph.nodes import Unsupported, describe
 from onnx_cachefix.graph.tensors import Array
 from onnx_cachefix.mixers.attention.bias import KeptBias
-from onnx_cachefix.mixers.attention.record import Visibility
+from onnx_cachefix.mixers.attention.record import HIDDEN, Visibility
 from onnx_cachefix.mixers.attention.slots import Policy, Slots
 from onnx_cachefix.mixers.attention.view import View
 from onnx_cachefix.step.accounting.positions import FARTHEST
 
-# A logit this far below the others has no weight at all. The mildest masks in use add -10,000.
-HIDDEN = 1000.0
 MAX_PROBES, MIN_PROBES, PROBED_ELEMENTS = 1024, 48, 1 << 27
 
 

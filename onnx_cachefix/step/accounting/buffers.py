@@ -86,16 +86,9 @@ def _counts_on(state: State, dependence: Dependence) -> bool:
 
 
 def _refuse_second_reads(step: Step, signature: Signature, explained: Collection[str]) -> None:
-    """Once the states have their memory, no constant that the data meets may still come from a changed buffer.
-
-    A cache's buffer is judged by its use, with the other constants.
-    """
+    """Once the states have their memory, no constant that the data meets may still come from a changed buffer."""
     dependence = Dependence.of(step)
-    caches = {state.frozen.name for state in step.states_of(Kind.SLOTS) if state.frozen is not None}
-    caches |= {name for cache in caches for name in signature.folded_from.get(str(cache), ())}
-    changed = {
-        each.buffer: each for each in signature.mutations if each.buffer not in explained and each.buffer not in caches
-    }
+    changed = {each.buffer: each for each in signature.mutations if each.buffer not in explained}
     arithmetic = (
         node for node in step.nodes() if kind(node) in ELEMENTWISE | PRODUCTS and node.outputs[0] in dependence.token
     )

@@ -4,7 +4,7 @@ A parameter fills a weight's place and is shared by all rows, and a table is rea
 that is scattered into, joined to the tokens' data, or read as well as written is state until shown otherwise.
 """
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Hashable, Iterator
 
 import numpy as np
 import onnx_ir as ir
@@ -16,6 +16,7 @@ from onnx_cachefix.graph.nodes import (
     describe,
     dims,
     downstream,
+    is_blank,
     is_static,
     kind,
     largest_constant,
@@ -26,7 +27,7 @@ from onnx_cachefix.graph.nodes import (
     stored_constants,
     upstream,
 )
-from onnx_cachefix.graph.tensors import FLOATS, uniform_value
+from onnx_cachefix.graph.tensors import FLOATS
 from onnx_cachefix.step.accounting import refusal, unless_constant
 from onnx_cachefix.step.dependence import Dependence
 from onnx_cachefix.step.function import Kind, Step
@@ -56,7 +57,7 @@ def account_for_constants(step: Step, witness: Signature | None, assumed: Collec
 def leftover_warnings(step: Step) -> list[str]:
     """A warning if a frozen cache holds data, which the fixed file drops."""
     frozen = dict.fromkeys(state.frozen for state in step.states_of(Kind.SLOTS) if state.frozen is not None)
-    filled = [value for value in frozen if value.const_value is not None and uniform_value(value.const_value) is None]
+    filled = [value for value in frozen if value.const_value is not None and not is_blank(value)]
     if not filled:
         return []
     return [
@@ -65,8 +66,9 @@ def leftover_warnings(step: Step) -> list[str]:
     ]
 
 
-def _is_blank(value: ir.Value) -> bool:
-    return value.const_value is not None and uniform_value(value.const_value) is not None
+def _form(value: ir.Value) -> Hashable:
+    """What a buffer keeps when an optimiser transposes it."""
+    return tuple(sorted(dims(value))), value.dtype, is_blank(value)
 
 
 class _ConstantUses:
@@ -98,18 +100,25 @@ class _ConstantUses:
             for state in self.step.states_of(Kind.SLOTS)
             if state.frozen is not None and size(state.frozen) > 1
         ]
-        sizes = {(size(value), value.dtype) for value in frozen}
+        forms, names = set(map(_form, frozen)), {value.name for value in frozen}
+        sizes = set(map(size, frozen))
         for value in stored_constants(self.step.outputs):
-            if (size(value), value.dtype) not in sizes or len(dims(value)) < 3:
+            if size(value) not in sizes or _form(value) not in forms:
                 continue
-            is_blank = _is_blank(value)
+            what = "reads '{}' apart from its write" + ("" if is_blank(value) else " (it is not empty)")
             for node in self._reads_by_position(value):
-                if not is_blank or not self._reads_own_slot(node):
-                    yield (
-                        node,
-                        value,
-                        "reads '{}' by position, apart from any write" + ("" if is_blank else " (it is not empty)"),
-                    )
+                if not is_blank(value) or not self._reads_own_slot(node):
+                    yield node, value, what.replace("apart", "by position, apart")
+            if value.name in names:
+                yield from ((node, value, what) for node in self._arithmetic_on(value))
+
+    def _arithmetic_on(self, value: ir.Value) -> Iterator[ir.Node]:
+        """The nodes that compute with the tokens' data and with a constant that comes from `value`."""
+        derived = {each for each in downstream(self.nodes, value) if not self.dependence.varies(each)}
+        for node in self.nodes:
+            is_arithmetic = kind(node) in operators.ELEMENTWISE | operators.PRODUCTS
+            if is_arithmetic and node.outputs[0] in self.dependence.token and not derived.isdisjoint(operands(node)):
+                yield node
 
     def _reads_by_position(self, value: ir.Value) -> Iterator[ir.Node]:
         for node in self.readers[value]:
@@ -212,5 +221,5 @@ class _ConstantUses:
                 is_matrix = (
                     len(shape) > 2 and shape[0] == self.step.rows and sum(extent > 1 for extent in shape[1:]) > 1
                 )
-                if is_matrix and value.dtype in FLOATS and _is_blank(largest_constant(value)):
+                if is_matrix and value.dtype in FLOATS and is_blank(largest_constant(value)):
                     yield node, value, "reads the blank matrix '{}' for each row"
