@@ -34,6 +34,11 @@ def order(g, x):
     return best(g, g.Slice(g.Reshape(x, [16]), [0], [4]), 4)
 
 
+def over_all(g, x, reduction):
+    old, new = g.Unsqueeze(x, [2]), g.Unsqueeze(g.Sin(x), [2])
+    return g.ScatterElements(old, g.Expand(0, g.Shape(new)), new, axis=2, reduction=reduction)
+
+
 def branches(g, x):
     def branch(operator):
         result = onnx.helper.make_tensor_value_info(f"{operator}_out", FLOAT, None)
@@ -99,6 +104,9 @@ ANY_SIZE = {
     "einsum": lambda g, x: g.Einsum(square(g, x), noise(4, 4, 4), equation="...hi,hio->...ho"),
     "gather": lambda g, x: g.Gather(x, np.arange(16)[::-1].reshape(2, 8).copy(), axis=2),
     "gather elements": lambda g, x: g.GatherElements(g.Sin(x), best(g, x, 16), axis=2),
+    "the only element of an axis": lambda g, x: g.Gather(g.Unsqueeze(x, [2]), -1, axis=2),
+    "scatter over all": lambda g, x: over_all(g, x, "none"),
+    "add over all": lambda g, x: over_all(g, x, "add"),
     "scatter elements": lambda g, x: g.ScatterElements(x, best(g, x, 3), g.Slice(x, [0], [3], [2]), axis=2),
     "columns of a table": lambda g, x: g.Transpose(g.Gather(noise(4, 16), best(g, x, 4), axis=1), perm=[1, 2, 0, 3]),
     "rows of a table": lambda g, x: g.GatherND(noise(16, 16, 16), best(g, x, 2)),

@@ -26,7 +26,7 @@ def gather(mapper: Mapper, node: ir.Node) -> None:
         gather_rows(mapper, node, data, mapper.view(indices, (size(indices),)), axis)
     elif mapper.varies(indices):
         _pick(mapper, node, axis, axis + 1, mapper.view(indices, (size(indices), 1)))
-    elif size(data) == 1 == size(indices):
+    elif dims(data)[axis] == 1 == size(indices):
         mapper.alias(node, data)
     else:
         core = Core(dims(data), [axis])
@@ -105,6 +105,16 @@ def by_element(mapper: Mapper, node: ir.Node) -> None:
     mapper.define(node, build.like(node, *inputs, axis=core.axis(axis))[0], core.of(node.outputs[0]))
 
 
+def scatter_elements(mapper: Mapper, node: ir.Node) -> None:
+    """`out[:, i] = new` in a loop that ran once replaces all of `out`."""
+    data, _, updates = operands(node)
+    replaces_all = dims(data)[attribute(node, "axis", 0)] == 1 and dims(updates) == dims(data)
+    if replaces_all and attribute(node, "reduction", "none") == "none" and mapper.varies(updates):
+        mapper.alias(node, updates)
+    else:
+        by_element(mapper, node)
+
+
 def one_hot(mapper: Mapper, node: ir.Node) -> None:
     indices, result = operand(node, 0), node.outputs[0]
     mapper.require_fixed(node, node.inputs[1:])
@@ -119,6 +129,6 @@ RULES: dict[str, Rule] = {
     "GatherND": gather_nd,
     "ScatterND": scatter_nd,
     "GatherElements": by_element,
-    "ScatterElements": by_element,
+    "ScatterElements": scatter_elements,
     "OneHot": one_hot,
 }
