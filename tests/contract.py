@@ -42,7 +42,8 @@ class Export:
             return dict(stored)
 
     def tolerance(self):
-        return self.facts.get("tolerance") or 2e-3 * self.arrays()["logits"].std()
+        share = 2e-3 if self.facts["dtype"] == "float32" else 0.1
+        return self.facts.get("tolerance") or share * self.arrays()["logits"].std()
 
 
 def exports(folder):

@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 from onnx_cachefix.errors import UnfixableError
 from onnx_cachefix.graph import build
+from onnx_cachefix.graph.bfloat16 import compute_in_float32
 from onnx_cachefix.graph.nodes import (
     Opsets,
     attribute,
@@ -53,8 +54,8 @@ def fold(
             pending.extendleft(reversed(_take_branch(node, bool(condition.any()))))
             continue
         is_output = not set(node.outputs).isdisjoint(outputs)
-        if not is_output and (unrolled := unroll(node)):
-            pending.extendleft(reversed(unrolled))
+        if not is_output and (plain := unroll(node) or compute_in_float32(node, opsets)):
+            pending.extendleft(reversed(plain))
             continue
         node = _plain_form(node)
         declared = [(value.type, value.shape) for value in node.outputs]

@@ -1,6 +1,6 @@
 """Cut histories and recurrences out of a one-token step, so that only they are stepped token by token."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import onnx_ir as ir
@@ -12,6 +12,7 @@ from onnx_cachefix.graph.nodes import (
     Dims,
     Unsupported,
     attribute,
+    before_reshapes,
     dims,
     downstream,
     dtype,
@@ -24,13 +25,14 @@ from onnx_cachefix.graph.nodes import (
     size,
     upstream,
 )
+from onnx_cachefix.graph.tensors import FLOATS
 from onnx_cachefix.step.dependence import Dependence
 from onnx_cachefix.step.function import Kind, State, Step
 from onnx_cachefix.step.inputs import Input, Role
 
 # (new [1, channels, 1]) -> the latest tokens' data [1, channels, length], the new token's last.
 RECALL = f"{PLACEHOLDER}.Recall"
-# (new [1, channels, 1], weight [channels, 1, length], bias) -> each channel's weighted sum of that: [1, channels, 1].
+# (new [1, channels, 1], weight [channels, 1, length], bias) -> that, weighted and summed in the weight's type.
 CONVOLVE = f"{PLACEHOLDER}.Convolve"
 # (what the body reads of each token) -> what the rest reads of the body.
 RECUR = f"{PLACEHOLDER}.Recur"
@@ -62,17 +64,27 @@ def cut_memories(step: Step) -> tuple[Step, list[Memory]]:
 def _cut_history(state: State, step: Step, number: int) -> Memory:
     reading, window = readers(upstream(step.outputs)), state.written
     (_, channels, length), new = dims(window), operand(state.write, 1)
-    conv = reading[window][0] if len(reading[window]) == 1 else None
+    conv = _only_reader(window, reading)
     if conv is not None and _is_depthwise(conv, channels):
-        result, after = conv.outputs[0], reading[conv.outputs[0]]
-        if dims(result)[2] > 1 and len(after) == 1 and picks_last(after[0], 2):
-            result = after[0].outputs[0]
+        result = conv.outputs[0]
+        if dims(result)[2] > 1 and (after := _only_reader(result, reading)) is not None and picks_last(after, 2):
+            result = after.outputs[0]
         if size(result) == channels:
-            convolved = build.typed(build.op(CONVOLVE, new, *conv.inputs[1:], memory=number), dtype(result), dims(new))
+            convolved = build.op(CONVOLVE, new, *conv.inputs[1:], memory=number)
+            convolved = build.cast(build.typed(convolved, dtype(conv.outputs[0]), dims(new)), dtype(result))
             build.replace(result, build.reshape(convolved, dims(result)))
             return Memory((channels, dims(operand(conv, 1))[2] - 1), dtype(new), state.initial)
     build.replace(window, build.typed(build.op(RECALL, new, memory=number), dtype(window), dims(window)))
     return Memory((channels, length - 1), dtype(new), state.initial)
+
+
+def _only_reader(value: ir.Value, reading: Mapping[ir.Value, list[ir.Node]]) -> ir.Node | None:
+    """The one node that reads `value`, after any casts to another float type."""
+    if len(reading[value]) != 1:
+        return None
+    (node,) = reading[value]
+    is_cast = kind(node) == "Cast" and node.outputs[0].dtype in FLOATS
+    return _only_reader(node.outputs[0], reading) if is_cast else node
 
 
 def _is_depthwise(conv: ir.Node, channels: int) -> bool:
@@ -92,14 +104,19 @@ def _cut_recurrence(state: State, step: Step, number: int) -> Memory:
         require_static(node, [*operands(node), node.outputs[0]])
         if node.domain == PLACEHOLDER and not node.op_type.endswith(("RmsNorm", "Rotate")):
             raise Unsupported(state.write, "updates a state from what attention or another state makes of it")
-    reads = list(dict.fromkeys(v for node in body for v in operands(node) if v not in inside and dependence.varies(v)))
+    # A value that is read in several shapes is one input.
+    views: dict[ir.Value, list[ir.Value]] = {}
+    for value in (v for node in body for v in operands(node) if v not in inside and dependence.varies(v)):
+        views.setdefault(before_reshapes(value), []).append(value)
+    reads = [same[0] for same in views.values()]
     outside = [node for node in nodes if node not in body]
     gives = list(dict.fromkeys(value for node in outside for value in operands(node) if value in inside))
     if any(value in dependence.state for value in reads) or not gives:
         raise Unsupported(state.write, "updates a state from another one")
 
     variables = [build.variable(dtype(v), (1, 1, *dims(v)), f"input_{n}") for n, v in enumerate([state.past, *reads])]
-    given = {old: build.reshape(new, dims(old)) for old, new in zip([state.past, *reads], variables, strict=True)}
+    groups = zip([[state.past], *views.values()], variables, strict=True)
+    given = {old: build.reshape(new, dims(old)) for same, new in groups for old in same}
     copies = build.clone(list(body), given)
     results = (build.cast(copies[state.next], dtype(state.past)), *(copies[value] for value in gives))
     inner = Step(tuple(Input(value, Role.EMBEDS) for value in variables), results, step.opsets).copy()

@@ -12,6 +12,7 @@ from onnx_cachefix.graph.build import op
 from onnx_cachefix.graph.nodes import MICROSOFT, attribute, dims, dtype, operands, size
 from onnx_cachefix.mixers.recurrence import Memory
 from onnx_cachefix.targets.call import Cache, Call, RightPaddedCall, count_to
+from onnx_cachefix.targets.fused_memories import MEMORIES_VERSION, FusedMemoryEmitter
 from onnx_cachefix.targets.standard import StandardEmitter
 from onnx_cachefix.targets.tables import rotary_tables
 from onnx_cachefix.tokens.mapper import Mapper, Rule, shape_tensor
@@ -36,13 +37,16 @@ class FusedEmitter(StandardEmitter):
         self._has_fused, self._windows = False, windows
         self._has_full_cache = any(layer.cache not in windows for layer in analysis.layers)
         self._inner[ADD_RMS_NORM] = self.add_rms_norm
+        self._remembering = FusedMemoryEmitter(call, memories, self._inner)
 
     def rules(self) -> dict[str, Rule]:
-        return {**super().rules(), FUSED_ATTEND: self.fused_attend}
+        return {**super().rules(), **self._remembering.rules(), FUSED_ATTEND: self.fused_attend}
 
     def min_onnxruntime(self) -> str | None:
         if self._windows:
             return WINDOWS_VERSION
+        if self._remembering.has_fused:
+            return MEMORIES_VERSION
         return CHUNKS_VERSION if self._has_fused and self._batches_chunks() else GQA_VERSION
 
     def _batches_chunks(self) -> bool:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from onnx_cachefix.analysis import Understood
 from onnx_cachefix.errors import UnfixableError
 from onnx_cachefix.fusions.attention import fuse_attention, pack_projections
+from onnx_cachefix.fusions.linear_attention import fuse_recurrences
 from onnx_cachefix.fusions.norm import join_residuals, recognise_norms
 from onnx_cachefix.fusions.rotary import recognise_rotary
 from onnx_cachefix.mixers.attention.layers import Layer
@@ -44,6 +45,7 @@ def prepare(analysis: Understood, options: Options) -> Prepared:
         plain_products(step.outputs)
     step, memories = cut_memories(step)
     if options.target.is_fused:
+        memories = fuse_recurrences(step, memories)
         join_residuals(step)
         obstacles = Counter(fuse_attention(step, analysis.layers))
         warnings += [

@@ -3,6 +3,7 @@
 import numpy as np
 import onnx.parser
 import pytest
+from contract import Export
 from launches import is_captured, take_trace, trace_step
 from support import LLAMA, Case, save
 
@@ -13,6 +14,7 @@ from onnx_cachefix.run.interface import model_in, open_fixed
 
 pytestmark = pytest.mark.devices
 GEMMA = "tf4.52-gemma-bf16"
+BF16_DELTA = "tf5.27-qwen3.5-bf16"
 # Each case, and the type to convert it to.
 HALF = [
     (GEMMA, None),
@@ -99,6 +101,17 @@ def test_fallbacks_and_unusual_layers_run(name, fixed):
 @pytest.mark.parametrize("name", [GEMMA, "tf4.52-qwen2-fp16", LLAMA.name])
 def test_quantised_and_tied_weights_run(name, flags, target, out):
     onnx_cachefix.fix(Case(name).model, out, verify=False, target=target, **flags)
+
+    assert_decodes(out)
+
+
+@pytest.mark.parametrize("target", ["onnx", "onnxruntime"])
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [("tf5.27-lfm2-merged", "float16"), ("tf5.27-mamba", "float16"), ("tf5.27-qwen3.5", "float16"), (BF16_DELTA, None)],
+)
+def test_half_precision_histories_and_recurrences_run(name, dtype, target, out):
+    onnx_cachefix.fix(Export("state", name).model, out, verify=False, dtype=dtype, target=target)
 
     assert_decodes(out)
 
