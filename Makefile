@@ -7,7 +7,7 @@ export ORT_DISABLE_TELEMETRY ?= 1
 PROVIDER ?= cpu
 
 .PHONY: demo test lint test-oldest test-wheel test-devices test-gpu test-runtimes test-real clean
-.PHONY: bench bench-quantised bench-long bench-size bench-genai bench-whisper bench-launches
+.PHONY: bench bench-quantised bench-long bench-size bench-genai bench-whisper bench-hybrid bench-launches
 .DELETE_ON_ERROR:
 
 demo: $(VENV)/.done
@@ -76,6 +76,9 @@ bench-genai: $(VENV)/.done $(ENVS)/tf5.27/.done
 
 bench-whisper: $(VENV)/.done $(ENVS)/tf5.27/.done $(ENVS)/optimum/.done
 	$(VENV)/bin/python benchmarks/whisper.py
+
+bench-hybrid: $(VENV)/.done $(ENVS)/tf5.27/.done
+	$(VENV)/bin/python benchmarks/hybrid.py
 
 bench-launches: $(VENV)/.done $(ENVS)/standin/.built $(ENVS)/tf5.27/.done
 	$(ON_STANDIN) $(VENV)/bin/python benchmarks/launches.py

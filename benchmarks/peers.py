@@ -35,23 +35,16 @@ def pretrained(model: str, environment: str, timeout: float | None = None) -> Pa
     return export(environment, model.partition("/")[2], *arguments, timeout=timeout)
 
 
-def builder(provider: str = "cpu", *, pruned: bool = False, precision: str | None = None) -> Path:
-    """The graph that onnxruntime-genai's builder writes: by default float32, or float16 for CUDA."""
-    folder = WORK / f"builder-{provider}{'-pruned' * pruned}{f'-{precision}' if precision else ''}"
+def builder(
+    provider: str = "cpu", *, pruned: bool = False, precision: str | None = None, checkpoint: Path | None = None
+) -> Path:
+    """The graph that onnxruntime-genai's builder writes: by default from `MODEL`, in float32 or for CUDA float16."""
+    parent, source = (checkpoint.parent, ["-i", checkpoint]) if checkpoint else (WORK, ["-m", MODEL])
+    folder = parent / f"builder-{provider}{'-pruned' * pruned}{f'-{precision}' if precision else ''}"
     if not (folder / "genai_config.json").exists():
-        command = [
-            python("tf5.27"),
-            "-m",
-            "onnxruntime_genai.models.builder",
-            "-m",
-            MODEL,
-            "-o",
-            folder,
-            "-e",
-            provider,
-        ]
+        command = [python("tf5.27"), "-m", "onnxruntime_genai.models.builder", *source, "-o", folder, "-e", provider]
         command += ["-p", precision or ("fp16" if provider == "cuda" else "fp32"), "-c", WORK / "builder-cache"]
-        options = ["--extra_options", "hf_token=false", *(["prune_lm_head=true"] if pruned else [])]
+        options = ["--extra_options", "hf_token=false", "exclude_embeds=false", f"prune_lm_head={str(pruned).lower()}"]
         subprocess.run([*command, *options], check=True, stdout=sys.stderr)
     return folder / "model.onnx"
 

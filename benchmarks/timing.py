@@ -1,6 +1,7 @@
 """Time single calls of several models that take turns in one process, with their caches bound in place."""
 
 import os
+import re
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -26,6 +27,8 @@ class Work:
     tokens: int = 1
     batch: int = 1
     cache: int = 1024
+    # The builder leaves it a symbol.
+    head_size: int = HEAD_SIZE
 
 
 @dataclass(frozen=True)
@@ -53,23 +56,35 @@ def load(path: Path, provider: str) -> ort.InferenceSession:
     return session
 
 
-def bind(session: ort.InferenceSession, work: Work, provider: str) -> Callable[[], None]:
-    """One call, ready to repeat. Serves our interface and the builder's."""
-    rng, binding = np.random.default_rng(0), session.io_binding()
-    feeds = {
-        "input_ids": rng.integers(30000, size=(work.batch, work.tokens)),
-        "cache_position": work.position + np.arange(work.tokens),
+def feeds_for(work: Work) -> dict[str, np.ndarray]:
+    """The inputs that are no state, for our interface and the builder's."""
+    positions = work.position + np.arange(work.tokens)
+    return {
+        "input_ids": np.random.default_rng(0).integers(30000, size=(work.batch, work.tokens)),
+        "cache_position": positions,
+        # Of the builder's graphs here only Qwen3.5's takes these, in three parts.
+        "position_ids": np.tile(positions, (3, work.batch, 1)),
         "attention_mask": np.ones((work.batch, work.position + work.tokens), np.int64),
     }
-    kept = []
+
+
+def state_shape(declared: ort.NodeArg, work: Work) -> list[int]:
+    sizes = {"batch_size": work.batch, "kv_cache_dim": work.head_size}
+    return [dim if isinstance(dim, int) else sizes.get(dim, work.cache) for dim in declared.shape]
+
+
+def bind(session: ort.InferenceSession, work: Work, provider: str) -> Callable[[], None]:
+    """One call, ready to repeat."""
+    rng, binding = np.random.default_rng(0), session.io_binding()
+    feeds, kept = feeds_for(work), []
     for declared in session.get_inputs():
         name = declared.name
         if name in feeds:
             kept.append(ort.OrtValue.ortvalue_from_numpy(feeds[name], provider, 0))
         else:
-            cache = rng.standard_normal((work.batch, KV_HEADS, work.cache, HEAD_SIZE), np.float32)
+            cache = rng.standard_normal(state_shape(declared, work), np.float32)
             kept.append(ort.OrtValue.ortvalue_from_numpy(cache.astype(TYPES[declared.type]), provider, 0))
-            present = name.replace("past_key_values", "present") if "." in name else f"present_{name}"
+            present = re.sub("^past(_key_values)?", "present", name) if "." in name else f"present_{name}"
             binding.bind_ortvalue_output(present, kept[-1])
         binding.bind_ortvalue_input(name, kept[-1])
     binding.bind_output(session.get_outputs()[0].name, provider)
