@@ -8,13 +8,14 @@ import numpy as np
 import psutil
 import pytest
 from outside import chat
-from support import LLAMA, Case, assert_refused, run
+from support import FIXTURES, LLAMA, Case, assert_refused, run
 
 import onnx_cachefix
 from onnx_cachefix import Decoder, UsageError
 from onnx_cachefix.run.engines import NativeEngine
 
 PROMPT = [5, 6, 7]
+RECURRENT = FIXTURES / "state" / "tf5.27-mamba" / "model.onnx"
 
 
 @pytest.fixture(scope="module")
@@ -68,14 +69,12 @@ def followed_by_a_refusal(decoder, _):
 
 
 @pytest.mark.parametrize(
-    ("name", "options"),
-    [
-        ("tf5.27-llama", {"sequence_length": 4}),
-        ("tf5.27-llama", {"target": "optimum"}),
-    ],
+    ("source", "options"),
+    [(LLAMA.model, {"sequence_length": 4}), (LLAMA.model, {"target": "optimum"}), (RECURRENT, {})],
+    ids=["padded", "growing", "recurrent"],
 )
-def test_several_calls_equal_one_however_each_ended(name, options, out, config):
-    onnx_cachefix.fix(Case(name).model, out, verify=False, config=config if "target" in options else None, **options)
+def test_several_calls_equal_one_however_each_ended(source, options, out, config):
+    onnx_cachefix.fix(source, out, verify=False, config=config if "target" in options else None, **options)
     decoder, whole = Decoder(out), Decoder(out)
     greedy = list(whole.generate(PROMPT, 12))
     endings = ended_by_its_length, ended_at_once, ended_by_a_stop, abandoned, never_started, interrupted
@@ -90,16 +89,16 @@ def test_several_calls_equal_one_however_each_ended(name, options, out, config):
         np.testing.assert_allclose(decoder.feed([[8, 9]]), whole.feed([[*PROMPT, *tokens, 8, 9]]), atol=1e-4)
 
 
-def test_only_a_plain_cache_can_go_back(fixed, out, config):
-    onnx_cachefix.fix(LLAMA.model, out, verify=False, target="optimum", config=config)
-    plain, growing = Decoder(fixed), Decoder(out)
-    for decoder in (plain, growing):
+def test_only_a_plain_cache_can_go_back(fixed, out):
+    onnx_cachefix.fix(RECURRENT, out, verify=False)
+    plain, recurrent = Decoder(fixed), Decoder(out)
+    for decoder in (plain, recurrent):
         list(decoder.generate(PROMPT, 4))
         decoder.position = 2
 
     np.testing.assert_allclose(plain.feed([[9]]), Decoder(fixed).feed([[5, 6, 9]]), atol=1e-4)
     with pytest.raises(UsageError, match="cannot go back"):
-        growing.feed([[9]])
+        recurrent.feed([[9]])
 
 
 @pytest.mark.parametrize(("top_k", "top_p"), [(3, None), (None, 0.2), (6, 0.5)])
