@@ -15,7 +15,7 @@ SHOWN_BYTES = 256
 
 
 def show_stage(name: str, step: Step) -> None:
-    """Write `NAME.onnx` into the folder that the variable names, if it is set. Weights become inputs, so it stays small."""
+    """Write `NAME.onnx` into the variable's folder, if it is set. Weights become inputs, so it stays small."""
     if not (folder := os.environ.get(VARIABLE)):
         return
     step = step.copy()

@@ -1,5 +1,6 @@
 """Drive the command and its output as a user would, with none of the package's own runtime code."""
 
+import importlib
 import json
 import os
 import shutil
@@ -64,6 +65,17 @@ def assert_refused(result, status, *words):
     assert result.stderr.startswith("error: ") and result.stderr.count("\n") == 1, result.stderr
     for word in words:
         assert word in result.stderr
+
+
+def pack_with_onnxruntime(source, path):
+    """Four-bit weights and table, with products that may round their activations to 8 bits."""
+    module = importlib.import_module("onnxruntime.quantization.matmul_nbits_quantizer")
+    config = module.DefaultWeightOnlyQuantConfig(
+        block_size=32, is_symmetric=True, accuracy_level=4, op_types_to_quantize=("MatMul", "Gather")
+    )
+    quantiser = module.MatMulNBitsQuantizer(onnx.load(source), algo_config=config)
+    quantiser.process()
+    return save(quantiser.model.model, path)
 
 
 def snapshot(folder):

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from outside import SCRIPTS, TIMEOUT, chat, greedy, greedy_here, output_of
 from peers import pretrained, python
-from support import COMMAND, Driver, code_block, run
+from support import COMMAND, Driver, code_block, pack_with_onnxruntime, run
 
 pytestmark = pytest.mark.real
 SMOLLM, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"
@@ -46,6 +46,10 @@ def test_smollm_gives_pytorchs_tokens(environment, flags, out):
     with np.load(source.with_name("reference.npz")) as stored:
         found, logits = Driver(out, 3, 96)(stored["tokens"], range(96)), stored["logits"]
     np.testing.assert_allclose(found[..., : logits.shape[-1]], logits, atol=2e-3 * logits.std())
+
+
+def test_an_export_that_onnxruntime_packed_to_four_bits_verifies(out):
+    fix(pack_with_onnxruntime(export(SMOLLM, "tf5.27"), out.with_name("packed.onnx")), out)
 
 
 @pytest.mark.parametrize("target", ["genai", "optimum", "transformers-js"])

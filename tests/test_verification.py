@@ -9,7 +9,7 @@ import onnx
 import pytest
 import synthetic
 from onnx import helper, numpy_helper
-from support import FUSED, LLAMA, Case, assert_refused, run, save, snapshot, write_configuration
+from support import FUSED, LLAMA, Case, assert_refused, pack_with_onnxruntime, run, save, snapshot, write_configuration
 from synthetic import Spec
 
 import onnx_cachefix
@@ -161,6 +161,41 @@ def test_the_command_fails_with_status_1(out):
     assert_refused(run("verify", LLAMA.model, LLAMA.model), 1, "not a fixed model")
 
 
+def with_argmax(model):
+    model.graph.node.append(helper.make_node("ArgMax", [model.graph.output[0].name], ["best"], axis=-1, keepdims=0))
+    model.graph.output.append(helper.make_tensor_value_info("best", onnx.TensorProto.INT64, [1, 1]))
+    return model
+
+
+def pick_the_worst(model):
+    nodes(model, "ArgMax")[0].op_type = "ArgMin"
+
+
+def drop_the_argmax(model):
+    model.graph.output.remove(next(output for output in model.graph.output if output.name == "best"))
+
+
+@pytest.mark.parametrize(("fault", "words"), [(pick_the_worst, "is off by"), (drop_the_argmax, "logits, best")])
+def test_an_integer_output_must_be_there_and_right(fault, words, out):
+    source = save(with_argmax(synthetic.build(Spec(layers=1))), out.with_name("model.onnx"))
+    onnx_cachefix.fix(source, out)
+
+    with pytest.raises(VerificationError, match=words):
+        onnx_cachefix.verify(source, spoil(out, fault))
+
+
+def test_a_file_cannot_ask_for_a_wider_limit(out):
+    def claim_half_precision(model):
+        model.metadata_props.add(key="onnx_cachefix.converted_to", value="float16")
+        change_scale(model)
+
+    source = Case("tf5.27-gemma3-window12").model
+    onnx_cachefix.fix(source, out, verify=False)
+
+    with pytest.raises(VerificationError, match=r"the limit is 0.002\b"):
+        onnx_cachefix.verify(source, spoil(out, claim_half_precision))
+
+
 def test_says_what_was_checked(out):
     source = Case("tf4.57-qwen3-bf16").model
     onnx_cachefix.fix(source, out, verify=False)
@@ -179,6 +214,16 @@ def test_float16_is_checked_widened_and_as_it_is(out):
     checks = onnx_cachefix.fix(Case("tf4.52-qwen2-fp16").model, out, provider="cpu")["verification"]["checks"]
 
     assert [check["precision"] for check in checks] == ["float32", "float16"]
+
+
+def test_a_source_whose_products_round_activations_is_held_to_the_strict_limit(out):
+    source = pack_with_onnxruntime(LLAMA.model, out.with_name("model.onnx"))
+
+    strict, as_it_is = onnx_cachefix.fix(source, out, provider="cpu")["verification"]["checks"]
+
+    assert strict["error"] < 1e-4 < as_it_is["error"]
+    with pytest.raises(VerificationError, match="is off by"):
+        onnx_cachefix.verify(source, spoil(out, change_scale))
 
 
 def test_a_check_that_could_not_fail_is_no_verification(out):

@@ -119,7 +119,7 @@ def _start(result: ir.Value, dependence: Dependence, order: Mapping[ir.Node, int
 
 
 def _multiplies_once(nodes: Sequence[ir.Node], dependence: Dependence) -> bool:
-    """Whether the position enters only as one factor of each term. A second could be 1 at every position that is tried."""
+    """Whether the position enters only as one factor of each term. A second could be 1 wherever it is tried."""
     multiplied: set[ir.Value] = set()
     for node in nodes:
         has_factor, is_later = (

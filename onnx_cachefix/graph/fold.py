@@ -41,7 +41,7 @@ def fold(
 ) -> None:
     """Give every value its type and shape, and turn what can be known into constants.
 
-    The inputs' shapes are static. `samples` has as many arrays for each input that may decide a shape. A node that reads
+    The inputs' shapes are static. `samples` has arrays for each input that may decide a shape. A node that reads
     a constant named in `kept` stays a node.
     """
     shapes = Shapes(opsets)

@@ -35,7 +35,7 @@ class Kind(Enum):
 
 @dataclass(frozen=True, eq=False)
 class State:
-    """A buffer that the export froze. `written` is `past` once `update` has gone into it, and `next` is the next `past`."""
+    """A buffer that the export froze. `written` is `past` with `update` in it, and `next` is the next `past`."""
 
     kind: Kind
     past: ir.Value
@@ -147,7 +147,7 @@ class Step:
         )
 
     def fold(self, buffers: Collection[str] = ()) -> None:
-        """Fill in, in place, every shape and small constant. Nothing is folded into the constants named in `buffers`."""
+        """Fill in, in place, every shape and small constant. The constants named in `buffers` are not folded."""
         samples = zip(*(self.controls_at(start) for start in (0, 1, 3)), strict=True)
         results = [*self.outputs, *(state.next for state in self.states)]
         fold(results, self.opsets, dict(zip(self.controls, samples, strict=True)), buffers)

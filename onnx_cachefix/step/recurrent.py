@@ -41,7 +41,7 @@ UNCHANGED = re.compile(
 
 
 def with_other_states(step: Step, signature: Signature | None, assumed: Collection[str]) -> Step:
-    """The step with its histories, its recurrences and its buffers of positions as states too, in the order that they run."""
+    """The step with its histories, recurrences and buffers of positions as states too, in the order that they run."""
     for find in (_histories, _named_recurrences, _decayed_recurrences, _position_buffers):
         step = replace(step, states=(*step.states, *find(step, signature or Signature((), frozenset(), {}), assumed)))
     order = {node: index for index, node in enumerate(step.nodes())}
@@ -52,7 +52,7 @@ def _initial(frozen: ir.Value, reader: ir.Node) -> float:
     initial = None if frozen.const_value is None else uniform_value(frozen.const_value)
     if initial is None:
         raise refusal(
-            f"{describe(reader)} reads the frozen state '{frozen.name}', which holds data that an example may have left",
+            f"{describe(reader)} reads the frozen state '{frozen.name}', which holds data, perhaps from an example",
             "Empty the model's state, and export it again",
         )
     return initial
@@ -166,7 +166,7 @@ def _same_sized_readers(value: ir.Value, reading: dict[ir.Value, list[ir.Node]])
 
 
 def _open(old: ir.Value, nodes: Collection[ir.Node], result: ir.Value, step: Step) -> State:
-    """The state whose past takes the place of `old` in `nodes`. An optimiser merges equal buffers, so others keep it."""
+    """The state whose past replaces `old` in `nodes`. An optimiser merges equal buffers, so others keep it."""
     frozen, past = largest_constant(old), build.variable(dtype(old), dims(old))
     initial = _initial(frozen, next(node for node in nodes if old in node.inputs))
     for node, index in [use for use in old.uses() if use[0] in nodes]:

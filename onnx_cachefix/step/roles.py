@@ -129,9 +129,9 @@ def _other_role(value: ir.Value, main: ir.Value, uses: Uses) -> Role:
     shape, count = declared_shape(value), declared_shape(main)[1]
     is_whole = value.dtype in INDEX_TYPES
     has_token_axis = bool(shape) and _may_equal(shape[-1], count)
-    if len(shape) > 1 and shape[-1] != 1 and not (is_whole and has_token_axis and not _is_flag(value, uses)):
-        if masked := uses.attentions_masked_by(value):
-            return _mask_role(value, masked[0], main, uses)
+    may_mask = len(shape) > 1 and shape[-1] != 1 and not (is_whole and has_token_axis and not _is_flag(value, uses))
+    if may_mask and (masked := uses.attentions_masked_by(value)):
+        return _mask_role(value, masked[0], main, uses)
     if is_whole and len(shape) < 2:
         return Role.POSITIONS if has_token_axis else Role.START
     if is_whole and has_token_axis and len(shape) < 4:

@@ -23,9 +23,9 @@ def join_row_writes(step: Step) -> None:
             _skip_other_rows(node, row)
     for node in step.nodes():
         rows = _rows_put(node.outputs[0])
-        if sorted(rows) == list(range(step.rows)) and dims(node.outputs[0])[0] == step.rows:
-            if (joined := _as_one_write([rows[row] for row in sorted(rows)], shapes)) is not None:
-                build.replace(node.outputs[0], joined)
+        has_all = sorted(rows) == list(range(step.rows)) and dims(node.outputs[0])[0] == step.rows
+        if has_all and (joined := _as_one_write([rows[row] for row in sorted(rows)], shapes)) is not None:
+            build.replace(node.outputs[0], joined)
 
 
 def _row_put(value: ir.Value) -> tuple[ir.Value, int, ir.Value] | None:

@@ -16,7 +16,7 @@ SHORT_CONTEXT, LONG_CONTEXT = 5, 4099
 
 
 def size_guesses(step: Step) -> list[tuple[int, int]]:
-    """Rows and tokens to try: one of each, unless the inputs say otherwise. Relabelled inputs hide sizes that the inside shows."""
+    """Rows and tokens to try: one of each, unless the inputs say more. Relabelled inputs hide the inside's sizes."""
     guesses, nodes = [(1, 1)], step.nodes()
     from_tokens = downstream(nodes, step.tokens)
     for node in (node for node in nodes if node.outputs[0] in from_tokens):

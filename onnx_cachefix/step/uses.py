@@ -118,7 +118,7 @@ class Uses:
 
     @cached_property
     def attentions(self) -> list[ir.Node]:
-        """Each attention operator, and each Softmax that weighs a product of two varying values. A router's does not."""
+        """Each attention operator, and each Softmax that weighs a product of varying values, unlike a router's."""
         return [node for node in self.nodes if (is_attention(node) or kind(node) == "Softmax") and self.keys_of(node)]
 
 

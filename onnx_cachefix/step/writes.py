@@ -175,7 +175,7 @@ def _open(write: Write, update: ir.Value, dependence: Dependence) -> State:
 
 
 def _moved(past: ir.Value, buffer: ir.Value, origin: ir.Value) -> ir.Value:
-    """`past` after the shift or blend that leads from `origin` to `buffer`. An optimiser may have transposed `origin`."""
+    """`past` after the shift or blend that leads from `origin` to `buffer`. That may have been transposed."""
     nodes = upstream([buffer], {origin})
     moved, value = downstream(nodes, origin), buffer
     while value is not origin and (node := value.producer()) is not None:

@@ -33,7 +33,7 @@ def freed(
 
 
 def _guessed_axes(unused: Input, exported: Step, length: int | None) -> dict[str, int | None]:
-    """An input that nothing reads has no role. Sizes that look like a mask's or like positions are freed all the same."""
+    """An input that nothing reads has no role. Sizes like a mask's or the positions' are freed all the same."""
     shape = dims(unused.value)
     is_mask = len(shape) > 1 and shape[-1] == length
     sequence = len(shape) - 1 - is_mask
@@ -47,7 +47,7 @@ def _guessed_axes(unused: Input, exported: Step, length: int | None) -> dict[str
 
 
 def mapped_input(given: Input, one: ir.Value) -> Mapped | None:
-    """How a fixed file's input stands for `one`, the same input of the one-token step. Masks go to the mixers instead."""
+    """How a fixed file's input stands for `one`, the same input of the one-token step. Masks go to the mixers."""
     shape = given.value.shape or ()
     if given.role in DATA_ROLES or given.role is Role.ROW_POSITIONS:
         return Mapped(given.value, dims(one)[2:], per_row=True)

@@ -67,7 +67,7 @@ def input_mask(given: Input) -> ir.Value:
 
 
 def _kept_bias(for_one_pair: Step, queries: ir.Value, keys: ir.Value) -> ir.Value:
-    """The source's own nodes, mapped over the queries as if they were rows, and over the slots as if they were tokens."""
+    """The source's own nodes, mapped over the queries as if they were rows, and over the slots as if tokens."""
     step = for_one_pair.copy()
     convert(step, Precision.FLOAT32)
     grid = op("Shape", op("Sub", keys, queries))

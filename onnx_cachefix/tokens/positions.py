@@ -102,9 +102,10 @@ def read_each_position(step: Step) -> Step:
         if result not in dependence.position or not is_static(result):
             continue
         if kind(node) in ("Range", "Add") and size(result) == step.count and result.dtype in INDEX_TYPES:
-            if any(value in dependence.position and size(value) == 1 for value in operands(node)):
-                if (offset := _offset_from_position(step, result, telling_positions(upstream([result])))) is not None:
-                    _replace_with_position(result, offset, step.position, shapes)
+            if not any(value in dependence.position and size(value) == 1 for value in operands(node)):
+                continue
+            if (offset := _offset_from_position(step, result, telling_positions(upstream([result])))) is not None:
+                _replace_with_position(result, offset, step.position, shapes)
         elif kind(node) == "Slice" and indexes_by(node, dependence.position) and size(operand(node, 1)) == 1:
             axes, first = constant(optional(node, 3)), operand(node, 1)
             axis = 0 if axes is None else int(axes.item())
@@ -156,7 +157,7 @@ def _table_limit(node: ir.Node, excess: ir.Value, step: Step) -> PositionLimit |
 def _saturations(
     nodes: Sequence[ir.Node], copies: Mapping[ir.Value, ir.Value], step: Step, length: int
 ) -> Iterator[PositionLimit]:
-    """A limit for each value that stops changing exactly where the exported cache ends, and so was built from its length."""
+    """A limit for each value that stops changing where the exported cache ends, and so was built from its length."""
     region = step.region([copies[node.outputs[0]] for node in nodes])
     runs = [
         region(*step.controls_at(position)) for position in (length - 1, length, length + 1, min(FARTHEST, 64 * length))

@@ -79,7 +79,7 @@ def shrink_context(step: Step, attended: Sequence[ir.Value]) -> Step:
 
 
 def shrink_slots(step: Step, axes: Mapping[ir.Value, int]) -> tuple[Step, list[int]]:
-    """For a step whose tokens are a row of slots, which lie along `axes`: the step for one slot, and its outputs' axes."""
+    """For a step whose tokens are a row of slots along `axes`: the step for one slot, and its outputs' axes."""
     shrinker = _Shrinker(step, axes, step.count)
     shrunk = shrinker.run()
     places = [shrinker.places.get(value) for value in step.outputs]
@@ -197,7 +197,7 @@ class _Shrinker:
         return dims(source)[axis] == self.length and picks_last(node, axis)
 
     def _own_picks(self, node: ir.Node) -> Array | None:
-        """The indices for one token, if a Gather repeats each token's row, as a mixture of experts does with [0, 0, 1, 1]."""
+        """The indices for one token, if a Gather repeats each token's row, as experts are fed with [0, 0, 1, 1]."""
         source, indices = operand(node, 0), constant(node.inputs[1])
         axis = attribute(node, "axis", 0) % len(dims(source))
         if indices is None or indices.ndim != 1 or self.places.get(source) != _Place(axis, 1):

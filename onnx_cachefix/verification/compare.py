@@ -153,7 +153,7 @@ class Comparison:
                 if parts[part].shape != expected.parts[part].shape:
                     name = fixed.results[part.output].name
                     raise failure(
-                        f"'{name}' has {parts[part].size} values a token, and the source has {expected.parts[part].size}"
+                        f"'{name}' has {parts[part].size} values a token, the source's {expected.parts[part].size}"
                     )
                 has_logits |= part.output == 0
                 yield part, tolerance.error_of(part, parts[part], expected)

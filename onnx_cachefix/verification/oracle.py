@@ -54,7 +54,7 @@ def run_oracle(subject: Subject, plan: Plan, rounding: Rounding, *, is_plain: bo
     if any(np.isnan(part).any() for part in expected.parts.values()):
         where = f", as in a call with the token id {suspects[0]}" if suspects else ""
         raise CannotVerifyError(
-            f"The source itself gives NaN{where}, so nothing can be compared with it. Export it again, or pass --no-verify."
+            f"The source itself gives NaN{where}, so nothing can be compared. Export it again, or pass --no-verify."
         )
     return expected
 

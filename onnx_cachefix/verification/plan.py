@@ -33,7 +33,7 @@ OTHER_ROWS = (1, 0, 2)
 
 @dataclass(frozen=True)
 class Chunk:
-    """The tokens of one call. Each is [rows, tokens]: the oracle's row that a token is from, its position, and False for padding."""
+    """One call's tokens. Each is [rows, tokens]: a token's row in the oracle, its position, and False for padding."""
 
     rows: Array
     positions: Array

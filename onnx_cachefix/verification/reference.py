@@ -62,7 +62,7 @@ def read_reference(path: Path) -> Reference:
 
 
 def check_reference(reference: Reference, subject: Subject, fixed: Interface, strictest: Tolerance) -> int:
-    """Compare the file, which has passed its checks against the source, with the reference. Returns the positions seen."""
+    """Compare a file that agrees with its source with the reference. Returns how many positions that has."""
     # A model with half-precision weights may well have given its logits in that precision.
     tolerance = strictest if weight_type(subject) == ir.DataType.FLOAT else replace(NARROW_ARITHMETIC, quantile=1.0)
     tolerance = max(tolerance, strictest, key=lambda each: each.limit)
@@ -78,8 +78,9 @@ def check_reference(reference: Reference, subject: Subject, fixed: Interface, st
     if error > tolerance.limit:
         position = min(position for error, position in errors if error > tolerance.limit)
         raise VerificationError(
-            f"The fixed file is off by {error:.2g} standard deviations from '{reference.path}', first at position {position} "
-            f"(the limit is {tolerance.limit:.2g}). {_whose_fault(subject, position)} Do not use the fixed file."
+            f"The fixed file is off by {error:.2g} standard deviations from '{reference.path}', "
+            f"first at position {position} (the limit is {tolerance.limit:.2g}). "
+            f"{_whose_fault(subject, position)} Do not use the fixed file."
         )
     return 1 + max(position for _, position in errors)
 

@@ -86,6 +86,8 @@ def packed_matrices(model: Model) -> dict[ir.Node, Packed]:
         bits, inputs = attribute(node, "bits", 4), operands(node)
         if kind(node) not in (PRODUCT, LOOKUP) or len(inputs) != 3 or bits not in (4, 8):
             continue
+        if attribute(node, "K", BLOCK) % BLOCK:  # other quantisers pad the last block
+            continue
         value = inputs[1] if kind(node) == PRODUCT else before_reshapes(inputs[0])
         levels, scales = value.const_value, inputs[2].const_value
         if levels is None or scales is None or len(scales.shape) != 2 or scales.dtype not in FLOATS:

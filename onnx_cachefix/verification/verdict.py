@@ -23,8 +23,8 @@ from onnx_cachefix.verification.subject import Subject
 from onnx_cachefix.verification.tolerance import Tolerance, strictest
 
 NO_EVIDENCE = (
-    "other frozen state cannot be ruled out, since the file has no complete list of the buffers that the model changes: "
-    "save the model's own logits with numpy.savez(FILE, tokens=..., logits=...), and pass --reference FILE"
+    "other frozen state cannot be ruled out, since the file has no complete list of the buffers that the model "
+    "changes: save the model's own logits with numpy.savez(FILE, tokens=..., logits=...), and pass --reference FILE"
 )
 
 
@@ -130,7 +130,7 @@ def _source_notes(
     if subject.length is not None and fixed.cache_length is None and reached <= subject.length:
         yield f"the source cannot go past position {subject.length - 1}, so later ones were not compared"
     if expected.avoided:
-        yield f"the source itself gives NaN in calls with these token ids, so they were left out: {list(expected.avoided)}"
+        yield f"the source gives NaN in calls with these token ids, so they were left out: {list(expected.avoided)}"
     for edge in edges:
         yield f"the window's edge at {edge} was checked against the source's mask alone"
 

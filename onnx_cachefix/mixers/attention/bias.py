@@ -13,7 +13,7 @@ from onnx_cachefix.tokens.shrink import shrink_slots
 
 
 class KeptBias:
-    """What the source adds to the scores, at any position. `step` computes it for each head, from a position and a slot."""
+    """What the source adds to the scores, at any position. `step` gives each head's, for a position and a slot."""
 
     def __init__(self, view: View, head_order: Array) -> None:
         self._view, self._head_order = view, head_order

@@ -53,7 +53,7 @@ def _random_mask(mask: Input, view: View, rng: np.random.Generator) -> tuple[Arr
 
 
 def _same(found: Array, expected: Array) -> bool:
-    """Whether two sets of logits hide the same slots and agree on the others. A row that sees nothing may do anything."""
+    """Whether two sets of logits hide the same slots and agree on the others. A blind row may do anything."""
     visible = expected > -HIDDEN
     agree = np.where(visible, np.abs(found - expected) < 1e-3, found < -HIDDEN)
     return bool((agree | ~visible.any(axis=-1, keepdims=True)).all())

@@ -60,7 +60,7 @@ class ScoreProbe:
 
 
 def _before_stabilising(logits: ir.Value) -> ir.Value:
-    """The logits before their maximum is taken off, which would make a row with all slots hidden look like any other."""
+    """The logits before their maximum is taken off, which would make a wholly hidden row look like any other."""
     node = logits.producer()
     if node is not None and kind(node) == "Cast":
         return _before_stabilising(operand(node, 0))
@@ -72,7 +72,7 @@ def _before_stabilising(logits: ir.Value) -> ir.Value:
 
 
 def _with_slots_unfolded(logits: ir.Value, products: ir.Value) -> ir.Value:
-    """The logits with the nodes again that were folded from the slots' numbers: `slots == 50` is all false in 40 slots."""
+    """The logits with nodes for what was folded from the slots' numbers: `slots == 50` is all false in 40 slots."""
     count = dims(products)[-1]
 
     @cache
@@ -91,7 +91,7 @@ def _with_slots_unfolded(logits: ir.Value, products: ir.Value) -> ir.Value:
 def counting_constants(
     nodes: Sequence[ir.Node], columns: ir.Value, shapes: Shapes
 ) -> tuple[dict[ir.Value, ir.Value], bool]:
-    """Each constant that rises evenly along the slots, computed from `columns`. Also whether another kind varies there."""
+    """Each constant that rises evenly along the slots, as computed from `columns`, and whether others vary there."""
     count, counting, has_table = dims(columns)[1], {}, False
     for value in dict.fromkeys(value for node in nodes for value in _data_of(node)):
         if value.const_value is None or not is_static(value) or (axis := _slot_axis(value, count)) is None:

@@ -68,7 +68,7 @@ class MaskReader:
         )
 
     def _kept(self) -> Visibility:
-        """The source's own nodes, if each query sees itself and nothing later, whatever its row and its place in a call."""
+        """The source's own nodes, if each query sees itself and nothing later, whatever its place in a call."""
         softmax, tokens = self.view.scores.softmax, self.view.tokens
         if self.slots.policy is not Policy.PLAIN:
             raise Unsupported(softmax, "masks a cache that rolls")

@@ -94,7 +94,7 @@ class _ConstantUses:
                 yield node, value
 
     def caches_read_again(self) -> Iterator[Suspect]:
-        """A second read of a cache's buffer gets no memory, unless it reads only the empty slot that is written next."""
+        """A second read of a cache's buffer gets no memory, unless it reads just the slot that is written next."""
         frozen = [
             state.frozen
             for state in self.step.states_of(Kind.SLOTS)

@@ -46,7 +46,7 @@ def landmarks(nodes: Iterable[ir.Node]) -> list[int]:
 
 
 def telling_positions(nodes: Iterable[ir.Node]) -> list[int]:
-    """Positions that show what `nodes` do at all others: around each landmark, their sums and products, and doublings."""
+    """Positions that show what `nodes` do at all others: near landmarks, their sums and products, and doublings."""
     marks = landmarks(nodes)[-MAX_LANDMARKS:]
     pairs = list(combinations_with_replacement(marks, 2))
     centres = {*marks, *(a + b for a, b in pairs), *(a * b for a, b in pairs)}
