@@ -17,7 +17,7 @@ numpy.savez(sys.argv[2] + "/reference.npz", *export.reference(model, 150))
 """
 
 
-@pytest.mark.parametrize("architecture", ["lfm2", "qwen3_next"])
+@pytest.mark.parametrize("architecture", ["bamba", "qwen3_next"])
 def test_the_recipe_gives_pytorchs_logits(architecture, tmp_path, out):
     output_of(python("tf5.27"), "-c", SAVE, architecture, tmp_path, cwd=FIXTURES)
     output_of(python("tf5.27"), "-c", code_block("docs/hybrid-models.md", "python"), tmp_path, cwd=tmp_path)
