@@ -92,7 +92,7 @@ def first_logits(session: ort.InferenceSession, work: Work) -> np.ndarray:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", choices=MODELS, action="append", help="default: all")
-    parser.add_argument("--loads", type=int, default=5, help="how often each file is loaded afresh")
+    parser.add_argument("--loads", type=int, default=3, help="how often each file is loaded afresh")
     arguments = parser.parse_args()
     print("| model | work | builder, ms | default | `--target onnxruntime` | builder again |\n" + "| --- " * 6 + "|")
     for name in arguments.model or MODELS:

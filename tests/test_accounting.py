@@ -181,6 +181,19 @@ def test_a_table_of_a_caches_size_is_no_cache(out):
     assert fix(spec, out)["max_positions"] == 12
 
 
+def test_a_rotary_embedding_that_stays_at_position_0_is_refused(out):
+    def unturned(g, queries, spec):
+        first, second = g.Split(queries, [spec.dim // 2] * 2, axis=3, outputs=2)
+        turned = g.Mul(g.Concat(g.Neg(second), first, axis=3), g.constant(np.zeros(spec.dim), "sines"))
+        return g.Add(queries, turned)
+
+    spec = Spec(effects=(Effect("queries", unturned, lambda queries: queries),), layers=1, signature=True)
+
+    with pytest.raises(UnfixableError, match="stays at position 0"):
+        fix(spec, out)
+    assert_right(fix(spec, out, assume_constant=["sines"]), out, spec)
+
+
 def test_a_cache_that_held_a_prefix_is_emptied_with_a_warning(out):
     model = synthetic.build(Spec(signature=True))
     _, buffer = first_buffer(model)

@@ -59,7 +59,7 @@ def _initial(frozen: ir.Value, reader: ir.Node) -> float:
 
 
 def _histories(step: Step, signature: Signature, assumed: Collection[str]) -> Iterator[State]:
-    """A history is `Concat(past, new)` before a convolution. Its update, which was dead code, is that Concat's tail."""
+    """A history is `Concat(past, new)` before a convolution. Its update, now dead code, is that Concat's tail."""
     dependence, shapes = Dependence.of(step), Shapes(step.opsets)
     taken = {state.written for state in step.states}
     for conv in (node for node in step.nodes() if kind(node) == "Conv"):

@@ -16,7 +16,7 @@ from onnx_cachefix.stages import show_stage
 from onnx_cachefix.step.accounting import refusal
 from onnx_cachefix.step.accounting.buffers import account_for_buffers
 from onnx_cachefix.step.accounting.constants import account_for_constants, leftover_warnings
-from onnx_cachefix.step.accounting.positions import account_for_folded_counter
+from onnx_cachefix.step.accounting.positions import account_for_folded_counter, account_for_rotations
 from onnx_cachefix.step.accounting.tokens import account_for_tokens
 from onnx_cachefix.step.counters import drive_counters, drive_folded_writes
 from onnx_cachefix.step.function import Kind, Step
@@ -89,6 +89,7 @@ def recover_step(model: Model, hints: Hints) -> Source:
         _refuse_guessed_updates(step)
     if step.states:
         account_for_constants(step, signature if is_witness else None, hints.constants)
+        account_for_rotations(step, hints.constants)
     several = _for_several_tokens(untouched, step, signature, hints)
     if several is not None:
         step = replace(step, last_token_outputs=account_for_tokens(step, several))
