@@ -54,8 +54,8 @@ def run(*arguments, env=None, **options):
     """With an environment or options, the installed program in a new interpreter. Otherwise a fork, to save time."""
     command = [COMMAND, *map(str, arguments)]
     environment = {**os.environ, "ONNX_CACHEFIX_TRACEBACK": "1", **(env or {})}
-    if forked.AVAILABLE and env is None and not options:
-        return forked.run(command, environment, timeout=120)
+    if forked.AVAILABLE and env is None and options.keys() <= {"input"}:
+        return forked.run(command, environment, timeout=120, stdin=options.get("input", ""))
     return subprocess.run(command, capture_output=True, text=True, timeout=120, env=environment, **options)
 
 
