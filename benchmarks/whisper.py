@@ -14,6 +14,8 @@ from timing import Times, Work, load, ort, over_loads, ratio, take_turns
 
 MODEL = "openai/whisper-tiny"
 HEADS, HEAD_SIZE, FRAMES, EXPORTED_CACHE = 6, 64, 1500, 128
+# Of the random keys and values. Larger keys give subnormal attention weights, which a CPU multiplies slowly.
+SPREAD = 0.05
 PEER, UNSPLIT, SPLIT, FUSED = "optimum", "no flag", "`--split-context`", "`--split-context --target onnxruntime`"
 # A second load of the peer's file: how far it lies from 1.00 is the method's own error.
 CONTROL = "optimum again"
@@ -55,9 +57,9 @@ def bind(session: ort.InferenceSession, work: Work) -> Callable[[], None]:
             array = np.array([work.position])
         elif name.startswith("past_key_values"):
             length = FRAMES if ".encoder." in name else work.position
-            array = rng.standard_normal((work.batch, HEADS, length, HEAD_SIZE), np.float32)
+            array = SPREAD * rng.standard_normal((work.batch, HEADS, length, HEAD_SIZE), np.float32)
         else:
-            array = rng.standard_normal([sizes.get(dim, dim) for dim in declared.shape], np.float32)
+            array = SPREAD * rng.standard_normal([sizes.get(dim, dim) for dim in declared.shape], np.float32)
         buffers[name] = ort.OrtValue.ortvalue_from_numpy(array)
         binding.bind_ortvalue_input(name, buffers[name])
     names = [declared.name for declared in session.get_outputs()]
