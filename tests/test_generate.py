@@ -32,7 +32,7 @@ def generate(out, config):
         ("tf5.27-llama", {}),
         ("tf4.57-qwen3-bf16", {}),
         ("tf4.52-qwen2-fp16", {}),
-        ("hand-dilated", {}),
+        ("tf5.27-llama", {"batch_size": 1, "sequence_length": 1, "cache_length": 40}),
         ("tf5.27-llama", {"sequence_length": 4}),
         ("tf5.27-llama", {"per_row_positions": True, "last_token_logits": True}),
         ("tf5.27-llama", {"target": "genai"}),

@@ -16,6 +16,7 @@ from onnx_cachefix.graph.nodes import (
     dims,
     downstream,
     dtype,
+    is_blank,
     is_static,
     kind,
     largest_constant,
@@ -137,18 +138,14 @@ def _decayed_recurrences(step: Step, signature: Signature, assumed: Collection[s
             is_matrix = shape[:1] == (step.rows,) and sum(extent > 1 for extent in shape[1:]) > 1
             if not is_matrix or old.dtype not in FLOATS or size(frozen) != size(old) or frozen.name in assumed:
                 continue
-            is_buffer = frozen.name in buffers or (UNCHANGED.fullmatch(str(frozen.name)) and _is_blank(frozen))
+            is_buffer = frozen.name in buffers or (UNCHANGED.fullmatch(str(frozen.name)) and is_blank(frozen))
             sums = [each for each in _same_sized_readers(node.outputs[0], reading) if kind(each) in ("Add", "Sub")]
-            if (is_buffer if buffers else _is_blank(frozen)) and len(sums) == 1 and dims(sums[0].outputs[0]) == shape:
+            if (is_buffer if buffers else is_blank(frozen)) and len(sums) == 1 and dims(sums[0].outputs[0]) == shape:
                 if not _is_only_moved(old):
                     raise refusal(
                         f"The state '{frozen.name}' is changed before {describe(node)} reads it", EXPORT_UNOPTIMISED
                     )
                 yield _open(old, [node], sums[0].outputs[0], step)
-
-
-def _is_blank(value: ir.Value) -> bool:
-    return value.const_value is not None and uniform_value(value.const_value) is not None
 
 
 def _is_only_moved(value: ir.Value) -> bool:

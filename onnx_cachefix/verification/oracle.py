@@ -54,7 +54,7 @@ def run_oracle(subject: Subject, plan: Plan, rounding: Rounding, *, is_plain: bo
     if any(np.isnan(part).any() for part in expected.parts.values()):
         where = f", as in a call with the token id {suspects[0]}" if suspects else ""
         raise CannotVerifyError(
-            f"The source itself gives NaN{where}, so nothing can be compared. Export it again, or pass --no-verify."
+            f"The source itself gives NaN{where}, so nothing can be compared. Export it again, or fix with --no-verify."
         )
     return expected
 
@@ -72,7 +72,7 @@ def _draw_and_step(
         _run_step(step, subject, plan, expected)
     except EvaluationError as error:
         raise CannotVerifyError(
-            f"The source does not run in onnxruntime here: {error}. Export it again, or pass --no-verify."
+            f"The source does not run in onnxruntime here: {error}. Export it again, or fix with --no-verify."
         ) from error
     if not all(np.allclose(expected.parts[part], found, 1e-4, 1e-4, equal_nan=True) for part, found in first.items()):
         raise VerificationError(

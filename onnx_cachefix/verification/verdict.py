@@ -33,7 +33,7 @@ def require_memory(subject: Subject, fixed_weights: Sequence[ir.TensorProtocol])
     if needed > (available := memory.available_bytes()):
         raise CannotVerifyError(
             f"Verifying needs about {needed / 1e9:.1f} GB of memory, and {available / 1e9:.1f} GB is free. "
-            "Pass --no-verify, and run `onnx-cachefix verify` on a larger machine."
+            "Run `onnx-cachefix verify` on a larger machine. Fixing with --no-verify works on this one."
         )
 
 
@@ -41,7 +41,7 @@ def require_runtime(minimum: str | None) -> None:
     if minimum is not None and version_tuple(minimum) > VERSION:
         raise CannotVerifyError(
             f"The fixed file needs onnxruntime {minimum}, and {ort.__version__} is installed. "
-            "Upgrade it, or pass --no-verify."
+            "Upgrade it, or fix with --no-verify."
         )
 
 
@@ -59,7 +59,7 @@ def verify(
     if frozen <= tolerance.limit and len(plan.dense) > subject.step.count:
         raise CannotVerifyError(
             f"The frozen source is within the tolerance too (off by {frozen:.2g}), so the check would prove nothing. "
-            "Pass --no-verify to write the file unchecked."
+            "Fixing with --no-verify writes the file unchecked."
         )
     has_prompt_evidence = _prompt_witness(subject, fixed, expected, tolerance)
 
