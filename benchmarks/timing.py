@@ -19,6 +19,7 @@ THREADS = 2
 KV_HEADS, HEAD_SIZE = 3, 64
 Model = TypeVar("Model")
 Times = dict[str, list[float]]
+Clock = Callable[[], float]
 
 
 @dataclass(frozen=True)
@@ -37,13 +38,15 @@ class Job:
     names: tuple[str, ...]
     rounds: int
 
-    def run(self, sessions: Mapping[str, ort.InferenceSession], provider: str) -> Times:
-        return take_turns({name: bind(sessions[name], self.work, provider) for name in self.names}, self.rounds)
+    def run(
+        self, sessions: Mapping[str, ort.InferenceSession], provider: str, clock: Clock = time.perf_counter
+    ) -> Times:
+        return take_turns({name: bind(sessions[name], self.work, provider) for name in self.names}, self.rounds, clock)
 
 
-def load(path: Path, provider: str) -> ort.InferenceSession:
+def load(path: Path, provider: str, threads: int = THREADS) -> ort.InferenceSession:
     options = ort.SessionOptions()
-    options.intra_op_num_threads = THREADS
+    options.intra_op_num_threads = threads
     options.log_severity_level = 3
     # Otherwise an idle session's threads keep spinning on the cores that the next one needs.
     options.add_session_config_entry("session.force_spinning_stop", "1")
@@ -96,17 +99,17 @@ def bind(session: ort.InferenceSession, work: Work, provider: str) -> Callable[[
     return call
 
 
-def take_turns(calls: Mapping[str, Callable[[], None]], rounds: int) -> Times:
+def take_turns(calls: Mapping[str, Callable[[], None]], rounds: int, clock: Clock = time.perf_counter) -> Times:
     """Seconds for each call in each round. The order is shuffled, so that nobody always follows the same neighbour."""
     names = list(calls)
     times: Times = {name: [] for name in names}
     rng = np.random.default_rng(0)
     for turn in range(-2, rounds):
         for name in rng.permutation(names).tolist():
-            start = time.perf_counter()
+            start = clock()
             calls[name]()
             if turn >= 0:
-                times[name].append(time.perf_counter() - start)
+                times[name].append(clock() - start)
     return times
 
 
