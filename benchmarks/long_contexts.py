@@ -34,7 +34,7 @@ GEMMA_3_1B = {
 
 def prompt_peak_bytes(fixed: Path) -> int:
     tokenizer = Tokenizer(peers.MODEL)
-    prompt = tokenizer.backend.decode(np.resize(english.tokens(), PROMPT_TOKENS).tolist())
+    prompt = tokenizer.decode(np.resize(english.tokens(), PROMPT_TOKENS).tolist())
     flags = "--no-chat", "--max-new-tokens", 8, "--provider", "cpu", "--quiet"
     return cost(
         BIN / "onnx-cachefix", "generate", fixed, "--tokenizer", peers.MODEL, "--prompt", prompt, *flags
