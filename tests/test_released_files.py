@@ -9,7 +9,7 @@ import onnx_cachefix
 RELEASED = sorted((FIXTURES / "released").glob("*/*.onnx"))
 # Any other file is `hand-where`, and is named for its target.
 SOURCES = {
-    "quantised": Case("hand-where").model,
+    "quantised": Case("tf5.27-llama").model,
     "masked": FIXTURES / "inputs/wrapper-tf4.52-mask2d/model.onnx",
     "recurrent": FIXTURES / "state/tf5.27-lfm2-merged/model.onnx",
 }
