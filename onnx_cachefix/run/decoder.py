@@ -36,7 +36,7 @@ from onnx_cachefix.step.inputs import Placement, Role
 
 DEFAULT_CACHE_LENGTH = 2048
 # A prompt goes in this many tokens at a time, over all rows. Scores and logits take memory for each token of a call.
-CHUNK_TOKENS = 256
+CHUNK_TOKENS = 128
 # A free cache grows by whole pages of this many slots, and at least by this factor, since growing copies it.
 PAGE_SLOTS, GROWTH = 128, 1.25
 MAX_ROWS, MAX_THREADS = 2**31 - 1, 1024

@@ -32,6 +32,13 @@ def test_a_file_is_verified_and_gives_pytorchs_logits(name, options, out, config
         assert_agrees(decoder.feed(tokens[:, start:end]), logits[:, end - 1], half=check["precision"] != "float32")
 
 
+@pytest.mark.parametrize("options", [{"quantize": "int8"}, {"quantize": "int4", "dtype": "float16"}])
+def test_a_quantised_file_is_verified(options, out):
+    check = onnx_cachefix.fix(LLAMA.model, out, provider="webgpu", **options)["verification"]["checks"][-1]
+
+    assert check["provider"] == WEBGPU and "MatMulNBits" not in check["arithmetic_on_cpu"]
+
+
 def test_verify_and_generate_take_the_provider(out, config):
     onnx_cachefix.fix(LLAMA.model, out, verify=False)
     arguments = "generate", out, "--tokenizer", config, "--prompt", "Hello", "--max-new-tokens", 8, "--json"
