@@ -18,9 +18,10 @@ from onnx_cachefix.verification.loss import add_loss
 from onnx_cachefix.verification.oracle import Expected, run_oracle
 from onnx_cachefix.verification.plan import Plan, make_plan
 from onnx_cachefix.verification.reference import Reference, check_reference
-from onnx_cachefix.verification.rounded import packed_matrices, round_like
+from onnx_cachefix.verification.rounded import round_like
 from onnx_cachefix.verification.subject import Subject
 from onnx_cachefix.verification.tolerance import Tolerance, strictest
+from onnx_cachefix.verification.unpacked import packed_matrices
 
 NO_EVIDENCE = (
     "other frozen state cannot be ruled out, since the file has no complete list of the buffers that the model "
