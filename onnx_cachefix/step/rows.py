@@ -1,7 +1,7 @@
 """Join the writes of a cache that is written row by row, as in `for row in rows: cache[row, :, slots[row]] = new[row]`.
 
 Before: for each row, take the row from the buffer, scatter into it, and scatter the row back.
-After: one ScatterND into the stacked rows.
+After: one ScatterND into the whole buffer.
 """
 
 import numpy as np
@@ -10,6 +10,7 @@ import onnx_ir as ir
 from onnx_cachefix.graph import build
 from onnx_cachefix.graph.nodes import attribute, constant, dims, is_static, kind, operand, permutation
 from onnx_cachefix.graph.shapes import Shapes
+from onnx_cachefix.graph.tensors import load
 from onnx_cachefix.step.function import Step
 
 
@@ -22,9 +23,9 @@ def join_row_writes(step: Step) -> None:
         if kind(node) == "Gather" and not attribute(node, "axis", 0) and (row := constant(node.inputs[1])) is not None:
             _skip_other_rows(node, row)
     for node in step.nodes():
-        rows = _rows_put(node.outputs[0])
+        buffer, rows = _rows_put(node.outputs[0])
         has_all = sorted(rows) == list(range(step.rows)) and dims(node.outputs[0])[0] == step.rows
-        if has_all and (joined := _as_one_write([rows[row] for row in sorted(rows)], shapes)) is not None:
+        if has_all and (joined := _as_one_write(buffer, rows, shapes)) is not None:
             build.replace(node.outputs[0], joined)
 
 
@@ -51,17 +52,33 @@ def _skip_other_rows(gather: ir.Node, row: np.ndarray[tuple[int, ...], np.dtype[
         gather.replace_input_with(0, put[0])
 
 
-def _rows_put(value: ir.Value) -> dict[int, ir.Value]:
+def _rows_put(value: ir.Value) -> tuple[ir.Value, dict[int, ir.Value]]:
+    """The buffer that `value` began as, and the new content of its rows, in their order."""
     rows: dict[int, ir.Value] = {}
     while (put := _row_put(value)) is not None:
         value = put[0]
         rows.setdefault(put[1], put[2])
-    return rows
+    return value, dict(sorted(rows.items()))
 
 
-def _as_one_write(rows: list[ir.Value], shapes: Shapes) -> ir.Value | None:
-    """The stacked rows as one ScatterND, if each is the same Transpose of a ScatterND."""
-    transposes = [node for row in rows if (node := row.producer()) is not None and kind(node) == "Transpose"]
+def _is_row(value: ir.Value, buffer: ir.Value, row: int, order: list[int]) -> bool:
+    """Whether `value` is `buffer[row]` with its axes in that order. An optimiser may have made it a constant."""
+    transpose = value.producer()
+    if transpose is None:
+        stored, whole = value.const_value, buffer.const_value
+        if stored is None or whole is None:
+            return False
+        return np.array_equal(load(stored), load(whole)[row].transpose(order))
+    gather = operand(transpose, 0).producer()
+    if kind(transpose) != "Transpose" or list(permutation(transpose)) != order or gather is None:
+        return False
+    takes_rows = kind(gather) == "Gather" and not attribute(gather, "axis", 0) and operand(gather, 0) is buffer
+    return takes_rows and np.array_equal(constant(gather.inputs[1]), row)
+
+
+def _as_one_write(buffer: ir.Value, rows: dict[int, ir.Value], shapes: Shapes) -> ir.Value | None:
+    """The rows as one ScatterND, if each is the same Transpose of a ScatterND into its own row of the buffer."""
+    transposes = [node for row in rows.values() if (node := row.producer()) is not None and kind(node) == "Transpose"]
     writes = [
         node for each in transposes if (node := operand(each, 0).producer()) is not None and kind(node) == "ScatterND"
     ]
@@ -72,9 +89,13 @@ def _as_one_write(rows: list[ir.Value], shapes: Shapes) -> ir.Value | None:
     }
     if len(forms) > 1 or forms.pop()[0] != "none" or not is_static(operand(writes[0], 1)):
         return None
-    buffers, slots, updates = (
+    order = np.argsort(permutation(transposes[0])).tolist()
+    if not all(_is_row(operand(write, 0), buffer, row, order) for row, write in enumerate(writes)):
+        return None
+    buffers = shapes.op("Transpose", buffer, perm=[0, *(axis + 1 for axis in order)])
+    slots, updates = (
         shapes.op("Concat", *(shapes.op("Unsqueeze", operand(each, index), [0]) for each in writes), axis=0)
-        for index in range(3)
+        for index in (1, 2)
     )
     numbers = np.arange(len(rows)).reshape(-1, *[1] * (len(dims(slots)) - 1))
     indices = shapes.op("Concat", np.broadcast_to(numbers, (*dims(slots)[:-1], 1)).copy(), slots, axis=-1)
