@@ -68,7 +68,7 @@ def leftover_warnings(step: Step) -> list[str]:
 
 def _form(value: ir.Value) -> Hashable:
     """What a buffer keeps when an optimiser transposes it."""
-    return tuple(sorted(dims(value))), value.dtype, is_blank(value)
+    return tuple(sorted(dims(value))), value.dtype
 
 
 class _ConstantUses:
@@ -101,12 +101,16 @@ class _ConstantUses:
             if state.frozen is not None and size(state.frozen) > 1
         ]
         forms, names = set(map(_form, frozen)), {value.name for value in frozen}
-        sizes = set(map(size, frozen))
+        sizes, are_blank = set(map(size, frozen)), all(map(is_blank, frozen))
         for value in stored_constants(self.step.outputs):
             if size(value) not in sizes or _form(value) not in forms:
                 continue
             what = "reads '{}' apart from its write" + ("" if is_blank(value) else " (it is not empty)")
+            # Beside empty caches, a filled constant of their form is a table, unless it is written to.
+            may_be_table = are_blank and not is_blank(value)
             for node in self._reads_by_position(value):
+                if may_be_table and kind(node) not in operators.SCATTERS:
+                    continue
                 if not is_blank(value) or not self._reads_own_slot(node):
                     yield node, value, what.replace("apart", "by position, apart")
             if value.name in names:
