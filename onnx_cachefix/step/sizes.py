@@ -5,12 +5,14 @@ from collections.abc import Mapping
 import onnx_ir as ir
 
 from onnx_cachefix.errors import UnfixableError
-from onnx_cachefix.graph.nodes import constant, declared_shape, downstream, kind, optional
+from onnx_cachefix.graph.nodes import constant, declared_shape, downstream, kind, optional, size
+from onnx_cachefix.graph.shapes import InvalidNode
 from onnx_cachefix.step.function import Step
 from onnx_cachefix.step.inputs import BATCH, CACHE, CONTEXT_ROLES, SEQUENCE, Input
 from onnx_cachefix.step.uses import Uses
 
 MAX_GUESSES = 12
+MAX_INPUT_ELEMENTS = 2**31
 # For a context whose length is a symbol. The long one lies past the limits that models usually set.
 SHORT_CONTEXT, LONG_CONTEXT = 5, 4099
 
@@ -44,9 +46,11 @@ def specialised(step: Step, rows: int, count: int, context_length: int = SHORT_C
     sizes = {BATCH: rows, SEQUENCE: count}
     if open_masks := [each for each in step.inputs if each.axis(CACHE) is not None and has_symbol(each.value, -1)]:
         sizes[CACHE] = _slots_behind(open_masks[0], step)
-    symbols = {str(dim): size for dim, size in zip(step.tokens.shape or (), (rows, count), strict=False)}
+    symbols = {str(dim): extent for dim, extent in zip(step.tokens.shape or (), (rows, count), strict=False)}
     for each in step.inputs:
         each.value.shape = ir.Shape(_static_shape(each, sizes, symbols, context_length))
+        if size(each.value) > MAX_INPUT_ELEMENTS:
+            raise InvalidNode(f"the input '{each.name}' of shape {each.value.shape} is too large to be fed")
     return step
 
 
@@ -55,7 +59,7 @@ def _number(dim: object) -> int | None:
 
 
 def _static_shape(given: Input, sizes: Mapping[str, int], symbols: Mapping[str, int], context_length: int) -> list[int]:
-    by_axis = {given.axis(name): size for name, size in sizes.items()}
+    by_axis = {given.axis(name): extent for name, extent in sizes.items()}
     otherwise = context_length if given.role in CONTEXT_ROLES else 1
     return [
         _number(dim) or by_axis.get(axis) or symbols.get(str(dim), otherwise)
