@@ -13,10 +13,10 @@ from onnx_cachefix import progress
 from onnx_cachefix.errors import VerificationError
 from onnx_cachefix.files.read import Model
 from onnx_cachefix.graph import build
-from onnx_cachefix.graph.nodes import transposed_matrix, upstream
+from onnx_cachefix.graph.nodes import operand, transposed_matrix, upstream
 from onnx_cachefix.graph.tensors import BLOCK_ELEMENTS, Array, shape_of
 from onnx_cachefix.verification.unpacked import Packed, Part, packed_matrices
-from onnx_cachefix.weights.layout import float_matrix, source_name
+from onnx_cachefix.weights.layout import float_matrix, is_lookup, source_name
 from onnx_cachefix.weights.rounding import BLOCK, Grid
 from onnx_cachefix.weights.transposed import rows_of
 
@@ -88,8 +88,10 @@ def _error(tensor: ir.TensorProtocol, part: Part) -> float | None:
 
 
 def _substitute(source: Model, parts: dict[ir.Value, Part]) -> None:
-    """Replace the weights, and their transposes too, which the runtime would make slowly on each call."""
+    """Replace the weights, with their transposes and lookups: on each call those would cost a whole matrix more."""
     for node in upstream(source.outputs):
+        if is_lookup(node) and (table := parts.get(operand(node, 0))) is not None and table.axis == 1:
+            build.replace(node.outputs[0], table.rows(operand(node, 1)))
         if (weight := transposed_matrix(node.outputs[0])) in parts and weight is not None:
             part = parts[weight]
             parts[node.outputs[0]] = Part(part.packed, part.outputs, 1 - part.axis)

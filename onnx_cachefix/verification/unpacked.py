@@ -53,6 +53,13 @@ class Part:
         product = build.op("Mul", build.cast(levels, ir.DataType.FLOAT), scales)
         return build.typed(build.op("Reshape", product, shape), ir.DataType.FLOAT, shape)
 
+    def rows(self, indices: ir.Value) -> ir.Value:
+        """Return the rows of a table at `indices`, without widening the others."""
+        levels, scales = (build.op("Gather", build.weight(each), indices) for each in self.tensors())
+        product = build.op("Mul", build.cast(levels, ir.DataType.FLOAT), scales)
+        shape = build.op("Concat", build.op("Shape", indices), [self.packed.shape[1]], axis=0)
+        return build.typed(build.op("Reshape", product, shape), ir.DataType.FLOAT, None)
+
     def tensors(self) -> tuple[Derived, Derived]:
         """Return the levels, with the axis of inputs split into blocks, and the scales that broadcast over them."""
         count, blocks = len(self.outputs), self.packed.shape[1] // BLOCK

@@ -46,6 +46,10 @@ def float_matrix(value: ir.Value | None) -> ir.TensorProtocol | None:
     return tensor if tensor.dtype in (ir.DataType.FLOAT, *HALF) else None
 
 
+def is_lookup(node: ir.Node) -> bool:
+    return kind(node) == "Gather" and attribute(node, "axis", 0) == 0
+
+
 def source_name(name: str | None) -> str:
     """Return the name of the source's weight that this one was made from, or of the first of several."""
     return str(name).removesuffix(".packed").removesuffix(".transposed")
@@ -113,8 +117,7 @@ def matrices_in(nodes: Sequence[ir.Node]) -> list[Matrix]:
         if kind(node) == "MatMul" and (weight := float_matrix(node.inputs[1])) is not None:
             matrix(operand(node, 1).name, weight).products.append(node)
     for node in nodes:
-        is_lookup = kind(node) == "Gather" and attribute(node, "axis", 0) == 0
-        if is_lookup and (table := float_matrix(node.inputs[0])) is not None:
+        if is_lookup(node) and (table := float_matrix(node.inputs[0])) is not None:
             matrix(operand(node, 0).name, transposed(table)).lookups.append(node)
     return [each for group in similar.values() for each in group]
 
