@@ -69,7 +69,7 @@ def test_the_template_is_found_in_each_place(tokens, tmp_path):
     assert tokens(folder, "--prompt", "Hi") == expected
 
     (folder / "chat_template.jinja").unlink()
-    update(folder / "chat_template.json", chat_template=PLAIN)
+    (folder / "chat_template.json").write_text(json.dumps({"chat_template": PLAIN}), encoding="utf-16")
     assert tokens(folder, "--prompt", "Hi") == expected
 
 

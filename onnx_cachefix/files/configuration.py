@@ -22,7 +22,7 @@ class Configuration:
     def parse(self, name: str) -> dict[str, Any]:
         where = ""
         try:
-            parsed = json.loads(self.text(name)) if name in self.files else {}
+            parsed = json.loads(self.files.get(name, b"{}"))
         except json.JSONDecodeError as error:
             parsed, where = None, f": its syntax breaks at line {error.lineno}, column {error.colno}"
         except (ValueError, RecursionError):
