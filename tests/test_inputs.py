@@ -96,8 +96,9 @@ def test_the_context_file_is_verified_and_protected(tmp_path, out):
     assert_refused(run(source, "-o", tmp_path / "other.onnx", "--split-context"), 2, "would overwrite")
 
 
-def test_split_context_says_when_there_is_nothing_to_split(out):
-    report = onnx_cachefix.fix(Export("inputs", "own-temperature").model, out, split_context=True, verify=False)
+@pytest.mark.parametrize("export", [Export("inputs", "own-temperature"), ROW_BY_ROW], ids=["freed", "as exported"])
+def test_split_context_says_when_there_is_nothing_to_split(export, out):
+    report = onnx_cachefix.fix(export.model, out, split_context=True, verify=False)
 
     assert "changed nothing" in report["warnings"][-1] and list(out.parent.iterdir()) == [out]
 

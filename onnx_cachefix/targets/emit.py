@@ -107,8 +107,6 @@ def _emit_mapped(prepared: Prepared, options: Options, call: Call) -> Fixed:
     warnings += prepared.warnings
     if options.window_caches and not windows:
         warnings.append("--window-caches changed nothing: no fused layer has a window shorter than its own cache")
-    if options.split_context and context is None:
-        warnings.append("--split-context changed nothing: no work depends on a context alone")
     draft = Draft(
         inputs=call.inputs,
         states=[each.past for each in states],

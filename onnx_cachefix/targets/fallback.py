@@ -12,7 +12,7 @@ from onnx_cachefix.graph.nodes import dims, dtype, is_static
 from onnx_cachefix.mixers.attention.fallback import as_cache
 from onnx_cachefix.options import Options
 from onnx_cachefix.step.function import Kind, State, Step
-from onnx_cachefix.step.inputs import BATCH, CACHE, SEQUENCE
+from onnx_cachefix.step.inputs import BATCH, CACHE, CONTEXT_ROLES, SEQUENCE
 from onnx_cachefix.targets.call import END, KINDS, cache_name, started_afresh, state_name
 from onnx_cachefix.targets.model import Draft, Fixed, finish
 from onnx_cachefix.targets.sizes import Bound, decide
@@ -25,7 +25,7 @@ def emit_fallback(fallback: Fallback, options: Options) -> Fixed:
     sizes = decide(options, {name: Bound(size, fallback.reason) for name, size in exported.items() if size})
     if options.per_row_positions and len(dims(step.position)) < 2:
         raise UnfixableError(f"Rows cannot have positions of their own: {fallback.reason}. Drop --per-row-positions.")
-    if options.split_context:
+    if options.split_context and step.with_roles(CONTEXT_ROLES):
         raise UnfixableError(f"The context cannot be split off: {fallback.reason}. Drop --split-context.")
     outputs = list(step.outputs)
     leads_with_tokens = is_static(outputs[0]) and dims(outputs[0])[:-1][:2] == (step.rows, step.count)

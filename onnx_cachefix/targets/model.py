@@ -76,13 +76,16 @@ def finish(source: Source, options: Options, draft: Draft) -> Fixed:
         )
     opset_needs = OPSET_VERSIONS.get(opset, LATER_OPSETS_VERSION) if opset >= min(OPSET_VERSIONS) else None
     roles = {each.name: str(each.role) for each in draft.inputs}
+    warnings = [*source.warnings, *draft.warnings]
+    if options.split_context and context is None:
+        warnings.append("--split-context changed nothing: no work depends on a context alone")
     metadata = Metadata(
         target=options.target,
         last_token_logits=options.last_token_logits,
         converted_to=options.dtype,
         max_positions=draft.max_positions,
         min_onnxruntime=max(filter(None, (draft.operators_need, opset_needs)), key=version_tuple, default=None),
-        warnings=(*source.warnings, *draft.warnings),
+        warnings=tuple(warnings),
         roles=roles,
         cache_length=draft.sizes.cache if isinstance(draft.sizes.cache, int) else None,
         has_context_file=context is not None,
