@@ -73,7 +73,7 @@ def _is_row(value: ir.Value, buffer: ir.Value, row: int, order: list[int]) -> bo
     if kind(transpose) != "Transpose" or list(permutation(transpose)) != order or gather is None:
         return False
     takes_rows = kind(gather) == "Gather" and not attribute(gather, "axis", 0) and operand(gather, 0) is buffer
-    return takes_rows and np.array_equal(constant(gather.inputs[1]), row)
+    return takes_rows and (taken := constant(gather.inputs[1])) is not None and np.array_equal(taken, row)
 
 
 def _as_one_write(buffer: ir.Value, rows: dict[int, ir.Value], shapes: Shapes) -> ir.Value | None:
