@@ -173,7 +173,9 @@ class NativeEngine:
             results = zip(outputs[count:], interface.results, strict=True)
             found = [HOST.download(result, dtype(value)) for result, value in results]
             if interface.grows:
-                self._states = outputs[:count]
+                # Older runtimes hand out the binding's own outputs, which binding them again would destroy.
+                binding.clear_binding_inputs()
+                self._states, self._binding = outputs[:count], self._session.io_binding()
                 self._bind_states()
         return found
 
