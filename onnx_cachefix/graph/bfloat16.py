@@ -15,7 +15,8 @@ def compute_in_float32(node: ir.Node, opsets: Opsets) -> list[ir.Node]:
     if first is None or first.dtype != BFLOAT16 or node.domain or not onnx.defs.has(node.op_type, opsets[""]):
         return []
     schema = onnx.defs.get_schema(node.op_type, opsets[""])
-    types = schema.inputs[0].types
+    constraints = {each.type_param_str: each.allowed_type_strs for each in schema.type_constraints}
+    types = constraints.get(schema.inputs[0].type_str, ())
     keeps_type = len(node.outputs) == 1 and schema.outputs[0].type_str == schema.inputs[0].type_str
     if "tensor(bfloat16)" in types or "tensor(float)" not in types or not keeps_type:
         return []
