@@ -3,6 +3,8 @@
 import contextlib
 import ctypes
 import io
+import math
+import mmap
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -102,9 +104,19 @@ class Backend:
 
     def upload(self, array: Array, element: ir.DataType) -> Any:
         """Return a copy of `array` in this provider's memory."""
-        value = ort.OrtValue.ortvalue_from_shape_and_type(array.shape, element.value, self.memory, self.device)
+        value = self._allocate(array.shape, element)
         self.copy(host_value(np.require(array, element.numpy(), "C"), element), value)
         return value
+
+    def _allocate(self, shape: tuple[int, ...], element: ir.DataType) -> Any:
+        if not self.is_host:
+            return ort.OrtValue.ortvalue_from_shape_and_type(shape, element.value, self.memory, self.device)
+        # Pages of its own go back to the system when a cache grows. The heap would keep each smaller one as a hole.
+        try:
+            pages = mmap.mmap(-1, max(1, math.prod(shape) * element.numpy().itemsize), access=mmap.ACCESS_COPY)
+        except OSError as error:
+            raise MemoryError(error.strerror) from error
+        return host_value(np.ndarray(shape, element.numpy(), pages), element)
 
     def download(self, value: Any, element: ir.DataType) -> Array:
         """Return a copy of `value` as an array, also in bfloat16, which onnxruntime's own `numpy()` refuses."""
