@@ -43,6 +43,9 @@ def expand(mapper: Mapper, node: ir.Node) -> None:
 
 def tile(mapper: Mapper, node: ir.Node) -> None:
     source, result = operand(node, 0), node.outputs[0]
+    if dims(result) == dims(source):
+        mapper.alias(node, source)
+        return
     core, repeats = Core(dims(result)), integers(node, 1) or []
     tiled = op("Tile", mapper.view(source, core.of(source)), [1, 1, *(repeats[axis] for axis in core.axes)])
     mapper.define(node, tiled, core.of(result))
