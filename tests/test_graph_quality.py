@@ -84,6 +84,14 @@ def test_the_fused_target_takes_in_rotary_projections_and_norms(name, out):
         assert node.input[1:3] == ["", ""]
 
 
+@pytest.mark.parametrize(("dtype", "fused"), [("float32", 5), ("float16", 0)])
+def test_the_fused_target_joins_float32_layer_norms_with_their_additions(dtype, fused, out):
+    graph = fixed_graph("tf5.27-gpt2", out, target="onnxruntime", dtype=dtype)
+
+    counts = Counter(node.op_type for node in graph.node)
+    assert (counts["SkipLayerNormalization"], counts["LayerNormalization"]) == (fused, 5 - fused)
+
+
 @pytest.mark.parametrize(
     ("name", "rotations", "moves"),
     [

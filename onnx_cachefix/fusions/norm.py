@@ -1,12 +1,13 @@
-"""Recognise RMS norms, however they are spelled, and the residual additions before them."""
+"""Recognise RMS norms, however they are spelled, and join norms with the residual additions before them."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import onnx_ir as ir
 
 from onnx_cachefix.graph import build
 from onnx_cachefix.graph.nodes import (
+    MICROSOFT,
     PLACEHOLDER,
     attribute,
     constant,
@@ -16,6 +17,7 @@ from onnx_cachefix.graph.nodes import (
     kind,
     operand,
     operands,
+    optional,
     readers,
     size,
     upstream,
@@ -120,13 +122,52 @@ def _confirm(
 
 
 def join_residuals(step: Step) -> None:
+    """Make one node of each norm and the addition before it."""
     dependence = Dependence.of(step)
     for node in step.nodes():
-        addition = operand(node, 0).producer() if kind(node) == RMS_NORM else None
-        if addition is None or kind(addition) != "Add" or (total := addition.outputs[0]) not in dependence.token:
+        is_norm = kind(node) == RMS_NORM or _is_plain_layer_norm(node)
+        if not is_norm or (total := operand(node, 0)) not in dependence.token or not (sides := _summands(total)):
             continue
-        sides = operands(addition)
-        if all(is_static(side) and size(side) == dims(total)[-1] for side in (*sides, total)):
+        if kind(node) == RMS_NORM:
             results = build.multi_op(ADD_RMS_NORM, 2, *sides, node.inputs[1], epsilon=attribute(node, "epsilon"))
-            for old, new in zip((node.outputs[0], total), results, strict=True):
-                build.replace(old, build.typed(new, dtype(old), dims(old)))
+        else:
+            results = _skip_layer_norm(node, sides)
+        for old, new in zip((node.outputs[0], total), results, strict=True):
+            build.replace(old, build.typed(new, dtype(old), dims(old)))
+
+
+def _summands(total: ir.Value) -> list[ir.Value]:
+    """Return the two vectors that `total` is the sum of, or none."""
+    addition = total.producer()
+    sides = operands(addition) if addition is not None and kind(addition) == "Add" else []
+    return sides if all(is_static(side) and size(side) == dims(total)[-1] for side in (total, *sides)) else []
+
+
+def _is_stored_vector(value: ir.Value, width: int) -> bool:
+    return value.const_value is not None and dims(value) == (width,)
+
+
+def _is_plain_layer_norm(node: ir.Node) -> bool:
+    """Only in float32: the fused kernel's variance is a difference of squares, which half precision may not hold."""
+    if kind(node) != "LayerNormalization" or any(value.uses() for value in node.outputs[1:]):
+        return False
+    source, *weights = operands(node)
+    if source.dtype != ir.DataType.FLOAT or not is_static(source):
+        return False
+    on_last_axis = attribute(node, "axis", -1) in (-1, len(dims(source)) - 1)
+    return on_last_axis and all(_is_stored_vector(weight, dims(source)[-1]) for weight in weights)
+
+
+def _skip_layer_norm(norm: ir.Node, sides: Sequence[ir.Value]) -> list[ir.Value]:
+    """Return the norm of the sum, and the sum. The operator also adds the bias of the product before it."""
+    residual, branch, bias = *sides, None
+    if (terms := _summands(branch)) and _is_stored_vector(terms[1], size(branch)):
+        branch, bias = terms
+    normed, mean, spread, total = build.multi_op(
+        f"{MICROSOFT}.SkipLayerNormalization",
+        4,
+        *(residual, branch, operand(norm, 1), optional(norm, 2), bias),
+        epsilon=attribute(norm, "epsilon", 1e-5),
+    )
+    mean.name = spread.name = ""
+    return [normed, total]
