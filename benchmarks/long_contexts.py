@@ -1,10 +1,8 @@
 """Memory for a long prompt, a step in a large cache, and the bytes of window caches."""
 
-import argparse
 import json
 import math
 import statistics
-import time
 from collections.abc import Callable
 from pathlib import Path
 
@@ -13,13 +11,13 @@ import numpy as np
 import onnx
 import peers
 from size import BIN, cost, row
-from timing import Clock, Times, Work, bind, load, ratio, take_turns
+from timing import Times, Work, bind, load, ratio, take_turns
 
 import onnx_cachefix
 from onnx_cachefix.run.tokenizer import Tokenizer
 
 PROMPT_TOKENS, SLOTS, POSITION, POSITIONS = 4000, 8192, 128, 32768
-LOADS, ROUNDS = 3, 40
+LOADS, ROUNDS = 6, 40
 # Gemma-3-1B's layers, heads and windows. Its other sizes do not touch the caches, and are cut down to export quickly.
 GEMMA_3_1B = {
     "num_hidden_layers": 26,
@@ -52,13 +50,13 @@ def decoder_step(fixed: Path) -> Callable[[], None]:
     return step
 
 
-def step_times(fixed: Path, clock: Clock) -> Times:
+def step_times(fixed: Path) -> Times:
     """The builder's file gets onnxruntime's default number of threads, as the Decoder does."""
     pooled: Times = {}
     for _ in range(LOADS):
         sessions = {name: load(peers.builder(), "cpu", threads=0) for name in ("builder", "builder again")}
         calls = {name: bind(session, Work(POSITION, cache=SLOTS), "cpu") for name, session in sessions.items()}
-        for name, seconds in take_turns({**calls, "Decoder": decoder_step(fixed)}, ROUNDS, clock).items():
+        for name, seconds in take_turns({**calls, "Decoder": decoder_step(fixed)}, ROUNDS).items():
             pooled.setdefault(name, []).extend(seconds)
     return pooled
 
@@ -73,9 +71,6 @@ def cache_bytes(fixed: Path) -> int:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--busy", action="store_true", help="on a busy machine, time by CPU time")
-    clock = time.process_time if parser.parse_args().busy else time.perf_counter
     row("work", "measured", "peer", "ratio")
     row(*["---"] * 4)
     default = peers.fixed(peers.pretrained(peers.MODEL, "tf5.27"), "default.onnx")
@@ -87,7 +82,7 @@ def main() -> None:
     )
 
     peers.settle()
-    times = step_times(default, clock)
+    times = step_times(default)
     milliseconds = {name: f"{statistics.median(seconds) * 1e3:.1f} ms" for name, seconds in times.items()}
     for name, label in (("Decoder", f"`Decoder`, {SLOTS:,} slots, a step at {POSITION}"), ("builder again",) * 2):
         row(label, milliseconds[name], f"builder: {milliseconds['builder']}", f"{ratio(times, name, 'builder'):.2f}")

@@ -2,7 +2,6 @@
 
 import argparse
 import statistics
-import time
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -11,7 +10,7 @@ import english
 import matplotlib.pyplot as plt
 import peers
 from size import row
-from timing import THREADS, Job, Work, load, over_loads, ratio
+from timing import Job, Work, load, over_loads, ratio
 
 WIDTHS = ("int4", "int8")
 FLOAT, CONTROL = "builder float32", "builder int4 again"
@@ -54,9 +53,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--chart", type=Path, default=peers.WORK / "quantised.png")
     parser.add_argument("--loads", type=int, default=6, help="how often each file is loaded afresh")
-    parser.add_argument("--busy", action="store_true", help="on a busy machine, time one thread by its CPU time")
     arguments = parser.parse_args()
-    threads, clock = (1, time.process_time) if arguments.busy else (THREADS, time.perf_counter)
     fixing = partial(peers.fixed, peers.pretrained(peers.MODEL, "tf5.27"), target="onnxruntime")
     files = {FLOAT: peers.builder()}
     for width in reversed(WIDTHS):
@@ -74,10 +71,9 @@ def main() -> None:
     row("file", "MB", "loss", "same top token", "decode, ms", "prompt of 128, ms")
     row(*["---"] * 6)
     jobs = [
-        partial(Job(work, tuple(timed), rounds).run, provider="cpu", clock=clock)
-        for work, rounds in ((DECODE, 50), (PROMPT, 2))
+        partial(Job(work, tuple(timed), rounds).run, provider="cpu") for work, rounds in ((DECODE, 50), (PROMPT, 2))
     ]
-    pooled = over_loads(timed, partial(load, provider="cpu", threads=threads), jobs, arguments.loads)
+    pooled = over_loads(timed, partial(load, provider="cpu"), jobs, arguments.loads)
 
     def cell(form: str, value: float, share: float | None) -> str:
         return format(value, form) + ("" if share is None else f" ({share:.2f})")

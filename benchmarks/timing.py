@@ -19,7 +19,6 @@ THREADS = 2
 KV_HEADS, HEAD_SIZE = 3, 64
 Model = TypeVar("Model")
 Times = dict[str, list[float]]
-Clock = Callable[[], float]
 
 
 @dataclass(frozen=True)
@@ -38,10 +37,8 @@ class Job:
     names: tuple[str, ...]
     rounds: int
 
-    def run(
-        self, sessions: Mapping[str, ort.InferenceSession], provider: str, clock: Clock = time.perf_counter
-    ) -> Times:
-        return take_turns({name: bind(sessions[name], self.work, provider) for name in self.names}, self.rounds, clock)
+    def run(self, sessions: Mapping[str, ort.InferenceSession], provider: str) -> Times:
+        return take_turns({name: bind(sessions[name], self.work, provider) for name in self.names}, self.rounds)
 
 
 def load(path: Path, provider: str, threads: int = THREADS) -> ort.InferenceSession:
@@ -99,17 +96,17 @@ def bind(session: ort.InferenceSession, work: Work, provider: str) -> Callable[[
     return call
 
 
-def take_turns(calls: Mapping[str, Callable[[], None]], rounds: int, clock: Clock = time.perf_counter) -> Times:
+def take_turns(calls: Mapping[str, Callable[[], None]], rounds: int) -> Times:
     """Seconds for each call in each round. The order is shuffled, so that nobody always follows the same neighbour."""
     names = list(calls)
     times: Times = {name: [] for name in names}
     rng = np.random.default_rng(0)
     for turn in range(-2, rounds):
         for name in rng.permutation(names).tolist():
-            start = clock()
+            start = time.perf_counter()
             calls[name]()
             if turn >= 0:
-                times[name].append(clock() - start)
+                times[name].append(time.perf_counter() - start)
     return times
 
 

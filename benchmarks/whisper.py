@@ -79,7 +79,7 @@ def time_row(work: Work, rounds: int, names: tuple[str, ...], sessions: Mapping[
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--loads", type=int, default=10, help="how often each file is loaded afresh")
+    parser.add_argument("--loads", type=int, default=20, help="how often each file is loaded afresh")
     arguments = parser.parse_args()
     source = export()
     files = {
