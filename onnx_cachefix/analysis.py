@@ -132,9 +132,10 @@ def _understand_step(source: Source, *, frees_context: bool) -> Understood:
         _refuse_guessed_context(source, "no cross-attention reads it")
     show_stage("one-token", step)
     limits = position_limits(step, exported_length([layer.slots for layer in layers]) or 0)
-    for node in placeholders(step):
+    wired = placeholders(step)
+    for node, work in zip(wired, take_out_slot_work(wired, step), strict=True):
         index = attribute(node, "layer")
-        layers[index] = replace(layers[index], slot_work=take_out_slot_work(node, step))
+        layers[index] = replace(layers[index], slot_work=work)
     return Understood(source, step, tuple(layers), tuple(limits), frozenset(str(value.name) for value in attended))
 
 

@@ -1,5 +1,6 @@
 """The command line. Heavy imports wait until a command runs."""
 
+import gc
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -241,6 +242,8 @@ COMMANDS: dict[str, tuple[Callable[..., None], str]] = {
 
 def main() -> None:
     """Fixing needs no command word, so the first word decides which command parses the rest."""
+    # A graph is many small objects that live on, and each collection would walk them all again.
+    gc.set_threshold(50_000)
     arguments = sys.argv[1:]
     word = next((each for each in arguments if each not in ("--json", "--quiet", "-q")), "")
     command, operands = COMMANDS.get(word, (fix, "MODEL -o OUT"))

@@ -72,7 +72,9 @@ def subgraphs(node: ir.Node) -> list[ir.Graph]:
 
 def operands(node: ir.Node) -> list[ir.Value]:
     """All that a node reads, with the outer values that its subgraphs capture."""
-    values = [value for value in node.inputs if value is not None]
+    values = list(filter(None, node.inputs))
+    if node.op_type not in CONTROL_FLOW:  # every walk of a graph comes through here
+        return values
     for graph in subgraphs(node):
         own = {*graph.inputs, *graph.initializers.values(), *(value for inner in graph for value in inner.outputs)}
         values += [value for inner in graph for value in operands(inner) if value not in own]

@@ -43,8 +43,11 @@ UNCHANGED = re.compile(
 
 def with_other_states(step: Step, signature: Signature | None, assumed: Collection[str]) -> Step:
     """The step with its histories, recurrences and buffers of positions as states too, in the order that they run."""
+    dependence, signature = Dependence.of(step), signature or Signature((), frozenset(), {})
     for find in (_histories, _named_recurrences, _decayed_recurrences, _position_buffers):
-        step = replace(step, states=(*step.states, *find(step, signature or Signature((), frozenset(), {}), assumed)))
+        if found := tuple(find(step, dependence, signature, assumed)):
+            step = replace(step, states=(*step.states, *found))
+            dependence = Dependence.of(step)
     order = {node: index for index, node in enumerate(step.nodes())}
     return replace(step, states=tuple(sorted(step.states, key=lambda state: order[state.write])))
 
@@ -59,9 +62,9 @@ def _initial(frozen: ir.Value, reader: ir.Node) -> float:
     return initial
 
 
-def _histories(step: Step, signature: Signature, assumed: Collection[str]) -> Iterator[State]:
+def _histories(step: Step, dependence: Dependence, signature: Signature, assumed: Collection[str]) -> Iterator[State]:
     """A history is `Concat(past, new)` before a convolution. Its update, now dead code, is that Concat's tail."""
-    dependence, shapes = Dependence.of(step), Shapes(step.opsets)
+    shapes = Shapes(step.opsets)
     taken = {state.written for state in step.states}
     for conv in (node for node in step.nodes() if kind(node) == "Conv"):
         window = _before_casts(operand(conv, 0))
@@ -87,9 +90,10 @@ def _before_casts(value: ir.Value) -> ir.Value:
     return value
 
 
-def _named_recurrences(step: Step, signature: Signature, assumed: Collection[str]) -> Iterator[State]:
+def _named_recurrences(
+    step: Step, dependence: Dependence, signature: Signature, assumed: Collection[str]
+) -> Iterator[State]:
     """A recurrence's next value stays in the graph, since the output reads it, and the signature has its name."""
-    dependence = Dependence.of(step)
     listed = {each.value for each in signature.mutations if each.buffer not in assumed}
     buffers, ends = {each.buffer for each in signature.mutations}, {state.written for state in step.states}
     for node in step.nodes():
@@ -128,9 +132,11 @@ def _own_update(result: ir.Value, ends: Collection[ir.Value], dependence: Depend
     return list(found)
 
 
-def _decayed_recurrences(step: Step, signature: Signature, assumed: Collection[str]) -> Iterator[State]:
+def _decayed_recurrences(
+    step: Step, dependence: Dependence, signature: Signature, assumed: Collection[str]
+) -> Iterator[State]:
     """Where a copy after the update took its name: the update is `blank * decay + new`, on a matrix for each row."""
-    dependence, nodes = Dependence.of(step), step.nodes()
+    nodes = step.nodes()
     reading, buffers = readers(nodes), {each.buffer for each in signature.mutations}
     for node in (node for node in nodes if kind(node) == "Mul" and node.outputs[0] in dependence.token):
         for old in (value for value in operands(node) if not dependence.varies(value) and is_static(value)):
@@ -172,9 +178,11 @@ def _open(old: ir.Value, nodes: Collection[ir.Node], result: ir.Value, step: Ste
     return State(Kind.RECURRENT, past, build.cast(held, dtype(past)), result, held, frozen, initial)
 
 
-def _position_buffers(step: Step, signature: Signature, assumed: Collection[str]) -> Iterator[State]:
+def _position_buffers(
+    step: Step, dependence: Dependence, signature: Signature, assumed: Collection[str]
+) -> Iterator[State]:
     """A changed buffer in which the position alone is noted, as a ring keeps the position that each slot holds."""
-    dependence, buffers = Dependence.of(step), {each.buffer for each in signature.mutations} - set(assumed)
+    buffers = {each.buffer for each in signature.mutations} - set(assumed)
     for node in step.nodes():
         result = node.outputs[0]
         if kind(node) not in operators.SCATTERS or result not in dependence.position or result.dtype not in INDEX_TYPES:

@@ -4,7 +4,7 @@ Such work gives the same whenever it is done. So the layer is measured as if it 
 file does it after the write again, where the cache stays as small as the source's.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -171,15 +171,18 @@ def _as_state(old: ir.Value, new: ir.Value, axis: int, slot: ir.Value, shapes: S
     return State(Kind.SLOTS, past, written, written, update, frozen=past)
 
 
-def take_out_slot_work(node: ir.Node, step: Step) -> Step | None:
-    """For a wired placeholder: the work that leads from what its caches store to its keys and values, if there is any.
+def take_out_slot_work(wired: Sequence[ir.Node], step: Step) -> list[Step | None]:
+    """For each placeholder: the work that leads from what its caches store to its keys and values, if there is any.
 
     The placeholder then takes the query and what is stored.
     """
+    cuts = {value for node in step.nodes() if node.domain == PLACEHOLDER for value in node.outputs}
+    return [_take_out(node, step, cuts) for node in wired]
+
+
+def _take_out(node: ir.Node, step: Step, cuts: Collection[ir.Value]) -> Step | None:
     results = operands(node)[1:]
-    behind = upstream(
-        results, {value for each in upstream(results) if each.domain == PLACEHOLDER for value in each.outputs}
-    )
+    behind = upstream(results, cuts)
     marks = {
         mark
         for each in (node, *behind)
