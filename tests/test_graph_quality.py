@@ -7,6 +7,7 @@ import numpy as np
 import onnx
 import onnxruntime as ort
 import pytest
+from contract import Export
 from support import FUSED, LLAMA, Case, Driver, needs_batched_chunks, open_session, reached_by
 
 import onnx_cachefix
@@ -28,20 +29,34 @@ def fixed_graph(name, out, **options):
     return onnx.load(out).graph
 
 
+def as_run(path):
+    """The graph after onnxruntime's own optimiser."""
+    options = ort.SessionOptions()
+    options.optimized_model_filepath = str(path.with_name("as_run.onnx"))
+    open_session(path, options)
+    return onnx.load(options.optimized_model_filepath).graph
+
+
 @pytest.mark.parametrize("name", [*NAMES, "tf4.52-gemma3-hybrid", "tf4.57-llama-opset23", "hand-alibi"])
 def test_a_step_neither_copies_nor_casts_nor_transposes_a_cache(name, out):
     fixed_graph(name, out)
-    options = ort.SessionOptions()
-    options.optimized_model_filepath = str(out.with_name("as_run.onnx"))
-    open_session(out, options)
 
-    graph = onnx.load(out.with_name("as_run.onnx")).graph
+    graph = as_run(out)
     for cache in (value.name for value in graph.input[2:]):
         assert [node.op_type for node in graph.node if cache in node.input and node.op_type != "Shape"] == ["ScatterND"]
         (reader,) = (node for node in graph.node if f"present_{cache}" in node.input)
-        if reader.op_type == "Unsqueeze":  # shares its input's buffer
+        if reader.op_type in RESHAPES:  # shares its input's buffer
             (reader,) = (node for node in graph.node if reader.output[0] in node.input)
         assert reader.op_type in ("MatMul", "FusedMatMul", "Attention")
+
+
+def test_a_context_is_transposed_into_heads_and_no_further(out):
+    onnx_cachefix.fix(Export("inputs", "tf5.27-whisper").model, out, verify=False)
+
+    graph = as_run(out)
+    context = reached_by(graph, ["encoder_hidden_states"]) - reached_by(graph, ["decoder_input_ids"])
+    transposes = [node for node in graph.node if node.op_type == "Transpose" and node.input[0] in context]
+    assert {tuple(node.attribute[0].ints) for node in transposes} == {(0, 2, 1, 3)}
 
 
 @pytest.mark.parametrize("name", NAMES)

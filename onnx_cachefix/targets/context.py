@@ -16,7 +16,6 @@ from onnx_cachefix.step.inputs import CONTEXT, CONTEXT_ROLES, Role
 from onnx_cachefix.targets.call import KINDS, Call, extent
 from onnx_cachefix.targets.masks import FLOAT, Mask, input_mask
 from onnx_cachefix.targets.model import ContextPart
-from onnx_cachefix.targets.scores import Scores
 from onnx_cachefix.tokens.mapper import Mapped, Mapper, Rule
 from onnx_cachefix.tokens.mapping import map_over_tokens
 
@@ -30,17 +29,14 @@ class Context:
         self._shared: dict[ir.Value, ir.Value] = {}
         self._biases: dict[str, ir.Value] = {}
 
-    def keys_and_values(self, node: ir.Node, scores: Scores) -> list[ir.Value]:
-        """A layer's keys and values, laid out as `scores` takes them."""
-        record, number = scores.record, cross_placeholders(self._step).index(node)
+    def keys_and_values(self, node: ir.Node) -> list[ir.Value]:
+        """Each is [rows, kv_heads, context, dim]."""
+        record, number = record_of(node), cross_placeholders(self._step).index(node)
         found = []
         for kind, one, width in zip(KINDS, operands(node)[1:], (record.key_dim, record.value_dim), strict=True):
-            by_head, axes = scores.lay_out(
-                self._mapper.view(one, (record.kv_heads, width)), width, is_key=kind == "key"
-            )
-            self._shared[by_head] = build.variable(
-                dtype(one), [self._call.sizes.batch, *axes], f"context_{kind}_{number}"
-            )
+            by_head = op("Transpose", self._mapper.view(one, (record.kv_heads, width)), perm=[0, 2, 1, 3])
+            shape = [self._call.sizes.batch, record.kv_heads, CONTEXT, width]
+            self._shared[by_head] = build.variable(dtype(one), shape, f"context_{kind}_{number}")
             found.append(build.typed(by_head, dtype(one), None))
         return found
 

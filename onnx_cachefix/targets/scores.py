@@ -7,7 +7,6 @@ from onnx_cachefix.graph import build
 from onnx_cachefix.graph.build import op
 from onnx_cachefix.graph.tensors import Array
 from onnx_cachefix.mixers.attention.record import Attention
-from onnx_cachefix.step.inputs import CONTEXT
 from onnx_cachefix.targets.masks import Mask
 
 SWAP_TOKENS_AND_HEADS = [0, 2, 1, 3]
@@ -22,13 +21,6 @@ class Scores:
 
     def head_shape(self) -> tuple[int, ...]:
         return (self.record.heads,)
-
-    def lay_out(self, by_element: ir.Value, width: int, *, is_key: bool) -> tuple[ir.Value, list[int | str]]:
-        """A context's keys or values as `attend` takes them, and their axes after the rows.
-
-        They come as [rows, context, kv_heads, width].
-        """
-        return op("Transpose", by_element, perm=SWAP_TOKENS_AND_HEADS), [self.record.kv_heads, CONTEXT, width]
 
     def per_head(self, numbers: tuple[float, ...]) -> Array:
         """One number for each head, laid out to broadcast over the scores."""
@@ -94,25 +86,10 @@ class BroadcastScores(Scores):
     def attend(self, query: ir.Value, keys: ir.Value, values: ir.Value) -> ir.Value:
         # Scaled right before the product, it would become the product's alpha, which rules out the one-row kernel.
         by_head = op("Transpose", self.scaled(query), perm=[0, 2, 3, 1, 4])
-        keys, values = (op("Unsqueeze", each, [2]) for each in (keys, values))
+        # Through an Unsqueeze, onnxruntime would merge the keys' Transpose with an earlier one into a slow copy.
+        keys, values = op("Reshape", keys, [0, 0, 1, -1, self.record.key_dim]), op("Unsqueeze", values, [2])
         products = op("MatMul", by_head, op("Transpose", keys, perm=[0, 1, 2, 4, 3]))
         return op("Transpose", op("MatMul", self.weights(products), values), perm=[0, 3, 1, 2, 4])
-
-
-class ContextScores(BroadcastScores):
-    """For a float32 context, which is laid out once and read for every token. Its keys hold the scale.
-
-    With the context as the last axis, the CPU's one-row kernels stream four long rows at a time in both products.
-    """
-
-    def lay_out(self, by_element: ir.Value, width: int, *, is_key: bool) -> tuple[ir.Value, list[int | str]]:
-        by_head = op("Transpose", self.scaled(by_element) if is_key else by_element, perm=[0, 2, 3, 1])
-        return op("Unsqueeze", by_head, [2]), [self.record.kv_heads, 1, width, CONTEXT]
-
-    def attend(self, query: ir.Value, keys: ir.Value, values: ir.Value) -> ir.Value:
-        weights = self.weights(op("MatMul", op("Transpose", query, perm=[0, 2, 3, 1, 4]), keys))
-        mixed = op("MatMul", weights, op("Transpose", values, perm=[0, 1, 2, 4, 3]))
-        return op("Transpose", mixed, perm=[0, 3, 1, 2, 4])
 
 
 class OperatorScores(Scores):

@@ -22,7 +22,7 @@ from onnx_cachefix.targets.context import Context
 from onnx_cachefix.targets.masks import Mask, attention_mask
 from onnx_cachefix.targets.memories import MemoryEmitter
 from onnx_cachefix.targets.model import LLM_OPSET
-from onnx_cachefix.targets.scores import SWAP_TOKENS_AND_HEADS, BroadcastScores, ContextScores, OperatorScores, Scores
+from onnx_cachefix.targets.scores import SWAP_TOKENS_AND_HEADS, BroadcastScores, OperatorScores, Scores
 from onnx_cachefix.tokens.mapper import Batch, Core, Mapped, Mapper, Rule
 from onnx_cachefix.tokens.mapping import map_over_tokens
 
@@ -86,7 +86,7 @@ class StandardEmitter:
         written = self._written[layer.cache]
         keys, values = written if layer.slot_work is None else self._over_slots(layer.slot_work, written)
         mask = attention_mask(layer.record.visibility, self.call, last_only=mapper.last_only)
-        self._weigh(mapper, node, self._scores(node, layer.record, mask), keys, values)
+        self._weigh(mapper, node, layer.record, keys, values, mask)
 
     def remember(self, node: ir.Node, caches: Sequence[Cache]) -> None:
         """Note the written caches, which later layers may read too."""
@@ -120,21 +120,19 @@ class StandardEmitter:
         ]
 
     def cross_attend(self, mapper: Mapper, node: ir.Node) -> None:
-        scores = self._scores(node, record_of(node), self.context.mask(node))
-        self._weigh(mapper, node, scores, *self.context.keys_and_values(node, scores))
+        keys, values = self.context.keys_and_values(node)
+        self._weigh(mapper, node, record_of(node), keys, values, self.context.mask(node))
 
-    def _scores(self, node: ir.Node, record: Attention, mask: Mask | None) -> Scores:
+    def _weigh(
+        self, mapper: Mapper, node: ir.Node, record: Attention, keys: ir.Value, values: ir.Value, mask: Mask | None
+    ) -> None:
         query, element = operand(node, 0), dtype(node.outputs[0])
         is_plain = record.softcap is None and record.visibility.sinks is None and dtype(query) == element
         # The operator wants a mask with a row for each query. TensorRT builds none of a single head.
         suits_operator = is_plain and (mask is None or kind(node) == ATTEND) and record.kv_heads > 1
         form = OperatorScores if suits_operator and self.opset in ATTENTION_OPSETS else Scores
-        if dtype(query) == FLOAT:
-            form = BroadcastScores if kind(node) == ATTEND else ContextScores
-        return form(record, mask, dtype(query), element)
-
-    def _weigh(self, mapper: Mapper, node: ir.Node, scores: Scores, keys: ir.Value, values: ir.Value) -> None:
-        query, element, record = operand(node, 0), scores.value_type, scores.record
+        form = BroadcastScores if dtype(query) == FLOAT else form
+        scores = form(record, mask, dtype(query), element)
         by_head = mapper.view(query, (*scores.head_shape(), record.key_dim))
         # A source that computes in a wider type than it stores is followed in that.
         mixed = scores.attend(by_head, build.cast(keys, dtype(query)), build.cast(values, element))
