@@ -29,12 +29,17 @@ def fixed_graph(name, out, **options):
     return onnx.load(out).graph
 
 
+def optimise(source, path, level="ORT_ENABLE_ALL"):
+    options = ort.SessionOptions()
+    options.graph_optimization_level = getattr(ort.GraphOptimizationLevel, level)
+    options.optimized_model_filepath = str(path)
+    open_session(source, options)
+    return path
+
+
 def as_run(path):
     """The graph after onnxruntime's own optimiser."""
-    options = ort.SessionOptions()
-    options.optimized_model_filepath = str(path.with_name("as_run.onnx"))
-    open_session(path, options)
-    return onnx.load(options.optimized_model_filepath).graph
+    return onnx.load(optimise(path, path.with_name("as_run.onnx"))).graph
 
 
 @pytest.mark.parametrize("name", [*NAMES, "tf4.52-gemma3-hybrid", "tf4.57-llama-opset23", "hand-alibi"])
@@ -45,7 +50,7 @@ def test_a_step_neither_copies_nor_casts_nor_transposes_a_cache(name, out):
     for cache in (value.name for value in graph.input[2:]):
         assert [node.op_type for node in graph.node if cache in node.input and node.op_type != "Shape"] == ["ScatterND"]
         (reader,) = (node for node in graph.node if f"present_{cache}" in node.input)
-        if reader.op_type in RESHAPES:  # shares its input's buffer
+        if reader.op_type in ("Reshape", "Unsqueeze"):  # shares its input's buffer
             (reader,) = (node for node in graph.node if reader.output[0] in node.input)
         assert reader.op_type in ("MatMul", "FusedMatMul", "Attention")
 
@@ -202,11 +207,6 @@ def test_a_quantised_export_can_be_fixed(out):
 
 @pytest.mark.parametrize("level", ["ORT_ENABLE_BASIC", "ORT_ENABLE_EXTENDED"])
 def test_an_export_that_onnxruntime_has_optimised_can_be_fixed(level, out):
-    options = ort.SessionOptions()
-    options.graph_optimization_level = getattr(ort.GraphOptimizationLevel, level)
-    options.optimized_model_filepath = str(out.with_name("optimised.onnx"))
-    open_session(LLAMA.model, options)
-
-    onnx_cachefix.fix(out.with_name("optimised.onnx"), out, strict=True)
+    onnx_cachefix.fix(optimise(LLAMA.model, out.with_name("optimised.onnx"), level), out, strict=True)
 
     assert_decodes(out)

@@ -21,6 +21,7 @@ from onnx_cachefix.tokens.mapper import Batch, Extent, Mapped, shape_tensor
 INT64 = ir.DataType.INT64
 END = np.iinfo(np.int64).max
 KINDS = ("key", "value")
+SWAP_TOKENS_AND_HEADS = [0, 2, 1, 3]
 # The position of each query and of each slot, and whether the query may see the slot. Each broadcasts to [B, 1, S, C].
 Places = tuple[ir.Value, ir.Value, ir.Value]
 
@@ -218,7 +219,7 @@ class GrowingCall(MaskCall):
         return Mapped(op("Unsqueeze", op("Add", first, count_to(self.batch.count)), [0]), (), per_row=False)
 
     def write(self, cache: Cache, new: ir.Value, heads: int, width: int) -> ir.Value:
-        return op("Concat", cache.past, op("Transpose", new, perm=[0, 2, 1, 3]), axis=2)
+        return op("Concat", cache.past, op("Transpose", new, perm=SWAP_TOKENS_AND_HEADS), axis=2)
 
     def places(self, *, last_only: bool) -> Places:
         slots = (self.take_last(self.slots) if last_only else self.slots).value

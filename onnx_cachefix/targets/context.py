@@ -13,7 +13,7 @@ from onnx_cachefix.mixers.cross import cross_placeholders, record_of
 from onnx_cachefix.step.dependence import Dependence
 from onnx_cachefix.step.function import Step
 from onnx_cachefix.step.inputs import CONTEXT, CONTEXT_ROLES, Role
-from onnx_cachefix.targets.call import KINDS, Call, extent
+from onnx_cachefix.targets.call import KINDS, SWAP_TOKENS_AND_HEADS, Call, extent
 from onnx_cachefix.targets.masks import FLOAT, Mask, input_mask
 from onnx_cachefix.targets.model import ContextPart
 from onnx_cachefix.tokens.mapper import Mapped, Mapper, Rule
@@ -34,7 +34,7 @@ class Context:
         record, number = record_of(node), cross_placeholders(self._step).index(node)
         found = []
         for kind, one, width in zip(KINDS, operands(node)[1:], (record.key_dim, record.value_dim), strict=True):
-            by_head = op("Transpose", self._mapper.view(one, (record.kv_heads, width)), perm=[0, 2, 1, 3])
+            by_head = op("Transpose", self._mapper.view(one, (record.kv_heads, width)), perm=SWAP_TOKENS_AND_HEADS)
             shape = [self._call.sizes.batch, record.kv_heads, CONTEXT, width]
             self._shared[by_head] = build.variable(dtype(one), shape, f"context_{kind}_{number}")
             found.append(build.typed(by_head, dtype(one), None))

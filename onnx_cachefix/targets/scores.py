@@ -7,9 +7,9 @@ from onnx_cachefix.graph import build
 from onnx_cachefix.graph.build import op
 from onnx_cachefix.graph.tensors import Array
 from onnx_cachefix.mixers.attention.record import Attention
+from onnx_cachefix.targets.call import SWAP_TOKENS_AND_HEADS
 from onnx_cachefix.targets.masks import Mask
 
-SWAP_TOKENS_AND_HEADS = [0, 2, 1, 3]
 SWAP_LAST = [0, 1, 3, 2]
 
 

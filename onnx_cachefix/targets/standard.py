@@ -17,12 +17,12 @@ from onnx_cachefix.mixers.attention.record import Attention
 from onnx_cachefix.mixers.cross import CROSS_ATTEND, record_of
 from onnx_cachefix.mixers.recurrence import Memory
 from onnx_cachefix.step.function import Step
-from onnx_cachefix.targets.call import KINDS, Cache, Call, count_to
+from onnx_cachefix.targets.call import KINDS, SWAP_TOKENS_AND_HEADS, Cache, Call, count_to
 from onnx_cachefix.targets.context import Context
 from onnx_cachefix.targets.masks import Mask, attention_mask
 from onnx_cachefix.targets.memories import MemoryEmitter
 from onnx_cachefix.targets.model import LLM_OPSET
-from onnx_cachefix.targets.scores import SWAP_TOKENS_AND_HEADS, BroadcastScores, OperatorScores, Scores
+from onnx_cachefix.targets.scores import BroadcastScores, OperatorScores, Scores
 from onnx_cachefix.tokens.mapper import Batch, Core, Mapped, Mapper, Rule
 from onnx_cachefix.tokens.mapping import map_over_tokens
 
