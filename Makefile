@@ -6,8 +6,9 @@ export WORK ?= build/work
 export ORT_DISABLE_TELEMETRY ?= 1
 PROVIDER ?= cpu
 
-.PHONY: demo test lint test-oldest test-wheel test-devices test-gpu test-runtimes test-real clean
-.PHONY: bench bench-quantised bench-long bench-size bench-genai bench-whisper bench-hybrid bench-launches
+.PHONY: demo test test-thorough lint test-oldest test-wheel test-devices test-gpu test-runtimes test-real clean
+.PHONY: bench bench-quantised bench-long bench-size bench-genai bench-whisper bench-whisper-folders bench-hybrid bench-launches
+.PHONY: bench-service bench-forms bench-experts
 .DELETE_ON_ERROR:
 
 demo: $(VENV)/.done
@@ -16,6 +17,9 @@ demo: $(VENV)/.done
 test: $(VENV)/.done
 	$(VENV)/bin/python -m compileall -q onnx_cachefix
 	$(VENV)/bin/pytest -n auto --dist worksteal
+
+test-thorough: $(VENV)/.done
+	$(VENV)/bin/pytest -n auto --dist worksteal -m thorough
 
 lint: $(VENV)/.done
 	$(VENV)/bin/ruff check .
@@ -40,7 +44,7 @@ DEVICE_TESTS = $(VENV)/bin/pytest -n auto --dist worksteal -m devices
 
 # Needs Linux on x86-64, g++ and micromamba, and no GPU.
 test-devices: $(VENV)/.webgpu $(ENVS)/standin/.built $(ENVS)/vulkan/.done $(ENVS)/others/.done
-	$(ON_STANDIN) $(DEVICE_TESTS) tests/devices/test_cuda_files.py tests/devices/test_cuda_machines.py
+	$(ON_STANDIN) $(DEVICE_TESTS) tests/devices/test_cuda_files.py tests/devices/test_cuda_experts.py tests/devices/test_cuda_machines.py
 	$(ON_LAVAPIPE) $(DEVICE_TESTS) tests/devices/test_webgpu.py
 	PYTHONPATH=$(DEVICES)/others $(DEVICE_TESTS) tests/devices/test_other_runtimes.py
 
@@ -68,6 +72,9 @@ bench-quantised: $(VENV)/.bench $(ENVS)/tf5.27/.done
 bench-long: $(VENV)/.done $(ENVS)/tf5.27/.done
 	$(VENV)/bin/python benchmarks/long_contexts.py
 
+bench-service: $(VENV)/.done $(ENVS)/tf5.27/.done
+	$(VENV)/bin/python benchmarks/service.py
+
 bench-size: $(VENV)/.bench $(EXPORTERS)
 	$(VENV)/bin/python benchmarks/size.py
 
@@ -77,8 +84,17 @@ bench-genai: $(VENV)/.done $(ENVS)/tf5.27/.done
 bench-whisper: $(VENV)/.done $(ENVS)/tf5.27/.done $(ENVS)/optimum/.done
 	$(VENV)/bin/python benchmarks/whisper.py
 
+bench-forms: $(VENV)/.done $(ENVS)/tf5.27/.done $(ENVS)/optimum/.done
+	$(VENV)/bin/python benchmarks/forms.py
+
+bench-whisper-folders: $(VENV)/.done $(ENVS)/tf5.27/.done $(ENVS)/optimum/.done
+	$(VENV)/bin/python benchmarks/whisper_folders.py
+
 bench-hybrid: $(VENV)/.done $(ENVS)/tf5.27/.done
 	$(VENV)/bin/python benchmarks/hybrid.py
+
+bench-experts: $(VENV)/.done $(ENVS)/tf5.27/.done
+	$(VENV)/bin/python benchmarks/experts.py
 
 bench-launches: $(VENV)/.done $(ENVS)/standin/.built $(ENVS)/tf5.27/.done
 	$(ON_STANDIN) $(VENV)/bin/python benchmarks/launches.py

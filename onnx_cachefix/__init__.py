@@ -1,4 +1,4 @@
-"""Repair ONNX exports of language models whose KV cache was frozen into constants."""
+"""Give an ONNX language model a working KV cache, whether that was frozen, missing or slow."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -17,10 +17,12 @@ from onnx_cachefix.version import __version__
 if TYPE_CHECKING:
     from onnx_cachefix.api import fix, inspect, verify
     from onnx_cachefix.run.decoder import Decoder
+    from onnx_cachefix.run.text import Chat
 
 __all__ = [
     "CacheFixError",
     "CannotVerifyError",
+    "Chat",
     "Decoder",
     "NoCacheError",
     "Report",
@@ -33,7 +35,7 @@ __all__ = [
     "verify",
 ]
 # These import onnx and onnxruntime, which `--help` should not wait for.
-_LAZY = {"fix": "api", "inspect": "api", "verify": "api", "Decoder": "run.decoder"}
+_LAZY = {"fix": "api", "inspect": "api", "verify": "api", "Decoder": "run.decoder", "Chat": "run.text"}
 
 
 def __getattr__(name: str) -> Any:

@@ -1,16 +1,16 @@
 """Understand a step: find its mixers, cut them out, and shrink the rest to one token."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from onnx_cachefix.errors import UnfixableError
-from onnx_cachefix.graph.nodes import Unsupported, attribute, operands
-from onnx_cachefix.mixers.attention.cut import cut, placeholders, wire
+from onnx_cachefix.frontends.source import Source, no_cache
+from onnx_cachefix.graph.nodes import Unsupported, operands
+from onnx_cachefix.mixers.attention.cut import cut, wire
 from onnx_cachefix.mixers.attention.fallback import cache_layouts
 from onnx_cachefix.mixers.attention.find import find_attention
-from onnx_cachefix.mixers.attention.form import softmax_of, works_on_slots
-from onnx_cachefix.mixers.attention.layers import Layer, describe_layers, exported_length
-from onnx_cachefix.mixers.attention.layouts import CacheLayout
+from onnx_cachefix.mixers.attention.form import require_plain_writes, softmax_of, works_on_slots
+from onnx_cachefix.mixers.attention.layers import describe_layers, exported_length
+from onnx_cachefix.mixers.attention.prefix import prefix_length
 from onnx_cachefix.mixers.attention.probe import Probe
 from onnx_cachefix.mixers.attention.ring import without_position_buffers
 from onnx_cachefix.mixers.attention.scaling import scale_queries_last
@@ -21,59 +21,17 @@ from onnx_cachefix.mixers.attention.slot_work import take_out_slot_work, with_wo
 from onnx_cachefix.mixers.attention.view import View
 from onnx_cachefix.mixers.context_length import account_for_context_length
 from onnx_cachefix.mixers.cross import attended_inputs, cut_cross_attention
-from onnx_cachefix.stages import show_stage
-from onnx_cachefix.step.accounting import refusal
-from onnx_cachefix.step.accounting.positions import position_folded_away
+from onnx_cachefix.mixers.padding import count_instead_of_reading
+from onnx_cachefix.ops.attention import Attend
+from onnx_cachefix.ops.op import placed
+from onnx_cachefix.ops.stages import show_stage
+from onnx_cachefix.program import Analysis, Bound, Fallback, Program
 from onnx_cachefix.step.dependence import Dependence
 from onnx_cachefix.step.function import Kind, Step
-from onnx_cachefix.step.inputs import MASK_ROLES, Role
-from onnx_cachefix.step.sizes import free_contexts
-from onnx_cachefix.step.source import Source, no_cache
-from onnx_cachefix.tokens.positions import PositionLimit, position_limits, replace_counting
+from onnx_cachefix.step.inputs import CACHE, MASK_ROLES, Role
+from onnx_cachefix.step.refusals import refusal
+from onnx_cachefix.tokens.positions import position_limits, replace_counting
 from onnx_cachefix.tokens.shrink import shrink, shrink_context
-
-
-@dataclass(frozen=True)
-class Understood:
-    """A step for one token of one row, with a placeholder for each mixer, and the attention layers' records."""
-
-    source: Source
-    step: Step
-    layers: tuple[Layer, ...]
-    limits: tuple[PositionLimit, ...]
-    # The names of the inputs that cross-attention reads. Each has one element in `step`, and any number in the file.
-    attended: frozenset[str]
-    # Why the context keeps its exported length, if it must.
-    context_bound: str | None = None
-
-    @property
-    def limit(self) -> PositionLimit | None:
-        return min(self.limits, key=lambda limit: limit.count, default=None)
-
-    @property
-    def length(self) -> int | None:
-        """The number of positions that the source works for, if it has an end."""
-        ends = (exported_length([layer.slots for layer in self.layers]), *(limit.count for limit in self.limits))
-        return min(filter(None, ends), default=None)
-
-
-@dataclass(frozen=True)
-class Fallback:
-    """The source's step is written as it is, at its exported sizes."""
-
-    source: Source
-    caches: Sequence[tuple[CacheLayout, ...]]
-    # Why it was not understood.
-    reason: str
-    # No layer has a record.
-    layers: tuple[Layer, ...] = ()
-
-    @property
-    def length(self) -> int | None:
-        return min((layer[0].shape[2] for layer in self.caches), default=None)
-
-
-Analysis = Understood | Fallback
 
 
 def analyse(source: Source) -> Analysis:
@@ -89,17 +47,18 @@ def fall_back(source: Source, reason: str) -> Fallback:
     try:
         caches = cache_layouts(source.step)
     except (UnfixableError, Unsupported) as problem:
-        if source.had_folded_counter:
-            raise position_folded_away(source.untouched) from problem
+        if source.diagnosis is not None:
+            raise source.diagnosis from problem
         if isinstance(problem, Unsupported):
             raise refusal(reason if str(problem) == reason else f"{reason}, and {problem}") from problem
         raise
     if not caches and not source.step.states_of(Kind.HISTORY, Kind.RECURRENT):
         raise no_cache(source.model.path)
-    return Fallback(source, caches, reason)
+    length = min((layer[0].shape[2] for layer in caches), default=None)
+    return Fallback(source=source, length=length, caches=caches, reason=reason)
 
 
-def _understand(source: Source) -> Understood:
+def _understand(source: Source) -> Program:
     try:
         if source.with_long_context is not None:
             account_for_context_length(source.step, source.with_long_context)
@@ -112,7 +71,7 @@ def _understand(source: Source) -> Understood:
         return replace(_understand_step(source, frees_context=False), context_bound=str(reason))
 
 
-def _understand_step(source: Source, *, frees_context: bool) -> Understood:
+def _understand_step(source: Source, *, frees_context: bool) -> Program:
     step = source.step.copy()
     scale_queries_last(step)
     mask_instead_of_slicing(step)
@@ -131,21 +90,34 @@ def _understand_step(source: Source, *, frees_context: bool) -> Understood:
     else:
         _refuse_guessed_context(source, "no cross-attention reads it")
     show_stage("one-token", step)
-    limits = position_limits(step, exported_length([layer.slots for layer in layers]) or 0)
-    wired = placeholders(step)
-    for node, work in zip(wired, take_out_slot_work(wired, step), strict=True):
-        index = attribute(node, "layer")
-        layers[index] = replace(layers[index], slot_work=work)
-    return Understood(source, step, tuple(layers), tuple(limits), frozenset(str(value.name) for value in attended))
+    exported = exported_length([layer.slots for layer in layers])
+    limits = position_limits(step, exported or 0)
+    take_out_slot_work(step)
+    lengths = [Bound(layer.slots.count, layer.length_bound, True) for layer in layers if layer.length_bound]
+    lengths += [Bound(limit.count, limit.reason, True) for limit in limits if limit.silent]
+    if inherited := source.inherited.cache_bound:
+        lengths.append(Bound(inherited, "the export that this file was made from allowed no more", True))
+    return Program(
+        source=source,
+        step=step,
+        layers=tuple(placed(step, Attend).values()),
+        length=min(filter(None, (exported, *(limit.count for limit in limits))), default=None),
+        limit=min(limits, key=lambda limit: limit.count, default=None),
+        skippable_until=min((each.slots.skippable_until for each in layers if each.slots.rolls), default=None),
+        bounds={CACHE: min(lengths, key=lambda bound: bound.size)} if lengths else {},
+        attended=frozenset(str(value.name) for value in attended),
+    )
 
 
 def _cut_attention(step: Step, source: Source) -> tuple[Step, list[tuple[Probe, ScoreProbe]]]:
-    """The step with a placeholder for each attention layer, and the probes that run those layers."""
+    """The step with an Op for each attention layer, and the probes that run those layers."""
     sites = find_attention(step)
     if not sites.layers and not step.states_of(Kind.HISTORY, Kind.RECURRENT):
         raise no_cache(source.model.path)
     dependence, probes = Dependence.of(step), []
-    if working := [site for site in sites.layers if works_on_slots(site, dependence)]:
+    for site in sites.layers:
+        require_plain_writes(site, step, dependence)
+    if working := [site for site in sites.layers if works_on_slots(site, step, dependence)]:
         if len({site.states for site in working}) < len(working):
             raise Unsupported(working[0].mix, "works on each slot of a cache that another layer reads too")
         for site in working:
@@ -153,12 +125,13 @@ def _cut_attention(step: Step, source: Source) -> tuple[Step, list[tuple[Probe, 
         sites, dependence = find_attention(step), Dependence.of(step)
     for site in sites.layers:
         softmax = softmax_of(site, dependence)
-        if working and works_on_slots(site, dependence):
+        if working and works_on_slots(site, step, dependence):
             raise Unsupported(site.mix, "works on its caches in a way that no record holds")
-        scores = ScoreProbe(site.product.node.outputs[0], softmax, step)
+        scores = ScoreProbe(site.product.node.outputs[0], softmax, step, prefix_length(site, dependence))
         probes.append((Probe(site, step, dependence), scores))
     cut([probe for probe, _ in probes])
     step = replace(step, states=tuple(step.states_of(Kind.HISTORY, Kind.RECURRENT)))
+    step = count_instead_of_reading(step)
     masks = {each.value for each in step.with_roles(MASK_ROLES)}
     for node in reversed(step.nodes()):
         if any(sites.has_slots(value) or value in masks for value in operands(node)):
@@ -168,8 +141,8 @@ def _cut_attention(step: Step, source: Source) -> tuple[Step, list[tuple[Probe, 
 
 def _refuse_guessed_context(source: Source, reason: str) -> None:
     """Refuse to keep a context at a length that only we chose."""
-    if free := free_contexts(source.untouched):
+    if source.free_contexts:
         raise refusal(
-            f"The input '{free[0].name}' has a free size, which cannot stay free: {reason}",
+            f"The input '{source.free_contexts[0]}' has a free size, which cannot stay free: {reason}",
             "Export the model with that size fixed",
         )

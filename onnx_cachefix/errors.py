@@ -34,7 +34,7 @@ class UsageError(CacheFixError):
 
 
 class NoCacheError(CacheFixError):
-    """The model has no frozen cache, or its caches are inputs already."""
+    """The model has nothing that a cache could serve, or its caches are buffers already."""
 
     status = 3
 

@@ -1,32 +1,19 @@
 """What the user asked for."""
 
+import os
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import TypeVar
 
 from onnx_cachefix.errors import UsageError
 
-Choice = TypeVar("Choice", bound=StrEnum)
-
-
-class Target(StrEnum):
-    ONNX = "onnx"
-    ONNXRUNTIME = "onnxruntime"
-    GENAI = "genai"
-    OPTIMUM = "optimum"
-    TRANSFORMERS_JS = "transformers-js"
-
-    @property
-    def is_folder(self) -> bool:
-        return self not in (Target.ONNX, Target.ONNXRUNTIME)
-
-    @property
-    def is_fused(self) -> bool:
-        return self in (Target.ONNXRUNTIME, Target.GENAI)
-
-    @property
-    def grows_cache(self) -> bool:
-        return self in (Target.OPTIMUM, Target.TRANSFORMERS_JS)
+Chosen = TypeVar("Chosen", bound=str)
+PathLike = str | os.PathLike[str]
+Names = str | Sequence[str]
+# How many inputs of a quantised matrix can share a scale. The first is the default.
+BLOCK_SIZES = (32, 64, 128)
+PINS = ("batch_size", "sequence_length", "cache_length")
 
 
 class Provider(StrEnum):
@@ -50,63 +37,90 @@ class Quantization(StrEnum):
         return int(self.removeprefix("int"))
 
 
-def choose(choices: type[Choice], given: str, what: str) -> Choice:
-    try:
-        return choices(given)
-    except ValueError:
-        raise UsageError(f"'{given}' is no {what}. Use one of: {', '.join(choices)}.") from None
+def choose(choices: Iterable[Chosen], given: str, what: str) -> Chosen:
+    if (found := next((each for each in choices if each == given), None)) is None:
+        raise UsageError(f"'{given}' is no {what}. Use one of: {', '.join(choices)}.")
+    return found
 
 
-@dataclass(frozen=True)
-class Options:
-    target: Target = Target.ONNX
+@dataclass(frozen=True, kw_only=True)
+class SourceOptions:
+    """How to read a source. Each is the command's flag, as a keyword."""
+
+    # By name, or written as on the command line: NAME=ROLE.
+    role: Mapping[str, str] | Names = ()
+    assume_constant: Names = ()
+    encoder: PathLike | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class InspectOptions(SourceOptions):
+    target: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class VerifyOptions(SourceOptions):
+    provider: str = "auto"
+    device: int | None = None
+    reference: PathLike | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options(VerifyOptions):
+    verify: bool = True
     batch_size: int | None = None
     sequence_length: int | None = None
     cache_length: int | None = None
     strict: bool = False
+    # By default "onnx", or the source's own if this tool wrote it.
+    target: str | None = None
+    config: PathLike | None = None
     last_token_logits: bool = False
     per_row_positions: bool = False
-    dtype: Precision | None = None
-    quantize: Quantization | None = None
+    dtype: str | None = None
+    quantize: str | None = None
+    block_size: int | None = None
     tie_weights: bool = False
     window_caches: bool = False
     split_context: bool = False
 
     def __post_init__(self) -> None:
+        _ = self.precision, self.quantization  # each refuses a name that it does not know
         for name, size in self.pins.items():
             if size is not None and not (isinstance(size, int) and 0 < size < 2**31):
                 raise UsageError(f"{flag(name)} must be a whole number from 1 to {2**31 - 1}, not {size!r}.")
-            if size is not None and self.target.is_folder:
-                raise UsageError(f"{flag(name)} cannot go with --target {self.target}: that runtime chooses the sizes.")
         if self.sequence_length and self.cache_length and self.sequence_length > self.cache_length:
             raise UsageError("--sequence-length cannot exceed --cache-length: each token of a call needs a slot.")
-        if self.per_row_positions and self.target.is_folder:
-            raise UsageError(
-                f"--per-row-positions cannot go with --target {self.target}: "
-                "that interface has no cache_position, and its position_ids are per row already."
-            )
-        if self.split_context and self.target.is_folder:
-            raise UsageError(f"--split-context cannot go with --target {self.target}, whose runtime feeds no context.")
-        if self.window_caches and not self.target.is_fused:
-            raise UsageError(f"--window-caches cannot go with --target {self.target}. Use onnxruntime or genai.")
         if self.window_caches and self.sequence_length not in (None, 1):
             raise UsageError(
                 "--window-caches cannot go with a --sequence-length above 1: "
                 "the padding of a call would push tokens out of the window."
             )
+        if self.block_size is not None:
+            if not isinstance(self.block_size, int) or self.block_size not in BLOCK_SIZES:
+                sizes = ", ".join(map(str, BLOCK_SIZES))
+                raise UsageError(f"--block-size must be one of {sizes}, not {self.block_size!r}.")
+            if self.quantize is None:
+                raise UsageError("--block-size sets the blocks of --quantize. Add that flag, or drop this one.")
+        if self.reference is not None and not self.verify:
+            raise UsageError("--reference is a part of verification, so it cannot go with --no-verify.")
+
+    @property
+    def precision(self) -> Precision | None:
+        return None if self.dtype is None else choose(Precision, self.dtype, "type to convert to")
+
+    @property
+    def quantization(self) -> Quantization | None:
+        return None if self.quantize is None else choose(Quantization, self.quantize, "type to quantise to")
 
     @property
     def keeps_weights(self) -> bool:
         """Whether each weight matrix stays where it is and as it lies."""
-        return self.target is Target.ONNX and self.quantize is None and not self.tie_weights
+        return self.quantize is None and not self.tie_weights
 
     @property
     def pins(self) -> dict[str, int | None]:
-        return {
-            "batch_size": self.batch_size,
-            "sequence_length": self.sequence_length,
-            "cache_length": self.cache_length,
-        }
+        return {name: getattr(self, name) for name in PINS}
 
 
 def flag(name: str) -> str:

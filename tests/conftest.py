@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -9,6 +10,12 @@ settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    """Verification collects garbage, and walking over pytest's own objects would take a third of a test's time."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture

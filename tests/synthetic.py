@@ -49,7 +49,10 @@ class Graph:
 
 @dataclass(frozen=True)
 class Effect:
-    """A change to the embedding "x", to what is "seen", or to each layer's "queries", "scores" or "weights"."""
+    """A change to the embedding "x", to what is "seen", or to each layer's "queries", "scores" or "weights".
+
+    Its "old values", before their write, and its "written values" can be changed in the graph alone.
+    """
 
     where: str
     # (g, value, spec) -> value
@@ -81,6 +84,8 @@ class Spec:
     extra: Callable | None = None
     # Changes the boolean mask [tokens, length] in the graph alone, given the queries' positions [tokens, 1].
     mask: Callable | None = None
+    # Writes in place of `write`: (g, spec, layer, new keys, new values) -> both caches as [batch, heads, length, dim].
+    store: Callable | None = None
     reduction: str = "none"
     # What tracing left in the first slot of a buffer that is written by adding.
     leftover: float = 0.0
@@ -139,15 +144,16 @@ def forward(spec, tokens):
     return x @ head
 
 
-def _write(g, spec, new):
+def _write(g, spec, new, what):
     """`new` is [batch, tokens, heads, dim]. Returns the written cache as [batch, heads, length, dim]."""
     layout = "L" + spec.layout.replace("L", "") if spec.write == "rows" else spec.layout
     sizes = {"B": spec.batch, "H": spec.kv_heads, "L": spec.length, "D": spec.dim}
     zeros, axis = np.zeros([sizes[letter] for letter in layout]), layout.index("L")
     new = g.Transpose(new, perm=["BLHD".index(letter) for letter in layout])
     along = [-1 if letter == "L" else 1 for letter in layout]
+    old = spec.changed(f"old {what}", zeros, g)
     if spec.write == "rows":
-        cache = g.ScatterND(zeros, g.Unsqueeze("position", [1]), new, reduction=spec.reduction)
+        cache = g.ScatterND(old, g.Unsqueeze("position", [1]), new, reduction=spec.reduction)
     elif spec.write == "elements":
         cache = g.ScatterElements(zeros, g.Expand(g.Reshape("position", along), g.Shape(new)), new, axis=axis)
     elif spec.write in ("added", "incremented"):
@@ -160,17 +166,22 @@ def _write(g, spec, new):
         else:  # cache[position] += new
             cache = g.ScatterElements(buffer, places, g.Add(g.Gather(buffer, "position", axis=axis), new), axis=axis)
     elif spec.write == "where":
-        cache = g.Where(g.Reshape(g.Equal(np.arange(spec.length), "position"), along), new, zeros)
+        cache = g.Where(g.Reshape(g.Equal(np.arange(spec.length), "position"), along), new, old)
     elif spec.write == "product":  # for layouts that end in LD
         one_hot = g.Cast(g.Equal(np.arange(spec.length)[:, None], "position"), to=TensorProto.FLOAT)
-        cache = g.Add(g.Mul(zeros, g.Sub(1.0, g.ReduceSum(one_hot, [1]))), g.MatMul(one_hot, new))
+        cache = g.Add(g.Mul(old, g.Sub(1.0, g.ReduceSum(one_hot, [1]))), g.MatMul(one_hot, new))
     elif spec.write == "tensor":
         cache = g.TensorScatter(zeros, new, g.Expand(g.Slice("position", [0], [1]), [spec.batch]), axis=axis)
     else:
-        cache = g.Concat(g.Slice(zeros, [1], [spec.length], [axis]), new, axis=axis)
+        cache = g.Concat(g.Slice(old, [1], [spec.length], [axis]), new, axis=axis)
     written = f"index_put_{len(g.nodes)}"
     g.mutations.append((f"cache_{len(g.nodes)}", written))
+    cache = spec.changed(f"written {what}", cache, g)
     return g.Transpose(cache, perm=[layout.index(letter) for letter in "BHLD"], name=written)
+
+
+def _store(g, spec, _, keys, values):
+    return _write(g, spec, keys, "keys"), _write(g, spec, values, "values")
 
 
 def build(spec):
@@ -190,14 +201,12 @@ def build(spec):
     if spec.extra:
         x = g.Add(x, g.Reshape(spec.extra(g, x), [*lead, spec.width]))
     seen, x = spec.changed("seen", seen, g), spec.changed("x", x, g)
-    for *projections, mixer in layers:
+    for layer, (*projections, mixer) in enumerate(layers):
         q, k, v = (g.Reshape(g.MatMul(x, w), [*lead, -1, spec.dim]) for w in projections)
         grouped = [spec.batch, spec.kv_heads, spec.groups, spec.length, spec.dim]
         keys, values = (
-            g.Reshape(
-                g.Expand(g.Unsqueeze(_write(g, spec, new), [2]), grouped), [spec.batch, -1, spec.length, spec.dim]
-            )
-            for new in (k, v)
+            g.Reshape(g.Expand(g.Unsqueeze(cache, [2]), grouped), [spec.batch, -1, spec.length, spec.dim])
+            for cache in (spec.store or _store)(g, spec, layer, k, v)
         )
         queries = spec.changed("queries", g.Transpose(q, perm=[0, 2, 1, 3]), g)
         scores = g.Mul(g.MatMul(queries, g.Transpose(keys, perm=[0, 1, 3, 2])), spec.scale)

@@ -43,6 +43,7 @@ def write_reference(spec, path):
     return path
 
 
+@pytest.mark.thorough
 @settings(max_examples=30, phases=[Phase.generate])
 @given(
     st.builds(

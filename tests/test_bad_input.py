@@ -1,6 +1,9 @@
 """Bad input gets one clear message and its status, and nothing is lost."""
 
+import errno
 import os
+from itertools import count
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -58,6 +61,21 @@ def test_a_bad_data_file(damage, word, tmp_path):
     damage(tmp_path / "weights.bin")
 
     assert_nothing_lost(tmp_path, source, 2, "weights.bin", word)
+
+
+@pytest.mark.parametrize("good_reads", [0, 1])
+def test_a_data_file_that_cannot_be_read(good_reads, tmp_path, monkeypatch, out):
+    """A file's mode would not stop a test that runs as root."""
+    source, plain_open, reads = save_external(onnx.load(LLAMA.model), tmp_path / "model.onnx"), Path.open, count()
+
+    def guarded(path, *arguments, **options):
+        if path.name == "weights.bin" and next(reads) >= good_reads:
+            raise PermissionError(errno.EACCES, "Permission denied", str(path))
+        return plain_open(path, *arguments, **options)
+
+    monkeypatch.setattr(Path, "open", guarded)
+    with pytest.raises(onnx_cachefix.UsageError, match=r"Cannot read '.*weights\.bin': Permission denied"):
+        onnx_cachefix.fix(source, out)
 
 
 @pytest.mark.parametrize("route", ["../weights.bin", "absolute", "link.bin", "up/weights.bin"])
@@ -141,7 +159,6 @@ def test_an_external_tensor_that_declares_more_than_it_holds(tmp_path):
     [
         ("invalid-export", 2, "onnxscript 0.5.6"),
         ("encoder", 3, "no frozen KV cache"),
-        ("dynamic-past", 3, "inputs already"),
     ],
 )
 def test_real_files_to_refuse(name, status, word, tmp_path):

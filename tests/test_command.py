@@ -13,7 +13,7 @@ from support import COMMAND, LLAMA, ROOT, Case, assert_matches, assert_refused, 
 
 import onnx_cachefix
 from onnx_cachefix.cli import main
-from onnx_cachefix.options import Target
+from onnx_cachefix.targets.table import TARGETS
 
 
 def test_a_run_prints_a_summary_and_one_verdict(out):
@@ -93,7 +93,7 @@ def test_no_words_of_a_library_reach_the_user():
     printed = [result.stdout + result.stderr for result in (run(*arguments) for arguments in calls)]
 
     assert not [text for text in printed if re.search(r"[<>{}]|Value error|Input should|Target\.", text)]
-    assert all(re.search(rf"^ +{target} +a .*(file|folder)", printed[0], re.MULTILINE) for target in Target)
+    assert all(re.search(rf"^ +{target} +a .*(file|folder)", printed[0], re.MULTILINE) for target in TARGETS)
     assert "'many' is not a whole number" in printed[5] and "'most' is not a number" in printed[7]
 
 
@@ -179,7 +179,7 @@ def test_the_manuals_decode_loop(out, monkeypatch):
     monkeypatch.chdir(out.parent)
     scope = {}
 
-    exec(code_block("docs/generating.md", "python", 1), scope)
+    exec(code_block("docs/generating.md", "python", 3), scope)
 
     prompt, generated = scope["tokens"][:3], scope["tokens"][3:]
     assert generated == list(onnx_cachefix.Decoder(out).generate(prompt, len(generated)))

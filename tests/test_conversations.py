@@ -89,18 +89,6 @@ def test_several_calls_equal_one_however_each_ended(source, options, out, config
         np.testing.assert_allclose(decoder.feed([[8, 9]]), whole.feed([[*PROMPT, *tokens, 8, 9]]), atol=1e-4)
 
 
-def test_only_a_plain_cache_can_go_back(fixed, out):
-    onnx_cachefix.fix(RECURRENT, out, verify=False)
-    plain, recurrent = Decoder(fixed), Decoder(out)
-    for decoder in (plain, recurrent):
-        list(decoder.generate(PROMPT, 4))
-        decoder.position = 2
-
-    np.testing.assert_allclose(plain.feed([[9]]), Decoder(fixed).feed([[5, 6, 9]]), atol=1e-4)
-    with pytest.raises(UsageError, match="cannot go back"):
-        recurrent.feed([[9]])
-
-
 @pytest.mark.parametrize(("top_k", "top_p"), [(3, None), (None, 0.2), (6, 0.5)])
 def test_samples_come_from_the_top_tokens_in_proportion(top_k, top_p, fixed):
     decoder, temperature = Decoder(fixed), 0.8
@@ -192,7 +180,7 @@ def test_the_command_samples_as_the_decoder_does(fixed, config):
     assert found["tokens"] == list(expected)
 
 
-def test_a_chat_keeps_its_cache_unless_the_template_rewrites_a_turn(fixed, config):
+def test_a_chat_keeps_its_cache_up_to_where_the_template_rewrites_a_turn(fixed, config):
     (config / "chat_template.jinja").write_text(
         "{% for m in messages if m.role == 'user' or messages | length < 5 %}"
         "{{ m.content }}{{ ':' if m.role == 'user' else eos_token }}{% endfor %}"
@@ -202,6 +190,6 @@ def test_a_chat_keeps_its_cache_unless_the_template_rewrites_a_turn(fixed, confi
 
     first, second, _ = answers
     assert second["prompt_tokens"][:8] == [43, 76, 29, *first["tokens"], 2]
-    assert [answer["cached_tokens"] for answer in answers] == [0, 7, 0]
+    assert [answer["cached_tokens"] for answer in answers] == [0, 7, 3]
     for answer in answers:
         assert answer["tokens"] == list(Decoder(fixed).generate(answer["prompt_tokens"], 4, stop=2))

@@ -76,6 +76,19 @@ def test_scores_with_a_soft_cap_leave_the_length_free(out):
     assert report["verified"] and "context_length" in report["context"]["inputs"][0]["shape"]
 
 
+def test_weights_that_no_record_holds_keep_the_context_at_its_length(out):
+    """Halved weights have a record's form and a record's scores, so only running the layer shows them."""
+    model = onnx.load(WHISPER.model)
+    from_context = reached_by(model.graph, [STATES])
+    first = next(node for node in model.graph.node if node.op_type == "Softmax" and node.input[0] in from_context)
+    changed(model, first.output[0], lambda g, weights: g.Mul(weights, 0.5))
+
+    report = onnx_cachefix.fix(save(model, out.with_name("model.onnx")), out)
+
+    assert report["verified"]
+    assert any("does not compute plain attention over the context" in warning for warning in report["warnings"])
+
+
 @pytest.mark.parametrize("target", [FUSED])
 def test_a_query_that_is_scaled_early_is_still_packed(target, out):
     onnx_cachefix.fix(WHISPER.model, out, target=target, verify=False)

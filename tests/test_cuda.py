@@ -7,10 +7,10 @@ import pytest
 from support import FUSED, LLAMA, Case, assert_refused, run
 
 import onnx_cachefix
+from onnx_cachefix.interface.fixed import open_fixed
 from onnx_cachefix.run.backends import HOST
 from onnx_cachefix.run.choice import choose_backend
 from onnx_cachefix.run.engines import NativeEngine
-from onnx_cachefix.run.interface import open_fixed
 
 CUDA = "CUDAExecutionProvider"
 HAS_GPU = choose_backend("auto", None).backend.name == CUDA

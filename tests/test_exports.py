@@ -70,7 +70,7 @@ def test_a_position_table_becomes_a_limit(name, limit, out):
     assert any(f"below {limit}" in warning for warning in report["warnings"])
     metadata = {entry.key: entry.value for entry in onnx.load(out).metadata_props}
     assert metadata["onnx_cachefix.max_positions"] == str(limit)
-    assert metadata["onnx_cachefix.format_version"] == "1"
+    assert metadata["onnx_cachefix.format_version"] == "3"
 
 
 def test_keys_are_keys_and_layers_are_in_order(out):

@@ -59,7 +59,7 @@ class Scene:
 
     def run(self, at=None, blow=None, **options):
         env = {
-            "PYTHONPATH": str(self.root),
+            "PYTHONPATH": os.pathsep.join(filter(None, (str(self.root), os.environ.get("PYTHONPATH")))),
             "STRIKE_AT": str(at),
             "STRIKE_WITH": str(blow),
             "PYTHONDONTWRITEBYTECODE": "1",
@@ -91,6 +91,7 @@ def test_killed_at_every_step(scene):
     assert snapshot(scene.folder) == scene.new
 
 
+@pytest.mark.thorough
 def test_a_folder_killed_at_its_steps(tmp_path):
     scene = Scene(tmp_path, ["--target", "genai", "--config", write_configuration(tmp_path / "config")], "model")
 
@@ -104,6 +105,22 @@ def test_a_folder_killed_at_its_steps(tmp_path):
         if status == 0:
             break
     assert at > 4 and found == scene.new and not list(scene.folder.glob(".*"))
+
+
+@pytest.mark.thorough
+def test_a_folder_of_another_target_killed_at_its_steps(tmp_path):
+    """Its graph has another name, and must not outlive its weights or meet the new configuration."""
+    config = write_configuration(tmp_path / "config")
+    scene = Scene(tmp_path, ["--target", "genai", "--config", config], "model")
+    scene.flags[2] = "transformers-js"
+
+    for at in (2, 3):
+        scene.restore()
+        assert scene.run(at, int(signal.SIGKILL)).returncode == -signal.SIGKILL
+        assert scene.visible() == scene.old or not list(scene.out.rglob("*.onnx"))
+
+    scene.restore()
+    assert scene.run(9, "ENOSPC").returncode == 2 and scene.visible() == scene.old
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
@@ -130,7 +147,7 @@ def test_a_full_disk(scene):
 
 
 def test_a_failure_makes_no_folder(tmp_path, monkeypatch):
-    monkeypatch.setattr("onnx_cachefix.api.write", lambda *_: os.close(-1))
+    monkeypatch.setattr("onnx_cachefix.targets.packager.write", lambda *_: os.close(-1))
 
     with pytest.raises(onnx_cachefix.UsageError):
         onnx_cachefix.fix(LLAMA.model, tmp_path / "a" / "b" / "fixed.onnx")

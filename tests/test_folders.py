@@ -77,6 +77,17 @@ def test_the_transformers_js_folder(tmp_path, config):
     assert run("verify", source, out).returncode == run("inspect", out).returncode == 0
 
 
+def test_transformers_js_is_told_of_a_llama(tmp_path):
+    gpt2, out = Case("tf5.27-gpt2"), tmp_path / "out"
+    config = write_configuration(tmp_path / "config", gpt2, architectures=["GPT2LMHeadModel"], multi_query=False)
+
+    onnx_cachefix.fix(gpt2.model, out, target="transformers-js", config=config, verify=False)
+
+    written = json.loads((out / "config.json").read_text())
+    keys = "model_type", "architectures", "num_hidden_layers", "original_model_type", "n_embd", "multi_query"
+    assert list(map(written.get, keys)) == ["llama", ["LlamaForCausalLM"], 2, "gpt2", 32, None]
+
+
 @pytest.mark.parametrize(
     "key", ["num_hidden_layers", "num_attention_heads", "num_key_value_heads", "head_dim", "vocab_size"]
 )

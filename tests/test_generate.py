@@ -10,10 +10,10 @@ from support import FUSED, LLAMA, Case, assert_refused, code_block, run, save
 
 import onnx_cachefix
 from onnx_cachefix import Decoder, UsageError
+from onnx_cachefix.interface.fixed import open_fixed
 from onnx_cachefix.run.backends import HOST
 from onnx_cachefix.run.conversation import Conversation
 from onnx_cachefix.run.engines import NativeEngine
-from onnx_cachefix.run.interface import open_fixed
 
 
 @pytest.fixture
@@ -150,9 +150,10 @@ def test_the_manuals_example(out, monkeypatch):
     monkeypatch.chdir(out.parent)
     scope = {}
 
-    exec(code_block("docs/generating.md", "python"), scope)
+    exec(code_block("docs/generating.md", "python", 2), scope)
 
     assert scope["second"] == list(Decoder(out).generate([1, 43, 76, *scope["first"], 1, 92, 82], 16, stop=2)) != []
+    assert scope["logits"].shape == (1, 3, 96) and scope["answers"][0] == scope["first"]
 
 
 def test_the_references_example(tmp_path, monkeypatch, capsys):

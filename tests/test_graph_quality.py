@@ -11,7 +11,7 @@ from contract import Export
 from support import FUSED, LLAMA, Case, Driver, needs_batched_chunks, open_session, reached_by
 
 import onnx_cachefix
-from onnx_cachefix.targets.tables import CONSTANT_ROWS
+from onnx_cachefix.lowering.tables import CONSTANT_ROWS
 
 NAMES = [
     "tf4.52-llama",
@@ -210,3 +210,10 @@ def test_an_export_that_onnxruntime_has_optimised_can_be_fixed(level, out):
     onnx_cachefix.fix(optimise(LLAMA.model, out.with_name("optimised.onnx"), level), out, strict=True)
 
     assert_decodes(out)
+
+
+def test_the_norms_of_queries_and_keys_are_one_operator_each(out):
+    case = Case("tf5.27-gemma3-window12")
+    onnx_cachefix.fix(case.model, out, target="onnxruntime", batch_size=1)
+
+    assert [node.op_type for node in onnx.load(out).graph.node].count("RMSNormalization") == 2 * case.facts["layers"]

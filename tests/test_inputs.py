@@ -17,7 +17,7 @@ ROW_BY_ROW = Export("inputs", "litgpt-rowpos-b2")
 FREED = [each for each in exports("inputs") if each != ROW_BY_ROW]
 T5, WHISPER, VISION = (Export("inputs", f"tf5.27-{name}") for name in ("t5", "whisper", "qwen2-vl-mrope"))
 MASKED, TORCHTUNE = Export("inputs", "wrapper-tf4.52-mask2d"), Export("inputs", "torchtune")
-START, ARGMAX = Export("inputs", "executorch-start"), Export("inputs", "own-argmax")
+START, ARGMAX, SLICES = (Export("inputs", name) for name in ("executorch-start", "own-argmax", "own-start-slices"))
 
 
 @pytest.mark.parametrize("export", FREED, ids=str)
@@ -96,6 +96,20 @@ def test_the_context_file_is_verified_and_protected(tmp_path, out):
     assert_refused(run(source, "-o", tmp_path / "other.onnx", "--split-context"), 2, "would overwrite")
 
 
+def test_each_output_has_its_own_context_file_and_knows_it(tmp_path):
+    retrained = onnx.load(T5.model)
+    for weight in (each for each in retrained.graph.initializer if list(each.dims) == [32, 32]):
+        weight.CopyFrom(onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(weight) * 2, weight.name))
+    for source, name in ((T5.model, "m.v1"), (save(retrained, tmp_path / "retrained.onnx"), "m.v2")):
+        onnx_cachefix.fix(source, tmp_path / name, split_context=True, verify=False)
+    assert onnx_cachefix.verify(T5.model, tmp_path / "m.v1")["verified"]
+
+    (tmp_path / "m.v2.context.onnx").replace(tmp_path / "m.v1.context.onnx")
+
+    with pytest.raises(UsageError, match="context file of another model"):
+        Decoder(tmp_path / "m.v1")
+
+
 @pytest.mark.parametrize("export", [Export("inputs", "own-temperature"), ROW_BY_ROW], ids=["freed", "as exported"])
 def test_split_context_says_when_there_is_nothing_to_split(export, out):
     report = onnx_cachefix.fix(export.model, out, split_context=True, verify=False)
@@ -154,10 +168,10 @@ def test_a_start_counts_on_for_any_number_of_tokens(tokens, out):
     np.testing.assert_allclose(Decoder(out, batch_size=3).feed(ids), logits[:, -1], atol=tolerance)
 
 
-@pytest.mark.parametrize("export", [TORCHTUNE, MASKED, START], ids=str)
+@pytest.mark.parametrize("export", [TORCHTUNE, MASKED, START, SLICES], ids=str)
 @pytest.mark.parametrize("target", ["genai", "optimum"])
 def test_what_comes_down_to_tokens_and_positions_suits_a_runtime(export, target, tmp_path):
-    config = write_configuration(tmp_path / "config", head_dim=16 if export == MASKED else 8)
+    config = write_configuration(tmp_path / "config", head_dim=16 if export in (MASKED, SLICES) else 8)
     onnx_cachefix.fix(export.model, tmp_path / "out", target=target, config=config)
 
     arrays = export.arrays()

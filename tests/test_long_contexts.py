@@ -5,11 +5,12 @@ import json
 import numpy as np
 import onnx
 import pytest
-from support import LLAMA, Case, assert_refused, dimensions, needs_batched_chunks, run, save
+import synthetic
+from support import FIXTURES, LLAMA, Case, Driver, assert_refused, dimensions, needs_batched_chunks, run, save
 
 import onnx_cachefix
 from onnx_cachefix import Decoder
-from onnx_cachefix.run import decoder as decoding
+from onnx_cachefix.run import feeder
 from onnx_cachefix.run.engines import NativeEngine
 
 HYBRID, ALL_WINDOWED = Case("tf5.27-gemma3-window12"), Case("tf4.52-mistral-window48")
@@ -19,8 +20,8 @@ WINDOWS = {"target": "onnxruntime", "window_caches": True}
 @pytest.fixture
 def calls(monkeypatch):
     """With small chunks and pages: the tokens of each row, and the last cache's length, in each call."""
-    monkeypatch.setattr(decoding, "CHUNK_TOKENS", 21)
-    monkeypatch.setattr(decoding, "PAGE_SLOTS", 8)
+    monkeypatch.setattr(feeder, "CHUNK_TOKENS", 21)
+    monkeypatch.setattr(feeder, "PAGE_SLOTS", 8)
     seen, original = [], NativeEngine.run
 
     def run_and_note(engine, feeds):
@@ -98,10 +99,54 @@ def test_a_window_that_is_one_short_is_caught(case, out):
         onnx_cachefix.verify(case.model, save(model, out))
 
 
-def test_a_model_without_windows_says_so(out):
-    (warning,) = onnx_cachefix.fix(LLAMA.model, out, verify=False, **WINDOWS)["warnings"]
+@pytest.mark.parametrize("source", [LLAMA.model, FIXTURES / "state/tf5.27-mamba/model.onnx"], ids=["llama", "mamba"])
+def test_a_model_without_windows_says_so(source, out):
+    (warning,) = onnx_cachefix.fix(source, out, verify=False, cache_length=64, **WINDOWS)["warnings"]
 
     assert "--window-caches changed nothing" in warning
+
+
+@needs_batched_chunks
+def test_a_cache_that_another_layer_reads_keeps_its_length(out):
+    model = synthetic.build(synthetic.Spec(window=4))
+    written = [node.output[0] for node in model.graph.node if node.output[0].startswith("index_put")]
+    for node in (node for node in model.graph.node if node.input[0] in written[2:]):
+        node.input[0] = written[written.index(node.input[0]) - 2]
+
+    report = onnx_cachefix.fix(save(model, out.with_name("model.onnx")), out, **WINDOWS)
+
+    assert report["caches"] == 1 and report["after"]["inputs"][2]["shape"][2] == "cache_length"
+
+
+def test_work_on_slots_may_pass_the_end_of_its_table(out):
+    """The keys are rotated after the write, by a table of 40 positions that equals nothing computed."""
+    model = onnx.load(FIXTURES / "state/rotary-after-cache/model.onnx")
+    for table in (each for each in model.graph.initializer if each.name in ("cos", "sin")):
+        table.CopyFrom(onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(table) / 2, table.name))
+    assert onnx_cachefix.fix(save(model, out.with_name("model.onnx")), out, verify=False)["max_positions"] == 40
+    tokens = np.arange(30).reshape(1, 30)
+
+    exact, roomy = (Driver(out, 1, length)(tokens, range(30)) for length in (40, 50))
+
+    np.testing.assert_allclose(roomy, exact, atol=1e-5)
+
+
+def test_a_pinned_length_takes_no_room_in_the_file(out):
+    sizes = []
+    for length in (1000, 1_000_000):
+        onnx_cachefix.fix(LLAMA.model, out, cache_length=length, verify=False)
+        sizes.append(out.stat().st_size)
+
+    assert sizes[1] - sizes[0] < 100
+
+
+def test_a_length_that_cannot_be_verified_here_is_refused_with_advice_that_works(out):
+    assert_refused(run(LLAMA.model, "-o", out, "--cache-length", 5 * 10**8), 5, "GB is free", "--no-verify")
+    assert run(LLAMA.model, "-o", out, "--cache-length", 5 * 10**8, "--no-verify").returncode == 0
+
+
+def test_a_length_that_cannot_be_allocated_is_refused(out):
+    assert_refused(run(LLAMA.model, "-o", out, "--cache-length", 2 * 10**9, "--no-verify"), 4, "Pin smaller sizes")
 
 
 @pytest.mark.parametrize(

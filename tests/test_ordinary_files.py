@@ -190,6 +190,7 @@ def test_extra_outputs_keep_their_place(out):
     np.testing.assert_array_equal(best, logits.argmax(-1))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("target", ["onnx", "onnxruntime"])
 def test_the_same_bytes_under_any_hash_seed(target, tmp_path):
     source = save_external(onnx.load(Case("tf4.52-gemma3-hybrid").model), tmp_path / "model.onnx")

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import pytest
 import synthetic
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -79,6 +80,7 @@ def test_damaged_bytes_end_cleanly(path, seed):
     assert_ends_cleanly(content)
 
 
+@pytest.mark.thorough
 @settings(max_examples=70)
 @given(st.sampled_from(VICTIMS), st.integers(0, 2**32))
 def test_a_damaged_graph_ends_cleanly(path, seed):

@@ -8,16 +8,17 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 import pytest
+import synthetic
 from onnx import numpy_helper
 from support import FUSED, LLAMA, Case, Driver, assert_matches, code_block, run, save, save_external
 
 import onnx_cachefix
 from onnx_cachefix import VerificationError
-from onnx_cachefix.graph import build
+from onnx_cachefix.graph import build, transposed
 from onnx_cachefix.graph.nodes import kind, upstream
-from onnx_cachefix.run import memory
-from onnx_cachefix.weights import calibrate, quantise, rounding, transposed
-from onnx_cachefix.weights.rounding import BLOCK, Grid, round_group
+from onnx_cachefix.run import ram
+from onnx_cachefix.weights import calibrate, quantise, rounding
+from onnx_cachefix.weights.rounding import Grid, round_group
 
 GPT2, UNOPTIMISED = Case("tf5.27-gpt2"), Case("tf5.27-llama-unoptimized")
 FLOAT = ir.DataType.FLOAT
@@ -131,16 +132,67 @@ def test_int8_loses_little_and_stores_the_token_table_once(case, options, tmp_pa
     assert Counter(node.op_type for node in onnx.load(path).graph.node)["GatherBlockQuantized"] == 1
 
 
+@pytest.mark.parametrize(
+    ("quantize", "width", "stated"),
+    [("int4", 64, [[0x88], [96, 1]]), ("int8", 32, [[0x80], [96, 1]]), ("int4", 32, [])],
+)
+def test_the_lookup_spells_out_its_zero_points_or_warns(quantize, width, stated, tmp_path, out, monkeypatch):
+    monkeypatch.setattr("synthetic.VOCABULARY", 96)
+    source = save(synthetic.build(synthetic.Spec(width=width, layers=1)), tmp_path / "source.onnx")
+
+    report = onnx_cachefix.fix(source, out, quantize=quantize, verify=width == 64)
+
+    graph = onnx.load(out).graph
+    lookup = next(node for node in graph.node if node.op_type == "GatherBlockQuantized")
+    expanded = [name for node in graph.node if node.output[0] in lookup.input[3:] for name in node.input]
+    constants = {tensor.name: onnx.numpy_helper.to_array(tensor).tolist() for tensor in graph.initializer}
+    assert [constants[name] for name in expanded] == stated
+    assert any("on CUDA" in warning for warning in report["warnings"]) == (not stated)
+
+
+@pytest.mark.parametrize(("width", "asked", "largest"), [(128, 128, 128), (192, 128, 64)])
+def test_each_matrix_takes_the_largest_block_that_divides_it(width, asked, largest, tmp_path, out, monkeypatch):
+    monkeypatch.setattr("synthetic.VOCABULARY", 96)
+    source = save(synthetic.build(synthetic.Spec(width=width, layers=1)), tmp_path / "source.onnx")
+
+    report = onnx_cachefix.fix(source, out, quantize="int4", block_size=asked)
+
+    forms = [{each.name: each.i for each in node.attribute} for node in products(onnx.load(out))]
+    assert {form["block_size"] for form in forms if form["K"] == width} == {largest}
+    assert report["verification"]["loss"] is not None
+
+
+@pytest.mark.parametrize("options", [{"block_size": 64}, {"block_size": 48, "quantize": "int4"}])
+def test_a_block_size_that_cannot_apply_is_refused(options, out):
+    with pytest.raises(onnx_cachefix.UsageError, match="--block-size"):
+        onnx_cachefix.fix(LLAMA.model, out, **options)
+
+
 def test_without_the_memory_to_run_it_rounds_plainly_and_says_so(packed, out, monkeypatch):
     options = {"quantize": "int4", "target": "onnxruntime", "sequence_length": 1, "verify": False}
     onnx_cachefix.fix(LLAMA.model, out, **options)
     assert out.read_bytes() == packed[0].read_bytes()
-    monkeypatch.setattr(memory, "available_bytes", lambda: 1 << 20)
+    monkeypatch.setattr(ram, "available_bytes", lambda: 1 << 20)
 
     report = onnx_cachefix.fix(LLAMA.model, out, **options)
 
     assert "rounded plainly" in report["warnings"][0] and "GB of memory" in report["warnings"][0]
     assert error_against_pytorch(packed[0], LLAMA) < error_against_pytorch(out, LLAMA) < 0.5
+
+
+@pytest.mark.parametrize(
+    ("small_bytes", "too_many_rows", "effort"), [(1 << 30, 999, 4), (1 << 30, 128, 2), (1 << 10, 999, 1)]
+)
+def test_a_small_model_is_calibrated_as_widely_as_memory_allows(small_bytes, too_many_rows, effort, out, monkeypatch):
+    source = save(synthetic.build(synthetic.Spec(width=1088, dim=16, layers=1)), out.with_name("model.onnx"))
+    rows, groups, sample = [], set(), calibrate.sample
+    monkeypatch.setattr(calibrate, "SMALL_BYTES", small_bytes)
+    monkeypatch.setattr(calibrate, "sampling_obstacle", lambda *a: "no memory" if a[2].rows >= too_many_rows else None)
+    monkeypatch.setattr(calibrate, "sample", lambda *a: rows.append(a[2].rows) or sample(*a))
+    monkeypatch.setattr("onnx_cachefix.weights.packed.round_group", lambda *a: groups.add(len(a[0])) or round_group(*a))
+
+    assert onnx_cachefix.fix(source, out, quantize="int4")["verified"]
+    assert (rows, max(groups)) == ([32 * effort], min(512 * effort, 1088))
 
 
 def test_what_cannot_be_quantised_is_refused(out, monkeypatch):
@@ -173,7 +225,7 @@ def test_a_router_stays_as_it_is_but_not_the_projection_before_an_argmax():
 
 
 def restored(levels, scales):
-    return levels * np.repeat(scales, BLOCK, axis=0)
+    return levels * np.repeat(scales, len(levels) // len(scales), axis=0)
 
 
 def test_correlated_inputs_lower_the_error_of_the_products(monkeypatch):
@@ -191,10 +243,10 @@ def test_correlated_inputs_lower_the_error_of_the_products(monkeypatch):
     assert weighted < 0.8 * plain and correlated < 0.7 * weighted
 
 
-@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize(("bits", "block"), [(4, 32), (8, 32), (4, 64)])
 @pytest.mark.parametrize("element", [FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16])
-def test_no_weight_moves_by_more_than_a_step(bits, element):
-    rng, grid = np.random.default_rng(0), Grid(bits, element)
+def test_no_weight_moves_by_more_than_a_step(bits, block, element):
+    rng, grid = np.random.default_rng(0), Grid(bits, element, block)
     # Heavy tails, from subnormal sizes to the largest, then zeros, and equal peaks of both signs.
     columns = [rng.standard_t(2, (64, 400)).clip(-60, 60) * np.logspace(-9, 3, 400), np.zeros((64, 1))]
     weights = grid.storable(np.hstack([*columns, np.resize([1, -1], (64, 1))]))
@@ -202,8 +254,8 @@ def test_no_weight_moves_by_more_than_a_step(bits, element):
 
     levels, scales = round_group(weights, inputs.T @ inputs, grid)
 
-    steps = grid.step(np.abs(weights).reshape(2, BLOCK, -1).max(axis=1))
-    assert (np.abs(restored(levels, scales) - weights) <= 1.001 * np.repeat(steps, BLOCK, axis=0)).all()
+    steps = grid.step(np.abs(weights).reshape(64 // block, block, -1).max(axis=1))
+    assert (np.abs(restored(levels, scales) - weights) <= 1.001 * np.repeat(steps, block, axis=0)).all()
     assert np.array_equal(grid.storable(scales), scales) and levels.min() >= -grid.half and levels.max() < grid.half
 
 

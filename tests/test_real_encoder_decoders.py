@@ -7,8 +7,10 @@ from pathlib import Path
 
 import pytest
 from outside import output_of
-from peers import python
-from support import COMMAND, ROOT
+from peers import WORK, python
+from support import COMMAND, FUSED, ROOT
+
+import onnx_cachefix
 
 pytestmark = pytest.mark.real
 # Each goes on from its example's variables. PyTorch has no cache here, and translates each sentence without padding.
@@ -32,8 +34,7 @@ print(json.dumps([tokens, greedy(model, prompt, encoder_outputs=model.get_encode
     "T5": """
 assert not batch.attention_mask.all(), "no row is padded"
 model = transformers.T5ForConditionalGeneration.from_pretrained("google-t5/t5-small")
-ours = [row[1 : row.index(tokenizer.eos_token_id)] for row in tokens.tolist()]
-print(json.dumps([ours, [greedy(model, [0], **tokenizer(each, return_tensors="pt")) for each in sentences]]))
+print(json.dumps([tokens, [greedy(model, [0], **tokenizer(each, return_tensors="pt")) for each in sentences]]))
 """,
 }
 
@@ -70,3 +71,28 @@ def test_the_example_prints_its_text_from_pytorchs_tokens(exported, flags):
     assert ours == pytorchs
     assert printed == text.splitlines()
     assert (folder / "fixed.context.onnx").exists()
+
+
+@pytest.fixture(scope="module")
+def flan():
+    """The manual's T5 recipe on a model whose encoder gives small states, and which magnifies errors in large ones."""
+    folder = WORK / "flan-t5-small"
+    if not (folder / ".done").exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        recipe = blocks_about("T5")[0].replace("google-t5/t5-small", "google/flan-t5-small")
+        output_of(python("tf5.27"), "-c", recipe, cwd=folder)
+        (folder / ".done").touch()
+    return folder / "decoder.onnx"
+
+
+@pytest.mark.parametrize("target", ["onnx", FUSED])
+def test_flan_t5_is_verified_at_the_strict_limit(flan, target, out):
+    (check,) = onnx_cachefix.fix(flan, out, target=target, provider="cpu")["verification"]["checks"]
+
+    assert check["error"] < check["tolerance"] == 0.002
+
+
+def test_flan_t5_in_int8_is_held_to_a_limit_that_a_frozen_cache_fails(flan, out):
+    _, as_it_is = onnx_cachefix.fix(flan, out, quantize="int8", provider="cpu")["verification"]["checks"]
+
+    assert as_it_is["tolerance"] < 0.4

@@ -128,6 +128,12 @@ ONE_TOKEN = {
         g.Reshape(x, [2, 8]), [[1]], g.Slice(rows(g, x), [0], [8], [1])
     ),
     "batched weights": lambda g, x: g.ReduceSum(g.MatMul(x, noise(3, 16, 16) / 4), [0]),
+    "scatter of nothing": lambda g, x: g.ScatterND(
+        g.Reshape(x, [16, 1]), np.zeros((0, 1), int), g.Transpose(g.Slice(g.Sin(rows(g, x)), [16], [99], [1]))
+    ),
+    "empty slice joined": lambda g, x: g.Concat(
+        g.Transpose(g.Slice(g.Reshape(x, [2, 8]), [8], [9], [1])), g.Reshape(x, [8, 2]), axis=0
+    ),
     "token with position": lambda g, x: g.Concat(
         g.Slice(g.Reshape(x, [16]), [1], [16]), g.Cast("position", to=FLOAT), axis=0
     ),
@@ -148,6 +154,7 @@ def test_rule(name, out):
     assert_freed(Spec(layers=1, extra={**ANY_SIZE, **ONE_TOKEN}[name]), out)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", ANY_SIZE)
 def test_rule_in_an_export_of_several_rows_and_tokens(name, out):
     assert_freed(Spec(layers=1, batch=4, tokens=4, extra=ANY_SIZE[name]), out, per_row_positions=True)

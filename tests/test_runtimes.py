@@ -1,12 +1,13 @@
 """The real runtimes load the folders made from tiny exports (`make test-runtimes`)."""
 
 import shlex
+import subprocess
 from functools import partial
 
 import onnx
 import pytest
 from browser import greedy_in_browser
-from outside import greedy, greedy_here, output_of, with_scripts
+from outside import SCRIPTS, greedy, greedy_here, output_of, with_scripts
 from peers import python
 from support import LLAMA, Case, code_block, run, save_external, write_configuration
 
@@ -20,7 +21,13 @@ PROMPTS = [[5, 9, 33, 70, 41, 8, 17, 64, 12], [44, 7], [90, 23, 51, 6, 30]]
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize(
     ("name", "last"),
-    [("tf5.27-llama", False), ("tf4.52-gemma3-hybrid", True), ("tf5.27-gpt2", True), ("hand-alibi", False)],
+    [
+        ("tf5.27-llama", False),
+        ("tf4.52-gemma3-hybrid", True),
+        ("tf5.27-gpt2", True),
+        ("hand-alibi", False),
+        ("tf5.27-gpt-oss", True),
+    ],
 )
 def test_a_padded_batch_gives_each_prompts_own_tokens(target, name, last, tmp_path, out):
     case = Case(name)
@@ -46,6 +53,36 @@ def test_transformers_js_feeds_a_multi_query_model(tmp_path):
     onnx_cachefix.fix(case.model, folder, target="transformers-js", config=config, dtype="float32")
 
     assert greedy("transformers-js", folder, PROMPTS[:1]) == greedy_here(folder, PROMPTS[:1])
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"model_type": "mixtral", "architectures": ["MixtralForCausalLM"]},
+        {"model_type": "gemma3", "architectures": ["Gemma3ForConditionalGeneration"], "text_config": {}},
+        {"model_type": "gemma3_text"},  # its positions would start at 1
+    ],
+    ids=lambda settings: settings["model_type"],
+)
+def test_transformers_js_runs_any_model_type(settings, tmp_path):
+    case, folder = Case("tf5.27-gpt2"), tmp_path / "folder"
+    config = write_configuration(tmp_path / "config", case, **settings)
+    onnx_cachefix.fix(case.model, folder, target="transformers-js", config=config, verify=False)
+
+    assert greedy("transformers-js", folder, PROMPTS[:1]) == greedy_here(folder, PROMPTS[:1])
+
+
+@pytest.mark.parametrize(
+    ("name", "windows"), [(LLAMA.name, False), ("hand-alibi", False), ("tf4.52-gemma3-hybrid", True)]
+)
+def test_genai_searches_beams_unless_a_warning_says_that_it_cannot(name, windows, tmp_path, config):
+    folder = tmp_path / "folder"
+    report = onnx_cachefix.fix(Case(name).model, folder, target="genai", config=config, window_caches=windows)
+
+    search = [python("genai"), SCRIPTS / "run_genai.py", folder, str(PROMPTS[:1]), "8", "3"]
+    has_failed = subprocess.run(search, capture_output=True).returncode != 0
+
+    assert has_failed == any("beam search" in warning for warning in report["warnings"]) == (name != LLAMA.name)
 
 
 @pytest.mark.parametrize("generate", [greedy_in_browser, partial(greedy, "transformers-js")], ids=["chromium", "node"])

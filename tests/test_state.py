@@ -26,7 +26,7 @@ INT8 = Export("state", "int8-token-scales")
 def test_every_size_is_freed(export, out):
     report = onnx_cachefix.fix(export.model, out, strict=True)
 
-    assert report["verification"]["evidence"] == "signature"
+    assert report["verification"]["evidence"] == ("source" if report["form"] == "given" else "signature")
     onnx.checker.check_model(out, full_check=True)
     graph = onnx.load(out).graph
     names = [f"{kind}_cache_{n}" for n in range(report["caches"]) for kind in ("key", "value")]

@@ -15,7 +15,8 @@ from synthetic import Spec
 import onnx_cachefix
 from onnx_cachefix import CannotVerifyError, VerificationError
 from onnx_cachefix.mixers.attention import layers
-from onnx_cachefix.run import memory
+from onnx_cachefix.run import ram
+from onnx_cachefix.verification import compare, verdict
 from onnx_cachefix.verification import plan as script
 
 
@@ -132,7 +133,7 @@ def test_catches_a_wrong_window_past_the_exported_cache(name, fault, out):
 def test_a_far_edge_is_reported_only_if_it_was_checked(reached, out, monkeypatch):
     # Once the session is gone there is more free memory, and asking again would give another answer.
     answers = iter([reached, [48]])
-    monkeypatch.setattr("onnx_cachefix.verification.compare.far_edges", lambda *_: next(answers))
+    monkeypatch.setattr("onnx_cachefix.verification.compare.far_horizons", lambda *_: next(answers))
 
     notes = onnx_cachefix.fix(Case("tf4.52-mistral-window48").model, out, provider="cpu")["verification"]["notes"]
 
@@ -291,8 +292,19 @@ def test_short_memory_is_said_before_starting(out):
 
 
 def test_weights_are_streamed_when_an_ordinary_session_would_not_fit(out, monkeypatch):
-    monkeypatch.setattr(memory, "loaded_bytes", lambda *_: np.inf)
+    monkeypatch.setattr(ram, "loaded_bytes", lambda *_: np.inf)
 
     found = onnx_cachefix.fix(LLAMA.model, out, provider="cpu")["verification"]
 
     assert any("streamed" in note for note in found["notes"])
+
+
+def test_a_check_that_a_frozen_cache_would_pass_is_not_counted(out, monkeypatch):
+    monkeypatch.setattr(compare.Comparison, "_activation_noise", lambda *_: 0.95)
+
+    report = onnx_cachefix.fix(LLAMA.model, out, quantize="int8", provider="cpu")
+
+    (counted,), (uncounted,) = (report["verification"][key] for key in ("checks", "inconclusive_checks"))
+    assert (counted["tolerance"], uncounted["tolerance"]) == (0.002, 1.9)
+    assert report["verified"] and not report["verification"]["loss"]["widened"]
+    assert "could not tell a right file from a frozen cache" in list(verdict.warnings_of(report["verification"]))[-1]

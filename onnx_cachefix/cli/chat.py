@@ -3,16 +3,18 @@
 import contextlib
 import json
 import sys
-from collections.abc import Iterable, Iterator
-from functools import partial
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from onnx_cachefix.cli.console import say
 from onnx_cachefix.errors import UsageError
 from onnx_cachefix.files.decoding import as_text
 from onnx_cachefix.report.text import counted, printable
-from onnx_cachefix.run.text import Generation, TextGenerator
-from onnx_cachefix.run.tokenizer import Message, Tokenizer
+from onnx_cachefix.run.sampling import Sampling
+from onnx_cachefix.run.text import Chat, Generation
+from onnx_cachefix.run.tokenizer import Tokenizer
 
 STANDARD_INPUT = "-"
 CUE = "> "
@@ -73,33 +75,44 @@ def typed_prompts(*, quiet: bool) -> Iterator[str]:
 
 
 def converse(
-    generator: TextGenerator,
-    tokenizer: Tokenizer,
+    chat: Chat,
     prompts: Iterable[str],
+    sampling: Sampling,
     *,
-    system: str | None,
-    templated: bool,
+    max_new_tokens: int | None,
+    stop: Sequence[str],
     as_json: bool,
     quiet: bool,
 ) -> None:
-    messages = [] if system is None else [Message(role="system", content=system)]
-    for prompt in prompts:
-        messages.append(Message(role="user", content=prompt))
-        tokens = tokenizer.encode_chat(messages) if templated else tokenizer.encode(prompt)
-        result = generator.answer(tokens, partial(_stream, as_json=as_json))
-        messages.append(Message(role="assistant", content=result["text"]))
+    for turn, prompt in enumerate(prompts):
+        seed = None if sampling.seed is None else sampling.seed + turn  # or each answer would draw the same noise
+        pieces = chat.ask(prompt, max_new_tokens, stop=stop, **asdict(replace(sampling, seed=seed)))
+        try:
+            while True:
+                _stream(next(pieces), as_json=as_json)
+        except StopIteration as end:
+            result: Generation = end.value
         say(json.dumps(result, indent=2) if as_json else "", sys.stdout)
         if result["stopped"] == "cache_full":
             say("warning: stopped because there is no room for more positions", sys.stderr)
         if not quiet and not as_json:
-            if result["note"] and not result["cached_tokens"]:
+            if result["note"] and not turn:
                 say(f"note: {printable(result['note'])}", sys.stderr)
             say(_statistics(result), sys.stderr)
 
 
+@contextlib.contextmanager
+def printed_warnings() -> Iterator[None]:
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", UserWarning)
+        yield
+    for warning in caught:
+        say(f"warning: {printable(str(warning.message))}", sys.stderr)
+
+
 def _stream(text: str, *, as_json: bool) -> None:
-    plain = "".join(char if char in "\n\t" else printable(char) for char in text)
-    if not as_json and not say(plain, sys.stdout, end=""):
+    shown = "".join(char if char in "\n\t" else printable(char) for char in text)
+    if not as_json and not say(shown, sys.stdout, end=""):
         sys.exit(0)
 
 

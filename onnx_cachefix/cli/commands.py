@@ -1,18 +1,21 @@
 """The command line. Heavy imports wait until a command runs."""
 
+import difflib
 import gc
+import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import fields
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 import onnx_cachefix
-from onnx_cachefix.cli.console import running, say, show
+from onnx_cachefix.cli.console import end_with_error, running, say, show
 from onnx_cachefix.cli.parsing import Command, number, one_of, operand, whole_number
 from onnx_cachefix.errors import UsageError
-from onnx_cachefix.options import Precision, Provider, Quantization, Target
+from onnx_cachefix.options import Options, Precision, Provider, Quantization
 from onnx_cachefix.report.text import finding_of, verdict_of
 
 NAME = "onnx-cachefix"
@@ -32,7 +35,7 @@ Other commands, each with a --help of its own:
 
 \b
 Exit status: 0 done, 1 verification failed, 2 bad usage or file,
-3 no frozen cache, 4 cannot be fixed as asked, 5 cannot verify here.
+3 no cache to give, 4 cannot be fixed as asked, 5 cannot verify here.
 """
 
 
@@ -60,7 +63,15 @@ Constants = Annotated[
 Reference = Annotated[
     Path | None, typer.Option(metavar="FILE.npz", help="The model's own logits, to verify against too.", readable=False)
 ]
+EncoderFile = Annotated[
+    Path | None, typer.Option(metavar="FILE.onnx", help="The export that makes the model's context.", readable=False)
+]
 Version = Annotated[bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")]
+
+
+def _flags(parameters: Mapping[str, Any]) -> dict[str, Any]:
+    """Return those of a command's parameters that the Python API takes under the same name."""
+    return {each.name: parameters[each.name] for each in fields(Options) if parameters.get(each.name) is not None}
 
 
 def fix(
@@ -74,8 +85,8 @@ def fix(
     cache_length: Pin = None,
     strict: Annotated[bool, typer.Option("--strict", help="Fail if a size cannot be made free.")] = False,
     target: Annotated[
-        str, typer.Option(metavar="NAME", help="What to write: see Targets below.", show_default=False)
-    ] = Target.ONNX,
+        str | None, typer.Option(metavar="NAME", help="What to write: see Targets below.", show_default=False)
+    ] = Options.target,
     config: Annotated[
         str | None,
         typer.Option(
@@ -91,6 +102,9 @@ def fix(
     ] = False,
     dtype: Annotated[str | None, one_of(Precision, "Convert the weights and the arithmetic.")] = None,
     quantize: Annotated[str | None, one_of(Quantization, "Store the weights in 4 or 8 bits.")] = None,
+    block_size: Annotated[
+        int | None, whole_number("For --quantize: how many weights share a scale. 32 (the default), 64 or 128.")
+    ] = None,
     tie_weights: Annotated[
         bool,
         typer.Option("--tie-weights", help="Store tied embeddings once. Only the default target needs this."),
@@ -107,45 +121,32 @@ def fix(
     ] = False,
     role: Roles = None,
     assume_constant: Constants = None,
+    encoder: EncoderFile = None,
     reference: Reference = None,
     as_json: Json = False,
     quiet: Quiet = False,
     version: Version = False,
 ) -> None:
-    """Repair MODEL, an ONNX export whose KV cache was frozen into constants. OUT is written once it is verified."""
+    """Give MODEL, an ONNX export whose KV cache is frozen, missing or slow, one that works. Writes OUT if verified."""
+    flags = _flags(locals())
     with running(as_json=as_json, quiet=quiet, can_skip_verifying=not no_verify and reference is None):
-        report = onnx_cachefix.fix(
-            model,
-            output,
-            verify=not no_verify,
-            provider=provider,
-            device=device,
-            batch_size=batch_size,
-            sequence_length=sequence_length,
-            cache_length=cache_length,
-            strict=strict,
-            target=target,
-            config=config,
-            last_token_logits=last_token_logits,
-            per_row_positions=per_row_positions,
-            dtype=dtype,
-            quantize=quantize,
-            tie_weights=tie_weights,
-            window_caches=window_caches,
-            split_context=split_context,
-            role=role or (),
-            assume_constant=assume_constant or (),
-            reference=reference,
-        )
+        report = onnx_cachefix.fix(model, output, verify=not no_verify, **flags)
     show(report, f"Wrote {output}: {verdict_of(report)}.", as_json=as_json, quiet=quiet)
 
 
 def inspect(
-    model: Model, role: Roles = None, assume_constant: Constants = None, as_json: Json = False, quiet: Quiet = False
+    model: Model,
+    target: Annotated[str | None, typer.Option(metavar="NAME", help="Describe this target, or say why not.")] = None,
+    role: Roles = None,
+    assume_constant: Constants = None,
+    encoder: EncoderFile = None,
+    as_json: Json = False,
+    quiet: Quiet = False,
 ) -> None:
     """Say what would be fixed in the export MODEL, or describe a file that is fixed. Writes nothing."""
+    flags = _flags(locals())
     with running(as_json=as_json, quiet=quiet):
-        report = onnx_cachefix.inspect(model, role=role or (), assume_constant=assume_constant or ())
+        report = onnx_cachefix.inspect(model, **flags)
     show(report, f"{model} {finding_of(report)}.", as_json=as_json, quiet=quiet)
 
 
@@ -156,21 +157,15 @@ def verify(
     device: Device = None,
     role: Roles = None,
     assume_constant: Constants = None,
+    encoder: EncoderFile = None,
     reference: Reference = None,
     as_json: Json = False,
     quiet: Quiet = False,
 ) -> None:
     """Check the file or folder FIXED against the export MODEL that it was made from, on this machine."""
+    flags = _flags(locals())
     with running(as_json=as_json, quiet=quiet):
-        report = onnx_cachefix.verify(
-            model,
-            fixed,
-            provider=provider,
-            device=device,
-            role=role or (),
-            assume_constant=assume_constant or (),
-            reference=reference,
-        )
+        report = onnx_cachefix.verify(model, fixed, **flags)
     show(report, f"{fixed} is {verdict_of(report)}.", as_json=as_json, quiet=quiet)
 
 
@@ -190,6 +185,9 @@ def generate(
         ),
     ] = None,
     max_new_tokens: Annotated[int | None, whole_number("End an answer after N tokens. By default 128.")] = None,
+    stop: Annotated[
+        list[str] | None, typer.Option(metavar="TEXT", help="End an answer before this text. May be repeated.")
+    ] = None,
     chat: Annotated[
         bool | None, typer.Option("--chat/--no-chat", help="Use the chat template. By default, if there is one.")
     ] = None,
@@ -210,30 +208,33 @@ def generate(
             raise UsageError("A fixed file has no tokenizer. Pass --tokenizer DIR_OR_ID.")
         if tokenizer is None and not fixed.is_dir():
             raise UsageError(f"There is no file or folder '{fixed}'. Check the path.")
-        from onnx_cachefix.cli.chat import converse, read_prompt, typed_prompts, uses_template
+        from onnx_cachefix.cli.chat import converse, printed_warnings, read_prompt, typed_prompts, uses_template
         from onnx_cachefix.run.sampling import Sampling
-        from onnx_cachefix.run.text import TextGenerator
+        from onnx_cachefix.run.text import checked_limits
         from onnx_cachefix.run.tokenizer import Tokenizer
 
         sampling, given = Sampling(temperature, top_k, top_p, seed), read_prompt(prompt, prompt_file)
+        checked_limits(max_new_tokens, stop or ())
         words = Tokenizer(tokenizer or str(fixed))
         templated = uses_template(words, chat=chat, has_system=system is not None, is_typed=given is None)
-        generator = TextGenerator(
-            fixed,
-            words,
-            sampling,
-            max_new_tokens=max_new_tokens,
-            cache_length=cache_length,
-            provider=provider,
-            device=device,
-            threads=threads,
-        )
+        with printed_warnings():
+            model = onnx_cachefix.Chat(
+                fixed,
+                words,
+                system,
+                template=templated,
+                cache_length=cache_length,
+                provider=provider,
+                device=device,
+                threads=threads,
+            )
         prompts = typed_prompts(quiet=quiet) if given is None else [given]
-        converse(generator, words, prompts, system=system, templated=templated, as_json=as_json, quiet=quiet)
+        converse(model, prompts, sampling, max_new_tokens=max_new_tokens, stop=stop or (), as_json=as_json, quiet=quiet)
 
 
 # Each command by its word, with its operands.
 COMMANDS: dict[str, tuple[Callable[..., None], str]] = {
+    "fix": (fix, "MODEL -o OUT"),
     "inspect": (inspect, "MODEL"),
     "verify": (verify, "MODEL FIXED"),
     "generate": (generate, "FIXED"),
@@ -245,15 +246,26 @@ def main() -> None:
     # A graph is many small objects that live on, and each collection would walk them all again.
     gc.set_threshold(50_000)
     arguments = sys.argv[1:]
-    word = next((each for each in arguments if each not in ("--json", "--quiet", "-q")), "")
-    command, operands = COMMANDS.get(word, (fix, "MODEL -o OUT"))
-    if command is not fix:
+    word, *rest = [each for each in arguments if each not in ("--json", "--quiet", "-q")] or [""]
+    command, operands = COMMANDS.get(word, COMMANDS["fix"])
+    # A model may be called `fix`.
+    if word in COMMANDS and not (command is fix and Path(word).is_file()):
         arguments.remove(word)
     app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
-    app.command(
-        cls=Command,
-        options_metavar=f"{operands} [OPTIONS]",
-        epilog=EPILOG if command is fix else None,
-        context_settings={"help_option_names": ["-h", "--help"]},
-    )(command)
-    app(arguments, prog_name=NAME if command is fix else f"{NAME} {word}")
+    usage, epilog = f"{operands} [OPTIONS]", EPILOG if command is fix else None
+    settings = {"help_option_names": ["-h", "--help"]}
+    app.command(cls=Command, options_metavar=usage, epilog=epilog, context_settings=settings)(command)
+    try:
+        app(arguments, prog_name=NAME if command is fix else f"{NAME} {word}")
+    except UsageError as error:
+        end_with_error(error.status, _wrong_command(word, rest) or str(error), as_json="--json" in arguments)
+
+
+def _wrong_command(word: str, rest: Sequence[str]) -> str | None:
+    """Return what to say if the first word of a line that does not parse was meant as a command."""
+    if word in COMMANDS or not word.isalpha() or os.path.lexists(word):
+        return None
+    if near := difflib.get_close_matches(word.lower(), COMMANDS, 1):
+        return f"There is no command '{word}'. Did you mean '{near[0]}'?"
+    has_operand = not rest or not rest[0].startswith("-")
+    return f"There is no command '{word}'. Use one of: {', '.join(COMMANDS)}." if has_operand else None

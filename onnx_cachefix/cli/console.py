@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 from collections.abc import Iterator
+from functools import partial
 from types import FrameType
 from typing import NoReturn, TextIO
 
@@ -40,15 +41,18 @@ def show(report: Report, verdict: str, *, as_json: bool, quiet: bool) -> None:
         say(summarise(report, verdict), sys.stdout)
 
 
+def end_with_error(status: int, message: str, *, as_json: bool) -> NoReturn:
+    say(f"error: {printable(message)}", sys.stderr)
+    if as_json:
+        say(json.dumps({"status": status, "error": message}, indent=2), sys.stdout)
+    sys.exit(status)
+
+
 @contextlib.contextmanager
 def running(*, as_json: bool, quiet: bool, can_skip_verifying: bool = False) -> Iterator[None]:
     """Shows progress on a terminal, and turns each failure into one message and its status."""
 
-    def fail(status: int, message: str) -> NoReturn:
-        say(f"error: {printable(message)}", sys.stderr)
-        if as_json:
-            say(json.dumps({"status": status, "error": message}, indent=2), sys.stdout)
-        sys.exit(status)
+    fail = partial(end_with_error, as_json=as_json)
 
     def terminate(number: int, _: FrameType | None) -> NoReturn:
         raise KeyboardInterrupt(number)

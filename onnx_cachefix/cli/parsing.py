@@ -6,8 +6,21 @@ from typing import Any
 import typer
 from typer.core import TyperCommand
 
+from onnx_cachefix.errors import UsageError
+
+# Typer's class for all bad usage. It has moved from one release to the next, and has no public name.
+_Misuse: Any = typer.BadParameter.__base__
+
 
 class Command(TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        try:
+            return super().parse_args(ctx, args)
+        except _Misuse as error:
+            cause, name = error.format_message(), ctx.info_name
+            cause += "" if cause.endswith((".", "?")) else "."
+            raise UsageError(f"{cause} Usage: {name} {self.options_metavar}. See `{name} --help`.") from error
+
     def collect_usage_pieces(self, ctx: Any) -> list[str]:
         return [str(self.options_metavar)]
 

@@ -83,6 +83,10 @@ class Configuration:
         return None
 
 
+def dump(content: Mapping[str, Any]) -> bytes:
+    return (json.dumps(content, indent=2) + "\n").encode()
+
+
 def _section(settings: Mapping[str, Any], name: str) -> dict[str, Any]:
     found = settings.get(name)
     return found if isinstance(found, dict) else {}

@@ -56,6 +56,7 @@ def _locate(location: str, model: Path) -> Path:
         raise outside
     if not real.is_file():
         raise Damaged(f"keeps weights in '{location}', which is missing. Put that file beside the model")
+    real.open("rb").close()  # its weights are read much later, where a failure would blame something else
     return real
 
 

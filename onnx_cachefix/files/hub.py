@@ -16,6 +16,18 @@ TOKENIZER_FILES = (
     "chat_template.json",
 )
 CONFIG_FILES = ("config.json", "generation_config.json")
+# What encoder-decoders read their audio or their text with.
+PAIR_FILES = ("preprocessor_config.json", "normalizer.json", "spiece.model", "source.spm", "target.spm")
+# All that a folder for a runtime takes from the model's own.
+COPIED_FILES = (
+    *CONFIG_FILES,
+    *TOKENIZER_FILES,
+    "tokenizer.model",
+    "vocab.json",
+    "merges.txt",
+    "added_tokens.json",
+    *PAIR_FILES,
+)
 MODEL_ID = re.compile(r"(?P<repository>\w[\w.-]*(?:/\w[\w.-]*)?)(?:@(?P<revision>\w[\w./-]*))?")
 
 
@@ -32,10 +44,15 @@ def fetch(source: str, names: Sequence[str]) -> dict[str, bytes]:
     return files
 
 
-def _folder_of(source: str, names: Sequence[str]) -> Path:
+def local_folder(source: str) -> Path | None:
+    """Return the folder that `source` is or lies in, or None if it can only be a model id."""
     path = Path(source)
-    if path.exists():
-        return path if path.is_dir() else path.parent
+    return (path if path.is_dir() else path.parent) if path.exists() else None
+
+
+def _folder_of(source: str, names: Sequence[str]) -> Path:
+    if (folder := local_folder(source)) is not None:
+        return folder
     model_id = MODEL_ID.fullmatch(source)
     if model_id is None:
         raise UsageError(f"'{source}' is neither a folder nor a model id. Check the path.")

@@ -1,7 +1,7 @@
 """Read a model without its weights, in one plain form whatever wrote it."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import onnx
@@ -13,8 +13,8 @@ from onnx_cachefix.errors import UsageError, brief
 from onnx_cachefix.files.external import LFS_POINTER, real_location, resolve_external_data
 from onnx_cachefix.files.validate import Damaged, all_nodes, validate
 from onnx_cachefix.graph import build
-from onnx_cachefix.graph.nodes import Opsets, kind, operands, subgraphs, upstream
-from onnx_cachefix.graph.tensors import load
+from onnx_cachefix.graph.nodes import Opsets, kind, optional, read_by, subgraphs, upstream
+from onnx_cachefix.graph.tensors import INT64, load
 
 # The rules and the emitters are written for this opset and later ones.
 BASE_OPSET = 18
@@ -31,13 +31,24 @@ class Model:
     outputs: tuple[ir.Value, ...]
     opsets: Opsets
     ir_version: int
-    metadata: Mapping[str, str]
-    graph_metadata: Mapping[str, str]
-    data_files: frozenset[Path]
+    metadata: Mapping[str, str] = field(default_factory=dict)
+    graph_metadata: Mapping[str, str] = field(default_factory=dict)
+    data_files: frozenset[Path] = frozenset()
+    # By name, what each input holds if a caller leaves it out.
+    defaults: Mapping[str, ir.TensorProtocol] = field(default_factory=dict)
 
     def used_values(self) -> Collection[ir.Value]:
         """Every value that a live node reads, in the order of the nodes."""
-        return dict.fromkeys(value for node in upstream(self.outputs) for value in operands(node))
+        return dict.fromkeys(read_by(upstream(self.outputs)))
+
+    def with_constants(self, tensors: Mapping[str, ir.TensorProtocol]) -> "Model":
+        """A copy in which the inputs of these names are constants."""
+        given = {
+            value: build.weight(tensors[name], name) for value in self.inputs if (name := str(value.name)) in tensors
+        }
+        copies = build.clone(upstream(self.outputs) if given else [], given)
+        inputs = tuple(value for value in self.inputs if value not in given)
+        return replace(self, inputs=inputs, outputs=tuple(copies.get(value, value) for value in self.outputs))
 
     def weights(self) -> list[ir.TensorProtocol]:
         return [value.const_value for value in self.used_values() if value.const_value is not None]
@@ -92,6 +103,7 @@ def _deserialize(proto: onnx.ModelProto) -> ir.Model:
 def _detach(model: ir.Model, path: Path, data_files: frozenset[Path]) -> Model:
     graph = model.graph
     opsets = {"" if domain == "ai.onnx" else domain: version for domain, version in graph.opset_imports.items()}
+    defaults = _take_defaults(graph)
     inputs = tuple(value for value in graph.inputs if value.const_value is None)
     # Each output gets a node of its own, so that a rewrite can replace any other value.
     outputs = tuple(build.op("Identity", value) for value in graph.outputs)
@@ -108,7 +120,19 @@ def _detach(model: ir.Model, path: Path, data_files: frozenset[Path]) -> Model:
         _normalise(node, opsets[""], nested=False)
     opsets[""] = max(opsets[""], BASE_OPSET)
     metadata = dict(model.metadata_props), dict(graph.metadata_props)
-    return Model(path, inputs, outputs, opsets, model.ir_version, *metadata, data_files)
+    return Model(path, inputs, outputs, opsets, model.ir_version, *metadata, data_files, defaults)
+
+
+def _take_defaults(graph: ir.Graph) -> dict[str, ir.TensorProtocol]:
+    """Make plain inputs of those that are initializers too, unless the exporter has listed its weights so."""
+    listed = {value: value.const_value for value in graph.inputs if value.const_value is not None}
+    # An optimiser may have added constants of its own since.
+    stored = sum(value.const_value.nbytes for value in graph.initializers.values() if value.const_value is not None)
+    if 2 * sum(tensor.nbytes for tensor in listed.values()) > stored:
+        return {}
+    for value in listed:
+        value.const_value = None
+    return {str(value.name): _relocated(tensor, in_memory=False) for value, tensor in listed.items()}
 
 
 def _adopt(value: ir.Value, tensor: ir.TensorProtocol | None, *, in_memory: bool) -> None:
@@ -140,14 +164,9 @@ def _normalise(node: ir.Node, opset: int, *, nested: bool) -> None:
         for inner in graph:
             _normalise(inner, opset, nested=True)
     # Given int32 positions, torch's exporter writes indices that the standard forbids.
-    if (
-        kind(node) in ("GatherND", "ScatterND")
-        and not nested
-        and node.inputs[1:]
-        and node.inputs[1]
-        and node.inputs[1].dtype == ir.DataType.INT32
-    ):
-        node.replace_input_with(1, build.cast(node.inputs[1], ir.DataType.INT64))
+    indices = optional(node, 1) if kind(node) in ("GatherND", "ScatterND") and not nested else None
+    if indices is not None and indices.dtype == ir.DataType.INT32:
+        node.replace_input_with(1, build.cast(indices, INT64))
     if opset < BASE_OPSET and not node.domain:
         _upgrade(node)
 
@@ -167,7 +186,7 @@ def _upgrade(node: ir.Node) -> None:
     if node.op_type in CHANGED_MEANING:
         raise Damaged(f"uses {node.op_type} at an old opset. Export it again with opset {BASE_OPSET} or later")
     if node.op_type.startswith("Reduce") and "axes" in node.attributes:
-        axes = build.literal(list(node.attributes.pop("axes").as_ints()), ir.DataType.INT64)
+        axes = build.literal(list(node.attributes.pop("axes").as_ints()), INT64)
         node.resize_inputs(2)
         node.replace_input_with(1, axes)
     if node.op_type == "Split" and len(node.inputs) == 1:

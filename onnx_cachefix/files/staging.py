@@ -10,7 +10,7 @@ import signal
 import sys
 import tempfile
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from onnx_cachefix.errors import UsageError
@@ -27,23 +27,28 @@ class Stage:
         (self.files / graph).parent.mkdir(parents=True)
         self._old.mkdir()
 
-    def commit(self) -> None:
-        others = sorted(path.relative_to(self.files) for path in self.files.rglob("*") if path.is_file())
-        others.remove(self._graph)
+    def commit(self, find_leftovers: Callable[[list[Path]], list[Path]]) -> None:
+        """Put the files in place. Given their names, `find_leftovers` returns the old ones to withdraw, in order."""
+        names = sorted(path.relative_to(self.files) for path in self.files.rglob("*") if path.is_file())
+        others = [name for name in names if name != self._graph]
         with _uninterrupted(), contextlib.suppress(OSError):  # another run may have made the folder first
             if not self._destination.exists():
                 self._destination.parent.mkdir(parents=True, exist_ok=True)
                 self.files.rename(self._destination)
                 return
-        with _locked(self._destination), _uninterrupted():
-            if not others:
-                (self._destination / self._graph).parent.mkdir(parents=True, exist_ok=True)
-                (self.files / self._graph).replace(self._destination / self._graph)
-            else:
-                self._exchange(others)
+        with _locked(self._destination):
+            leftovers = find_leftovers(names)
+            with _uninterrupted():
+                if others or leftovers:
+                    self._exchange(others, leftovers)
+                else:
+                    (self._destination / self._graph).parent.mkdir(parents=True, exist_ok=True)
+                    (self.files / self._graph).replace(self._destination / self._graph)
 
-    def _exchange(self, others: list[Path]) -> None:
-        moves = [(self._destination / name, self._old / str(n)) for n, name in enumerate([self._graph, *others])]
+    def _exchange(self, others: list[Path], leftovers: list[Path]) -> None:
+        # A folder's record sorts first, so it leaves after the files that it lists and arrives before them.
+        withdrawn = [self._graph, *leftovers, *reversed(others)]
+        moves = [(self._destination / name, self._old / str(n)) for n, name in enumerate(withdrawn)]
         moves = [(old, aside) for old, aside in moves if os.path.lexists(old)]
         moves += [(self.files / name, self._destination / name) for name in (*others, self._graph)]
         done: list[tuple[Path, Path]] = []
@@ -56,6 +61,9 @@ class Stage:
             for start, end in reversed(done):
                 end.rename(start)
             raise
+        for folder in {name.parent for name in leftovers}:
+            with contextlib.suppress(OSError):  # it is not empty
+                (self._destination / folder).rmdir()
 
 
 @contextlib.contextmanager

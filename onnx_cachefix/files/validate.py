@@ -154,13 +154,23 @@ def _check_defined(
     for index, node in enumerate(nodes):
         for graph in _subgraphs(node):
             _check_graph(graph, known)
-        needs[index] = {producers[name] for inner in _all_nodes([node]) for name in inner.input if name in producers}
+        needs[index] = {producers[name] for name in _names_read(node) if name in producers}
     try:
         graphlib.TopologicalSorter(needs).prepare()
     except graphlib.CycleError as error:
         name = nodes[error.args[1][0]].output[0]
         raise Damaged(f"is not a valid graph: it has a cycle through '{name}'. Export it again") from None
     return known
+
+
+def _names_read(node: onnx.NodeProto) -> set[str]:
+    """What a node reads from its own graph. A subgraph's own values hide outer ones of their names."""
+    names = set(node.input)
+    for graph in _subgraphs(node):
+        own = {each.name for each in (*graph.input, *graph.initializer)}
+        own.update(name for inner in graph.node for name in inner.output)
+        names.update(*(_names_read(inner) - own for inner in graph.node))
+    return names
 
 
 def byte_count(tensor: onnx.TensorProto) -> int:

@@ -4,13 +4,17 @@ import errno
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import onnx_ir as ir
 
 from onnx_cachefix import progress
+from onnx_cachefix.files.read import Model
+from onnx_cachefix.graph.nodes import upstream
 from onnx_cachefix.graph.tensors import Derived, blocks, load, raw_bytes, shape_of
+from onnx_cachefix.version import __version__
 
+PRODUCER = "onnx-cachefix"
 # Smaller tensors stay in the graph, where shape inference can read them.
 EXTERNAL_BYTES = 1024
 # Protobuf stops at 2 GiB, and the nodes need room too.
@@ -26,11 +30,11 @@ NO_KERNEL_COPY = (errno.EXDEV, errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP, err
 DataFiles = Mapping[str, Sequence[ir.Value]]
 
 
-def _initializers(model: ir.Model) -> dict[ir.Value, ir.TensorProtocol]:
-    return {value: value.const_value for value in model.graph.initializers.values() if value.const_value is not None}
+def _initializers(model: Model) -> dict[ir.Value, ir.TensorProtocol]:
+    return {value: value.const_value for value in model.used_values() if value.const_value is not None}
 
 
-def plan_data_files(model: ir.Model, name: str, *, source_had_one: bool, chunked: bool = False) -> DataFiles:
+def plan_data_files(model: Model, name: str, *, source_had_one: bool, chunked: bool = False) -> DataFiles:
     """Return the weights that leave the graph. Chunks are `name`, `name_1`, ..., and never split a tensor."""
     sizes = {value: tensor.nbytes for value, tensor in _initializers(model).items()}
     if not source_had_one and sum(sizes.values()) <= MAX_INLINE_BYTES:
@@ -48,7 +52,7 @@ def plan_data_files(model: ir.Model, name: str, *, source_had_one: bool, chunked
     return {f"{name}_{index}" if index else name: chunk for index, chunk in enumerate(chunks)}
 
 
-def exceeds_a_chunk(model: ir.Model) -> list[str]:
+def exceeds_a_chunk(model: Model) -> list[str]:
     """Return the names of the weights that are larger than a chunk by themselves."""
     return [str(value.name) for value, tensor in _initializers(model).items() if tensor.nbytes > CHUNK_BYTES]
 
@@ -57,8 +61,8 @@ def _padding(offset: int, size: int) -> int:
     return -offset % (LARGE_ALIGNMENT if size >= LARGE_BYTES else SMALL_ALIGNMENT)
 
 
-def write(model: ir.Model, path: Path, data_files: DataFiles) -> None:
-    """Write the graph to `path`, and its data files beside it."""
+def write(model: Model, path: Path, data_files: DataFiles) -> None:
+    """Write an assembled model to `path`, and its data files beside it. That uses the model up."""
     tensors = _initializers(model)
     total, done = sum(tensor.nbytes for tensor in tensors.values()), 0
     for name, values in data_files.items():
@@ -76,7 +80,21 @@ def write(model: ir.Model, path: Path, data_files: DataFiles) -> None:
     for value, tensor in tensors.items():
         if isinstance(tensor, ir.ExternalTensor):
             value.const_value = ir.Tensor(load(tensor), tensor.dtype)
-    path.write_bytes(ir.serde.serialize_model(model).SerializeToString(deterministic=True))
+    path.write_bytes(ir.serde.serialize_model(_attach(model)).SerializeToString(deterministic=True))
+
+
+def _attach(model: Model) -> ir.Model:
+    nodes, constants = upstream(model.outputs), list(_initializers(model))
+    for value in (value for value in model.inputs if value.name in model.defaults):
+        value.const_value = model.defaults[str(value.name)]
+        constants.append(value)
+    used = {node.domain for node in ir.traversal.RecursiveGraphIterator(nodes)} | {""}  # type: ignore[arg-type]
+    imports = {domain: model.opsets.get(domain, 1) for domain in sorted(used)}
+    graph = ir.Graph(
+        model.inputs, model.outputs, nodes=nodes, initializers=constants, opset_imports=imports, name="main_graph"
+    )
+    producer: dict[str, Any] = {"producer_name": PRODUCER, "producer_version": __version__}
+    return ir.Model(graph, ir_version=model.ir_version, metadata_props=dict(model.metadata), **producer)
 
 
 def _append(tensor: ir.TensorProtocol, file: BinaryIO) -> None:

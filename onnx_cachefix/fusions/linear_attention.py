@@ -1,6 +1,6 @@
 """Recognise the recurrences that are linear attention, with or without a decay and the delta rule."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from itertools import permutations
 
@@ -8,43 +8,19 @@ import numpy as np
 import onnx_ir as ir
 
 from onnx_cachefix.graph import build
-from onnx_cachefix.graph.nodes import (
-    PLACEHOLDER,
-    RESHAPES,
-    attribute,
-    before_reshapes,
-    constant,
-    dims,
-    dtype,
-    kind,
-    operand,
-    operands,
-    size,
-    stored_constants,
-)
+from onnx_cachefix.graph.nodes import RESHAPES, kind, operand, operands
+from onnx_cachefix.graph.paths import before_reshapes, stored_constants
 from onnx_cachefix.graph.region import Region
 from onnx_cachefix.graph.tensors import FLOATS, Array
-from onnx_cachefix.mixers.recurrence import RECUR, Memory
+from onnx_cachefix.graph.values import Dims, constant, dims, size
+from onnx_cachefix.ops.op import placed
+from onnx_cachefix.ops.recurrence import Convolve, FusedConvolve, LinearAttend, Recur, linear_attention
 from onnx_cachefix.step.function import Step
 
-# (query, key, value, the decay's logarithm or None, rate or None) -> `linear_attention`'s result.
-LINEAR_ATTEND = f"{PLACEHOLDER}.LinearAttend"
 # A body of these is a polynomial, so agreeing on random data it agrees on all. A Clip could hide from any sample.
 POLYNOMIAL = RESHAPES | {"Add", "Sub", "Neg", "Mul", "MatMul", "Einsum", "ReduceSum", "Transpose", "Expand", "Cast"}
 # Each list of roles that the operator can be given.
 SIGNATURES = [("query", "key", "value", *extra) for extra in ((), ("decay",), ("rate",), ("decay", "rate"))]
-
-
-def linear_attention(
-    state: Array, query: Array, key: Array, value: Array, decay: Array | None = None, rate: Array | None = None
-) -> tuple[Array, Array]:
-    """The next state [heads, key_dim, value_dim] and the result, for one token. The others are [heads, width]."""
-    if decay is not None:
-        state = state * decay[:, :, None]
-    if rate is not None:
-        value = rate * (value - np.einsum("hk,hkv->hv", key, state))
-    state = state + key[:, :, None] * value[:, None, :]
-    return state, np.einsum("hk,hkv->hv", query, state)
 
 
 @dataclass(frozen=True)
@@ -65,40 +41,37 @@ class _Layout:
         return any(elements == self.heads * width for width in widths)
 
 
-def fuse_recurrences(step: Step, memories: Sequence[Memory]) -> list[Memory]:
-    """The memories, in the operator's shape for each placeholder that became `LINEAR_ATTEND`. Rewrites in place."""
-    fused = list(memories)
-    for node in (node for node in step.nodes() if kind(node) == RECUR and len(node.outputs) == 1):
-        number, old = attribute(node, "memory"), node.outputs[0]
-        for layout, given in _confirmed(node, memories[number]):
+def fuse_recurrences(step: Step) -> None:
+    """Put `LinearAttend` in place of each recurrence that is confirmed to be one, and `FusedConvolve` of `Convolve`."""
+    for node, convolve in placed(step, Convolve).items():
+        FusedConvolve(replace(convolve.state, shape=convolve.state.shape[::-1])).put_into(node)
+    for node, recur in placed(step, Recur).items():
+        for layout, given in _confirmed(node, recur) if len(node.outputs) == 1 else ():
             if "decay" in given and (logarithm := _logarithm(given["decay"])) is None:
                 continue
             inputs = (*map(given.get, SIGNATURES[0]), logarithm if "decay" in given else None, given.get("rate"))
-            build.replace(old, build.typed(build.op(LINEAR_ATTEND, *inputs, memory=number), dtype(old), dims(old)))
-            shape = (layout.heads, layout.key_dim, layout.value_dim)
-            fused[number] = replace(memories[number], shape=shape, body=None)
+            state = replace(recur.state, shape=(layout.heads, layout.key_dim, layout.value_dim))
+            LinearAttend(state).substitute(node.outputs, *inputs)
             break
-    return fused
 
 
-def _confirmed(node: ir.Node, memory: Memory) -> Iterator[tuple[_Layout, dict[str, ir.Value]]]:
+def _confirmed(node: ir.Node, recur: Recur) -> Iterator[tuple[_Layout, dict[str, ir.Value]]]:
     """Each layout, with a role for each of the node's inputs, in which the body computes `linear_attention`."""
-    body = memory.body
-    assert body is not None
+    body = recur.body
     if not all(kind(each) in POLYNOMIAL and each.outputs[0].dtype in FLOATS[:3] for each in body.nodes()):
         return
     rng = np.random.default_rng(0)
-    past, *samples = (rng.standard_normal(dims(each.value), np.float32) for each in body.inputs)
-    following, result = Region([each.value for each in body.inputs], body.outputs, body.opsets)(past, *samples)
-    for layout in _layouts(memory):
+    past, *samples = (rng.standard_normal(dims(each), np.float32) for each in body.arguments)
+    following, result = Region(body.arguments, body.outputs, body.opsets)(past, *samples)
+    for layout in _layouts(recur.state.shape):
         for given, data in _assignments(dict(zip(operands(node), samples, strict=True)), body, layout):
             state, mixed = linear_attention(layout.state(past).astype(np.float64), **data)
             if _agree(state, layout.state(following)) and _agree(mixed, result):
                 yield layout, given
 
 
-def _layouts(memory: Memory) -> list[_Layout]:
-    extents = [extent for extent in memory.shape if extent > 1]
+def _layouts(shape: Dims) -> list[_Layout]:
+    extents = [extent for extent in shape if extent > 1]
     if len(extents) < 2:
         return []
     heads, (rows, columns) = int(np.prod(extents[:-2])), extents[-2:]

@@ -6,31 +6,16 @@ import numpy as np
 import onnx_ir as ir
 
 from onnx_cachefix.graph import build
-from onnx_cachefix.graph.nodes import (
-    MICROSOFT,
-    PLACEHOLDER,
-    attribute,
-    constant,
-    dims,
-    dtype,
-    is_static,
-    kind,
-    operand,
-    operands,
-    optional,
-    readers,
-    size,
-    upstream,
-)
+from onnx_cachefix.graph.nodes import MICROSOFT, attribute, kind, operand, operands, optional, upstream
+from onnx_cachefix.graph.paths import readers
 from onnx_cachefix.graph.region import EvaluationError, Region
-from onnx_cachefix.graph.tensors import FLOATS
+from onnx_cachefix.graph.tensors import FLOAT, FLOATS
+from onnx_cachefix.graph.values import constant, dims, dtype, is_static, size
+from onnx_cachefix.ops.norm import AddRmsNorm, RmsNorm
+from onnx_cachefix.ops.op import op_of
 from onnx_cachefix.step.dependence import Dependence
 from onnx_cachefix.step.function import Step
 
-# (x, weight) -> x / sqrt(mean(x^2) + epsilon) over the last axis, computed in float32, then times the weight.
-RMS_NORM = f"{PLACEHOLDER}.RmsNorm"
-# (a, b, weight) -> (the norm of a + b, a + b)
-ADD_RMS_NORM = f"{PLACEHOLDER}.AddRmsNorm"
 LONGEST_CHAIN = 5
 
 
@@ -50,9 +35,7 @@ def recognise_norms(step: Step) -> None:
         if source.dtype != result.dtype or dims(weight) != dims(source)[-1:] or dependence.varies(weight):
             continue
         if _confirm(source, weight, result, epsilon, step, confirmed):
-            build.replace(
-                result, build.typed(build.op(RMS_NORM, source, weight, epsilon=epsilon), dtype(result), dims(result))
-            )
+            RmsNorm(epsilon).substitute([result], source, weight)
 
 
 def _as_operator(node: ir.Node) -> tuple[ir.Value, ir.Value, float] | None:
@@ -106,16 +89,9 @@ def _confirm(
             scale = rng.standard_normal(dims(weight)) if weighted else np.ones(dims(weight))
             # The smaller input is where epsilon shows.
             samples = [rng.standard_normal(dims(source)) * spread for spread in (30.0, abs(epsilon) ** 0.5 or 1.0)]
-            known[region.fingerprint] = (
-                epsilon >= 0
-                and size(result) == size(source)
-                and all(
-                    np.allclose(
-                        region(x, scale)[0], x / np.sqrt((x * x).mean(-1, keepdims=True) + epsilon) * scale, 1e-4, 1e-5
-                    )
-                    for x in samples
-                )
-            )
+            norms = ((x, x / np.sqrt((x * x).mean(-1, keepdims=True) + epsilon) * scale) for x in samples)
+            agreements = (np.allclose(region(x, scale)[0], norm, 1e-4, 1e-5) for x, norm in norms)
+            known[region.fingerprint] = epsilon >= 0 and size(result) == size(source) and all(agreements)
     except EvaluationError:
         return False
     return known[region.fingerprint]
@@ -125,14 +101,13 @@ def join_residuals(step: Step) -> None:
     """Make one node of each norm and the addition before it."""
     dependence = Dependence.of(step)
     for node in step.nodes():
-        is_norm = kind(node) == RMS_NORM or _is_plain_layer_norm(node)
+        is_norm = isinstance(norm := op_of(node), RmsNorm) or _is_simple_layer_norm(node)
         if not is_norm or (total := operand(node, 0)) not in dependence.token or not (sides := _summands(total)):
             continue
-        if kind(node) == RMS_NORM:
-            results = build.multi_op(ADD_RMS_NORM, 2, *sides, node.inputs[1], epsilon=attribute(node, "epsilon"))
-        else:
-            results = _skip_layer_norm(node, sides)
-        for old, new in zip((node.outputs[0], total), results, strict=True):
+        if isinstance(norm, RmsNorm):
+            AddRmsNorm(norm.epsilon).substitute([node.outputs[0], total], *sides, node.inputs[1])
+            continue
+        for old, new in zip((node.outputs[0], total), _skip_layer_norm(node, sides), strict=True):
             build.replace(old, build.typed(new, dtype(old), dims(old)))
 
 
@@ -147,12 +122,12 @@ def _is_stored_vector(value: ir.Value, width: int) -> bool:
     return value.const_value is not None and dims(value) == (width,)
 
 
-def _is_plain_layer_norm(node: ir.Node) -> bool:
+def _is_simple_layer_norm(node: ir.Node) -> bool:
     """Only in float32: the fused kernel's variance is a difference of squares, which half precision may not hold."""
     if kind(node) != "LayerNormalization" or any(value.uses() for value in node.outputs[1:]):
         return False
     source, *weights = operands(node)
-    if source.dtype != ir.DataType.FLOAT or not is_static(source):
+    if source.dtype != FLOAT or not is_static(source):
         return False
     on_last_axis = attribute(node, "axis", -1) in (-1, len(dims(source)) - 1)
     return on_last_axis and all(_is_stored_vector(weight, dims(source)[-1]) for weight in weights)
@@ -163,11 +138,8 @@ def _skip_layer_norm(norm: ir.Node, sides: Sequence[ir.Value]) -> list[ir.Value]
     residual, branch, bias = *sides, None
     if (terms := _summands(branch)) and _is_stored_vector(terms[1], size(branch)):
         branch, bias = terms
-    normed, mean, spread, total = build.multi_op(
-        f"{MICROSOFT}.SkipLayerNormalization",
-        4,
-        *(residual, branch, operand(norm, 1), optional(norm, 2), bias),
-        epsilon=attribute(norm, "epsilon", 1e-5),
-    )
+    inputs = residual, branch, operand(norm, 1), optional(norm, 2), bias
+    epsilon = attribute(norm, "epsilon", 1e-5)
+    normed, mean, spread, total = build.multi_op(f"{MICROSOFT}.SkipLayerNormalization", 4, *inputs, epsilon=epsilon)
     mean.name = spread.name = ""
     return [normed, total]

@@ -7,8 +7,10 @@ import numpy as np
 import onnx_ir as ir
 
 from onnx_cachefix.graph import build
-from onnx_cachefix.graph.nodes import before_reshapes, dims, dtype, is_static, kind, operand, operands, size
+from onnx_cachefix.graph.nodes import kind, operand, operands
+from onnx_cachefix.graph.paths import before_reshapes
 from onnx_cachefix.graph.tensors import BLOCK_ELEMENTS, Array, Derived, blocks, load, regrouped, shape_of
+from onnx_cachefix.graph.values import dims, dtype, is_static, size
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,10 @@ class _Projection:
 
 def packed(values: Sequence[ir.Value]) -> ir.Value | None:
     """The values side by side as one vector, if each is a product of the same vector with a weight of its own."""
+    split = before_reshapes(values[0]).producer()
+    if split and kind(split) == "Split" and tuple(map(before_reshapes, values)) == tuple(split.outputs):
+        together = operand(split, 0)  # they are packed already
+        return build.reshape(together, (1, size(together))) if size(together) == dims(together)[-1] else None
     found = [projection for value in values if (projection := _as_projection(value)) is not None]
     if len(found) < len(values) or len({projection.source for projection in found}) > 1:
         return None

@@ -10,32 +10,19 @@ import onnx_ir as ir
 from onnx_cachefix.graph import build
 from onnx_cachefix.graph.assemble import merge_repeats
 from onnx_cachefix.graph.bounds import clone_clamped
-from onnx_cachefix.graph.nodes import (
-    PLACEHOLDER,
-    RESHAPES,
-    Dims,
-    attribute,
-    before_reshapes,
-    dims,
-    dtype,
-    is_static,
-    kind,
-    operand,
-    operands,
-    size,
-    upstream,
-)
+from onnx_cachefix.graph.nodes import RESHAPES, attribute, kind, operand, operands, read_by, upstream
+from onnx_cachefix.graph.paths import before_reshapes
 from onnx_cachefix.graph.region import Region
 from onnx_cachefix.graph.shapes import Shapes
 from onnx_cachefix.graph.tensors import Array
-from onnx_cachefix.mixers.attention.cut import placeholders
-from onnx_cachefix.step.accounting.positions import telling_positions
+from onnx_cachefix.graph.values import Dims, dims, dtype, is_static, size
+from onnx_cachefix.ops.attention import Attend
+from onnx_cachefix.ops.op import placed
+from onnx_cachefix.ops.rotary import Rotate
 from onnx_cachefix.step.dependence import Dependence
 from onnx_cachefix.step.function import Step
+from onnx_cachefix.step.landmarks import telling_positions
 
-# (x [heads, dim], cos [pairs], sin [pairs]) -> x with its first `pairs` pairs turned.
-# A pair is two neighbours if `interleaved`, and otherwise elements that lie `pairs` apart.
-ROTATE = f"{PLACEHOLDER}.Rotate"
 LINEAR = RESHAPES | {
     "Transpose",
     "Slice",
@@ -67,7 +54,7 @@ def recognise_rotary(step: Step) -> None:
     merge_repeats([node for node in step.nodes() if node.outputs[0] in dependence.position], step.outputs)
     order = {node: index for index, node in enumerate(step.nodes())}
     patterns: dict[bytes, Pattern | None] = {}
-    ends = {_before_wiring(value): dims(value) for node in placeholders(step) for value in operands(node)[:2]}
+    ends = {_before_wiring(value): dims(value) for node in placed(step, Attend) for value in operands(node)[:2]}
     regions = [
         (source, result, shape) for result, shape in ends.items() if (source := _start(result, dependence, order))
     ]
@@ -78,9 +65,9 @@ def recognise_rotary(step: Step) -> None:
 
     for source, result, shape in regions:
         nodes = upstream([result], {source})
-        turning = [node for node in nodes if node.outputs[0] in dependence.token]
-        factors = [value for node in turning for value in operands(node) if value in dependence.position]
-        if not _multiplies_once(turning, dependence):
+        rotating = [node for node in nodes if node.outputs[0] in dependence.token]
+        factors = [value for value in read_by(rotating) if value in dependence.position]
+        if not _multiplies_once(rotating, dependence):
             continue
         key = step.region([result, *factors], source).fingerprint + repr(shape).encode()
         if key not in patterns:
@@ -90,8 +77,8 @@ def recognise_rotary(step: Step) -> None:
             patterns[key] = _pattern(region, dims(source), shape, [*calls, _distinct(step.controls_at(3))])
         if (pattern := patterns[key]) is not None:
             cos, sin = (part(before_reshapes(factors[n]), at.start, at.stop, at.step) for n, at in pattern.angles)
-            turned = build.op(ROTATE, build.reshape(source, shape), cos, sin, interleaved=int(pattern.interleaved))
-            build.replace(result, build.reshape(build.typed(turned, dtype(result), shape), dims(result)))
+            (rotated,) = Rotate(pattern.interleaved).place(build.reshape(source, shape), cos, sin)
+            build.replace(result, build.reshape(build.typed(rotated, dtype(result), shape), dims(result)))
 
 
 def _before_wiring(value: ir.Value) -> ir.Value:
@@ -148,8 +135,8 @@ def _pattern(region: Region, source_shape: Dims, shape: Dims, calls: Sequence[Se
         return [result.reshape(-1, *shape), *factors]
 
     x = np.random.default_rng(0).standard_normal(shape, np.float32)
-    turned, *factors = run(x)
-    changed = np.flatnonzero((turned != x).any(axis=(0, 1)))
+    rotated, *factors = run(x)
+    changed = np.flatnonzero((rotated != x).any(axis=(0, 1)))
     # A pair that turns slowly can look unchanged, so the whole head is tried first.
     for pairs in (shape[1] // 2, int(changed.max(initial=0)) // 2 + 1):
         halves = {
@@ -160,12 +147,12 @@ def _pattern(region: Region, source_shape: Dims, shape: Dims, calls: Sequence[Se
             unit = np.zeros(shape, np.float32)
             unit[:, first] = 1  # turning (1, 0) gives (cos, sin)
             cos, sin = (run(unit)[0][:, :1, half] for half in (first, second))
-            expected = np.broadcast_to(x, turned.shape).copy()
+            expected = np.broadcast_to(x, rotated.shape).copy()
             expected[..., first] = x[:, first] * cos - x[:, second] * sin
             expected[..., second] = x[:, second] * cos + x[:, first] * sin
             places = [place for half in halves.values() for place in half]
             angles = [found for each in (cos, sin) if (found := _locate(each[:, 0], factors, places))]
-            if len(angles) == 2 and np.allclose(turned, expected, 1e-5, 1e-6):
+            if len(angles) == 2 and np.allclose(rotated, expected, 1e-5, 1e-6):
                 return Pattern(pairs, interleaved, tuple(angles))
     return None
 

@@ -1,4 +1,4 @@
-"""Collect what the outputs need into an `ir.Graph`, with each repeated node and small constant kept once."""
+"""Make what the outputs need ready to be written: names are unique, and each repeated node or small constant is one."""
 
 from collections import Counter
 from collections.abc import Collection, Hashable, Mapping, Sequence
@@ -6,15 +6,19 @@ from collections.abc import Collection, Hashable, Mapping, Sequence
 import onnx_ir as ir
 
 from onnx_cachefix.graph import build
-from onnx_cachefix.graph.nodes import Opsets, kind, operand, operands, subgraphs, upstream
+from onnx_cachefix.graph.nodes import kind, made_by, operand, operands, read_by, subgraphs, upstream
 from onnx_cachefix.graph.shapes import attributes_key
 from onnx_cachefix.graph.tensors import raw_bytes
 
 MERGED_BYTES = 4096
 
 
-def assemble(inputs: Sequence[ir.Value], results: Mapping[ir.Value, ir.Value], opsets: Opsets) -> ir.Graph:
-    """`results` maps each declared output (a name, a type and a shape) to the value that computes it."""
+# Under this key of its `meta`, a value has the type and the shape that the file is to state for it.
+DECLARED = "declared"
+
+
+def assemble(inputs: Sequence[ir.Value], results: Mapping[ir.Value, ir.Value]) -> tuple[ir.Value, ...]:
+    """Return the outputs. `results` maps each one's declaration (a name, a type and a shape) to what computes it."""
     holders = [build.op("Identity", value) for value in results.values()]
     merge_repeats(upstream(holders), set(holders))
     outputs: list[ir.Value] = []
@@ -26,11 +30,9 @@ def assemble(inputs: Sequence[ir.Value], results: Mapping[ir.Value, ir.Value], o
         value.name, value.type, value.shape = declared.name, declared.type, declared.shape
         outputs.append(value)
     nodes = upstream(outputs)
-    constants = list(dict.fromkeys(v for node in nodes for v in operands(node) if v.const_value is not None))
+    constants = [v for v in read_by(nodes) if v.const_value is not None]
     _name_uniquely([*inputs, *outputs], constants, nodes)
-    used = {node.domain for node in ir.traversal.RecursiveGraphIterator(nodes)} | {""}  # type: ignore[arg-type]
-    imports = {domain: opsets.get(domain, 1) for domain in sorted(used)}
-    return ir.Graph(inputs, outputs, nodes=nodes, initializers=constants, opset_imports=imports, name="main_graph")
+    return tuple(outputs)
 
 
 def _held(holder: ir.Value) -> ir.Value:
@@ -62,9 +64,7 @@ def merge_repeats(nodes: Sequence[ir.Node], kept: Collection[ir.Value]) -> None:
 def _name_uniquely(fixed: Sequence[ir.Value], constants: Sequence[ir.Value], nodes: Sequence[ir.Node]) -> None:
     """Keep the source's names where possible, since profiles and quantisers show them."""
     graphs = [graph for outer in nodes for graph in subgraphs(outer)]
-    inner = [
-        value for graph in graphs for value in (*graph.inputs, *(v for node in graph.all_nodes() for v in node.outputs))
-    ]
+    inner = [value for graph in graphs for value in (*graph.inputs, *made_by(graph.all_nodes()))]
     taken = {str(value.name) for value in (*fixed, *inner)}
     counts: Counter[str] = Counter()
 
@@ -84,6 +84,8 @@ def _name_uniquely(fixed: Sequence[ir.Value], constants: Sequence[ir.Value], nod
             if value not in interface and value.name != "":
                 value.name = claim(value.name or node.op_type.lower())
                 value.type = value.shape = None
+                if DECLARED in value.meta:
+                    build.typed(value, *value.meta[DECLARED])
         node.name = claim(node.name or f"node_{node.outputs[0].name}")
         node.doc_string = None
         node.metadata_props.clear()

@@ -4,7 +4,8 @@ import onnx_ir as ir
 
 from onnx_cachefix.graph import operators
 from onnx_cachefix.graph.lower import einsum_terms
-from onnx_cachefix.graph.nodes import RESHAPES, attribute, constant, dims, kind, operand, operands, optional, size
+from onnx_cachefix.graph.nodes import RESHAPES, attribute, kind, operand, operands, optional
+from onnx_cachefix.graph.values import constant, dims, size
 
 # These treat every index along an axis alike, or else change that axis's size.
 HARMLESS = (
@@ -54,7 +55,15 @@ def acts_along(node: ir.Node, value: ir.Value, axis: int) -> bool:
         return value is node.inputs[1] or axis < rank - untouched
     if name == "Trilu":
         return axis >= rank - 2
+    if name == "Conv" and axis > 1:
+        return dims(operand(node, 1))[axis] > 1 or not slides_densely(node)
     return axis > 0 or name not in ("Conv", "InstanceNormalization", "GroupNormalization")
+
+
+def slides_densely(conv: ir.Node) -> bool:
+    """Whether a convolution visits each place where its kernel fits, and no other."""
+    is_padded = any(attribute(conv, "pads", [0])) or attribute(conv, "auto_pad", "NOTSET") not in ("NOTSET", "VALID")
+    return not is_padded and set(attribute(conv, "strides", [1])) == {1}
 
 
 def picks_last(node: ir.Node, axis: int) -> bool:

@@ -5,8 +5,9 @@ import onnx_ir as ir
 
 from onnx_cachefix.graph import build
 from onnx_cachefix.graph.nodes import Opsets, operands, upstream
+from onnx_cachefix.graph.tensors import FLOAT
 
-BFLOAT16, FLOAT = ir.DataType.BFLOAT16, ir.DataType.FLOAT
+BFLOAT16 = ir.DataType.BFLOAT16
 
 
 def compute_in_float32(node: ir.Node, opsets: Opsets) -> list[ir.Node]:

@@ -10,10 +10,9 @@ import onnx_ir as ir
 
 from onnx_cachefix.graph import build
 from onnx_cachefix.graph.build import op
-from onnx_cachefix.graph.nodes import attribute, constant, dims, is_static, kind, operand, optional
-from onnx_cachefix.graph.tensors import Array
-
-INT64 = ir.DataType.INT64
+from onnx_cachefix.graph.nodes import attribute, kind, operand, optional
+from onnx_cachefix.graph.tensors import INT64, Array
+from onnx_cachefix.graph.values import constant, dims, is_static
 
 
 def clone_clamped(

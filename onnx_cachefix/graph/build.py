@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from onnx_cachefix.graph.nodes import Dims
-from onnx_cachefix.graph.tensors import Array, shape_of
+from onnx_cachefix.graph.tensors import INT64, Array, shape_of
+from onnx_cachefix.graph.values import Dims
 
 # Plain integers and lists of them become int64 constants, which is what axes and shapes want.
 Operand = ir.Value | Array | int | Sequence[int] | None
@@ -49,7 +49,7 @@ def number(data: Any, dtype: ir.DataType) -> ir.Value:
 def as_value(item: Operand) -> ir.Value | None:
     if item is None or isinstance(item, ir.Value):
         return item
-    return literal(item) if isinstance(item, np.ndarray) else literal(item, ir.DataType.INT64)
+    return literal(item) if isinstance(item, np.ndarray) else literal(item, INT64)
 
 
 def multi_op(kind: str, outputs: int, *inputs: Operand, **attributes: Any) -> Sequence[ir.Value]:
@@ -101,13 +101,9 @@ def _clone_node(node: ir.Node, copies: dict[ir.Value, ir.Value]) -> ir.Node:
 def _clone_graph(graph: ir.Graph, copies: dict[ir.Value, ir.Value]) -> ir.Graph:
     copies.update({value: twin(value) for value in (*graph.inputs, *graph.initializers.values())})
     nodes = [_clone_node(node, copies) for node in graph]
-    return ir.Graph(
-        [copies[value] for value in graph.inputs],
-        [copies[value] for value in graph.outputs],
-        nodes=nodes,
-        initializers=[copies[value] for value in graph.initializers.values()],
-        name=graph.name,
-    )
+    inputs, outputs = ([copies[value] for value in side] for side in (graph.inputs, graph.outputs))
+    constants = [copies[value] for value in graph.initializers.values()]
+    return ir.Graph(inputs, outputs, nodes=nodes, initializers=constants, name=graph.name)
 
 
 def replace(old: ir.Value, new: ir.Value) -> None:

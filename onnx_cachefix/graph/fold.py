@@ -1,7 +1,7 @@
 """Learn every shape and small constant at the exported sizes. Weights and caches are neither folded nor read."""
 
 from collections import deque
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 
 import numpy as np
 import onnx_ir as ir
@@ -9,40 +9,33 @@ import onnx_ir as ir
 from onnx_cachefix.errors import UnfixableError
 from onnx_cachefix.graph import build
 from onnx_cachefix.graph.bfloat16 import compute_in_float32
-from onnx_cachefix.graph.nodes import (
-    Opsets,
-    attribute,
-    constant,
-    describe,
-    dims,
-    dtype,
-    is_static,
-    kind,
-    operand,
-    operands,
-    size,
-    subgraphs,
-    upstream,
-)
+from onnx_cachefix.graph.nodes import Opsets, attribute, describe, kind, operand, operands, subgraphs, upstream
 from onnx_cachefix.graph.region import EvaluationError, Region
 from onnx_cachefix.graph.sequences import unroll
 from onnx_cachefix.graph.shapes import InvalidNode, Shapes, signature
 from onnx_cachefix.graph.tensors import HALF, INDEX_TYPES, Array
+from onnx_cachefix.graph.values import constant, dims, dtype, is_static, size
 
 FOLDED_ELEMENTS = 1 << 16
 # Four times the output projection of the largest open models.
 MAX_ELEMENTS = 1 << 34
 MAX_RANK = 16
+# Returns what takes the place of a node's first outputs, if anything.
+Spelling = Callable[[ir.Node], Sequence[ir.Value | None]]
 NEVER_FOLDED = ("Random", "Bernoulli", "Multinomial", "DequantizeLinear")
 
 
 def fold(
-    outputs: Sequence[ir.Value], opsets: Opsets, samples: Mapping[ir.Value, Sequence[Array]], kept: Collection[str] = ()
+    outputs: Sequence[ir.Value],
+    opsets: Opsets,
+    samples: Mapping[ir.Value, Sequence[Array]],
+    kept: Collection[str] = (),
+    spell: Spelling | None = None,
 ) -> None:
     """Give every value its type and shape, and turn what can be known into constants.
 
     The inputs' shapes are static. `samples` has arrays for each input that may decide a shape. A node that reads
-    a constant named in `kept` stays a node.
+    a constant named in `kept` stays a node. `spell` sees each node once its inputs have their shapes.
     """
     shapes = Shapes(opsets)
     results: dict[Hashable, list[Array] | None] = {}
@@ -51,11 +44,17 @@ def fold(
     while pending:
         node = pending.popleft()
         if kind(node) == "If" and (condition := constant(node.inputs[0])) is not None:
-            pending.extendleft(reversed(_take_branch(node, bool(condition.any()))))
+            pending.extendleft(reversed(take_branch(node, bool(condition.any()))))
             continue
         is_output = not set(node.outputs).isdisjoint(outputs)
-        if not is_output and (plain := unroll(node) or compute_in_float32(node, opsets)):
-            pending.extendleft(reversed(plain))
+        if not is_output and (replacements := unroll(node) or compute_in_float32(node, opsets)):
+            pending.extendleft(reversed(replacements))
+            continue
+        if spell and (spelled := spell(node)):
+            for old, new in zip(node.outputs, spelled, strict=False):
+                if new is not None:
+                    build.replace(old, new)
+            pending.extendleft(reversed(upstream(filter(None, spelled), set(operands(node)))))
             continue
         node = _plain_form(node)
         declared = [(value.type, value.shape) for value in node.outputs]
@@ -65,6 +64,8 @@ def fold(
             # A valid file declares each output's shape, even where inference has lost it.
             if is_output and value.shape is None:
                 value.shape = declared_shape
+        if not is_output and _drop_empty(node):
+            continue
         if all(value in sampled or value.const_value is not None for value in operands(node)):
             sampled.update(node.outputs)
             if not subgraphs(node) and not all(map(is_static, node.outputs)):
@@ -84,7 +85,8 @@ def fold(
             build.replace(value, folded)
 
 
-def _take_branch(node: ir.Node, condition: bool) -> list[ir.Node]:
+def take_branch(node: ir.Node, condition: bool) -> list[ir.Node]:
+    """Make the readers of an If read one of its branches, and return that branch's nodes."""
     branch = attribute(node, "then_branch" if condition else "else_branch")
     nodes, results = list(branch), list(branch.outputs)
     branch.outputs.clear()
@@ -103,6 +105,27 @@ def _plain_form(node: ir.Node) -> ir.Node:
     result.name = node.outputs[0].name
     build.replace(node.outputs[0], result)
     return result.producer() or node
+
+
+def _drop_empty(node: ir.Node) -> bool:
+    """Make each empty result a constant, and skip a scatter of nothing. Returns whether the node is now unused.
+
+    No later stage then reshapes an empty tensor, whose size of 0 a Reshape would read as "unchanged".
+    """
+    # What only the samples showed to be empty may not always be.
+    if any(_is_empty(value) and value.const_value is None for value in operands(node)):
+        return False
+    if kind(node) in ("ScatterND", "ScatterElements") and _is_empty(operand(node, 2)):
+        build.replace(node.outputs[0], operand(node, 0))
+        return True
+    empty = [value for value in node.outputs if _is_empty(value) and value.dtype is not None]
+    for value in empty:
+        build.replace(value, build.literal(np.zeros(dims(value)), value.dtype, value.name))
+    return len(empty) == len(node.outputs)
+
+
+def _is_empty(value: ir.Value) -> bool:
+    return is_static(value) and 0 in dims(value)
 
 
 def _measure_shapes(node: ir.Node, opsets: Opsets, samples: Mapping[ir.Value, Sequence[Array]]) -> None:
@@ -145,12 +168,10 @@ def _is_foldable(node: ir.Node) -> bool:
         is_matrix = sum(dim > 1 for dim in dims(value)) > 1
         return size(value) <= FOLDED_ELEMENTS and (value.dtype in (*INDEX_TYPES, ir.DataType.BOOL) or not is_matrix)
 
-    return (
-        not node.op_type.startswith(NEVER_FOLDED)
-        and not subgraphs(node)
-        and all(value.const_value is not None and is_parameter(value) for value in operands(node))
-        and all(value.dtype is not None and is_static(value) and is_parameter(value) for value in node.outputs)
-    )
+    if node.op_type.startswith(NEVER_FOLDED) or subgraphs(node):
+        return False
+    is_known = all(value.const_value is not None and is_parameter(value) for value in operands(node))
+    return is_known and all(v.dtype is not None and is_static(v) and is_parameter(v) for v in node.outputs)
 
 
 def _evaluate(node: ir.Node, opsets: Opsets) -> list[Array] | None:

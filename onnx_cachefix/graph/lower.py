@@ -7,20 +7,17 @@ import numpy as np
 import onnx_ir as ir
 
 from onnx_cachefix.graph import build
-from onnx_cachefix.graph.nodes import Opsets, attribute, dims, dtype, is_static, kind, operand, operands, optional
+from onnx_cachefix.graph.nodes import Opsets, attribute, kind, operand, operands, optional
 from onnx_cachefix.graph.shapes import Shapes
+from onnx_cachefix.graph.values import dims, dtype, is_static
 
 ATTENTION_ATTRIBUTES = {"is_causal", "kv_num_heads", "q_num_heads", "qk_matmul_output_mode", "scale", "softcap",
                         "softmax_precision"}  # fmt: skip
 
 
 def lower_compounds(nodes: Sequence[ir.Node], opsets: Opsets) -> None:
-    rules = {
-        "Attention": _attention,
-        "RotaryEmbedding": _rotary,
-        "com.microsoft.RotaryEmbedding": _rotary,
-        "com.microsoft.FusedMatMul": _fused_matmul,
-    }
+    rules = {"Attention": _attention, "com.microsoft.FusedMatMul": _fused_matmul}
+    rules |= dict.fromkeys(("RotaryEmbedding", "com.microsoft.RotaryEmbedding"), _rotary)
     shapes = Shapes(opsets)
     for node in nodes:
         rule = rules.get(kind(node))

@@ -31,9 +31,13 @@ ON_LAST_AXIS = frozenset(
     for name in ("MatMulNBits", "MatMulBnb4", "DynamicQuantizeMatMul", "FastGelu", "BiasGelu", "MatMulIntegerToFloat")
 ) | {"QLinearMatMul"}
 SKIP_NORMS = frozenset({"com.microsoft.SkipLayerNormalization", "com.microsoft.SkipSimplifiedLayerNormalization"})
+# Each loops over its first axis, with this many states.
+CELLS = {"LSTM": 2, "GRU": 1, "RNN": 1}
 GATHERS = frozenset({"Gather", "com.microsoft.GatherBlockQuantized"})
 SCATTERS = frozenset({"ScatterND", "ScatterElements", "TensorScatter"})
 TABLE_READS = frozenset({"Gather", "GatherElements", "GatherND"})
+# Their last output holds the indices that they chose.
+CHOICES = frozenset({"TopK", "ArgMax"})
 COMPARISONS = frozenset({"Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"})
 PRODUCTS = frozenset({"MatMul", "Einsum", "Gemm", "Conv", "MatMulInteger", "com.microsoft.FusedMatMul"}) | ON_LAST_AXIS
 # These pass on elements of their first input, and compute nothing.

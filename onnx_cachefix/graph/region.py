@@ -1,7 +1,8 @@
 """Run any part of a program in onnxruntime, on the CPU and in float32."""
 
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
@@ -10,26 +11,16 @@ import onnx
 import onnx_ir as ir
 
 from onnx_cachefix.errors import brief
-from onnx_cachefix.graph.nodes import (
-    MICROSOFT,
-    Opsets,
-    dtype,
-    is_static,
-    kind,
-    operands,
-    readers,
-    size,
-    transposed_matrix,
-    upstream,
-)
+from onnx_cachefix.graph.nodes import MICROSOFT, Opsets, kind, operands, upstream
 from onnx_cachefix.graph.ort import CPU, ERRORS, ort, quiet_options
-from onnx_cachefix.graph.tensors import HALF, Array, load, raw_bytes, shape_of
+from onnx_cachefix.graph.paths import readers, transposed_matrix
+from onnx_cachefix.graph.tensors import FLOAT, HALF, Array, load, raw_bytes, shape_of
+from onnx_cachefix.graph.values import dtype, is_static, size
 
 # Larger constants are bound where they lie, as inputs: nothing copies them, and the files' paths need not suit the
 # runtime's checks.
 EMBEDDED_BYTES = 4096
 TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "softmax_precision", "stash_type")
-FLOAT = onnx.TensorProto.FLOAT
 IR_VERSION = 10
 
 
@@ -38,7 +29,7 @@ class EvaluationError(Exception):
 
 
 def widened(element: ir.DataType) -> ir.DataType:
-    return ir.DataType.FLOAT if element in HALF else element
+    return FLOAT if element in HALF else element
 
 
 class Region:
@@ -159,7 +150,7 @@ class Region:
 
     def _widen(self, name: str) -> str:
         result = self._fresh()
-        self._graph.node.append(onnx.helper.make_node("Cast", [name], [result], to=FLOAT))
+        self._graph.node.append(onnx.helper.make_node("Cast", [name], [result], to=FLOAT.value))
         return result
 
     def _read(self, value: ir.Value) -> str:
@@ -170,7 +161,7 @@ class Region:
         proto = onnx.NodeProto(op_type=node.op_type, domain=node.domain, name=f"{node.name}#{len(self._graph.node)}")
         if not self._whole_model:
             proto.ClearField("name")
-        table = node.inputs[0] if kind(node) == "Gather" else None
+        table = node.inputs[0] if kind(node) in ("Gather", "GatherND") else None
         # One row of an embedding is cheaper to cast than the table.
         gathers_half = table is not None and self._is_bound_half(self._stored(table))
         read = self._stored if gathers_half else self._read
@@ -178,9 +169,10 @@ class Region:
         if any(value in self._flipped for value in node.inputs):
             proto.op_type, proto.domain = "FusedMatMul", MICROSOFT
             proto.attribute.append(onnx.helper.make_attribute("transB", 1))
-        proto.attribute.extend(ir.serde.serialize_attribute(found) for found in node.attributes.values())
-        captured = operands(node)[sum(value is not None for value in node.inputs) :]
-        _widen_attributes(proto, {str(value.name): self._read(value) for value in captured})
+        captured = {value: self._read(value) for value in dict.fromkeys(operands(node)[sum(map(bool, node.inputs)) :])}
+        with _named(captured):
+            proto.attribute.extend(ir.serde.serialize_attribute(found) for found in node.attributes.values())
+        _widen_attributes(proto)
         for value in node.outputs:
             self._names[value] = "" if value.name == "" else self._fresh()
             proto.output.append(self._names[value])
@@ -189,13 +181,26 @@ class Region:
             self._names[node.outputs[0]] = self._widen(proto.output[0])
 
 
+@contextmanager
+def _named(names: Mapping[ir.Value, str]) -> Iterator[None]:
+    """Give values these names for a while. A subgraph refers to outer values by name, and a new one has none."""
+    own = {value: value.name for value in names}
+    try:
+        for value, name in names.items():
+            value.name = name
+        yield
+    finally:
+        for value, original in own.items():
+            value.name = original
+
+
 def _flipped_weights(nodes: Sequence[ir.Node], outputs: Sequence[ir.Value]) -> dict[ir.Value, ir.Value]:
     """Each transposed weight that only MatMuls read, with the weight. They read it as it lies, which saves a copy."""
     reading, flipped = readers(nodes), {}
     for result in (node.outputs[0] for node in nodes):
         if (weight := transposed_matrix(result)) is not None and weight.const_value is not None:
             is_right_side = all(kind(each) == "MatMul" and each.inputs[0] is not result for each in reading[result])
-            is_float = widened(dtype(weight)) == ir.DataType.FLOAT
+            is_float = widened(dtype(weight)) == FLOAT
             if is_right_side and is_float and result not in outputs:
                 flipped[result] = weight
     return flipped
@@ -215,7 +220,7 @@ def _widen_tensor(tensor: onnx.TensorProto) -> None:
         tensor.CopyFrom(onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(tensor).astype("f"), tensor.name))
 
 
-def _widen_attributes(node: onnx.NodeProto, captured: Mapping[str, str]) -> None:
+def _widen_attributes(node: onnx.NodeProto) -> None:
     for found in node.attribute:
         if found.name in TYPE_ATTRIBUTES and found.i in HALF:
             found.i = FLOAT
@@ -230,5 +235,4 @@ def _widen_attributes(node: onnx.NodeProto, captured: Mapping[str, str]) -> None
                 if info.type.tensor_type.elem_type in HALF:
                     info.type.tensor_type.elem_type = FLOAT
             for inner in found.g.node:
-                inner.input[:] = [captured.get(name, name) for name in inner.input]
-                _widen_attributes(inner, captured)
+                _widen_attributes(inner)

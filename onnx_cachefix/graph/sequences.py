@@ -7,7 +7,8 @@ import onnx_ir as ir
 
 from onnx_cachefix.graph import build
 from onnx_cachefix.graph.build import op
-from onnx_cachefix.graph.nodes import attribute, constant, dims, is_static, kind, operand, operands, optional, upstream
+from onnx_cachefix.graph.nodes import attribute, kind, operand, operands, optional, upstream
+from onnx_cachefix.graph.values import constant, dims, is_static
 
 # Far above the heads or the experts of any layer.
 MAX_MEMBERS = 1 << 12

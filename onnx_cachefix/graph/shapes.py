@@ -8,9 +8,10 @@ import onnx_ir as ir
 
 from onnx_cachefix.errors import brief
 from onnx_cachefix.graph import build
-from onnx_cachefix.graph.nodes import Opsets, describe, dtype, is_static, kind, operands, size, subgraphs
+from onnx_cachefix.graph.nodes import Opsets, describe, kind, operands, subgraphs
 from onnx_cachefix.graph.region import EvaluationError, Region
-from onnx_cachefix.graph.tensors import HALF, load, raw_bytes
+from onnx_cachefix.graph.tensors import FLOAT, HALF, load, raw_bytes
+from onnx_cachefix.graph.values import dtype, is_static, size
 
 # Shapes, axes and bounds are no longer than this.
 PARAMETER_ELEMENTS = 64
@@ -87,11 +88,8 @@ class Shapes:
         proto = onnx.helper.make_node(node.op_type, [names[value] if value else "" for value in node.inputs], outputs)
         proto.attribute.extend(ir.serde.serialize_attribute(found) for found in node.attributes.values())
         types = {name: _type_proto(value) for value, name in names.items()}
-        data = {
-            name: onnx.numpy_helper.from_array(load(value.const_value), name)
-            for value, name in names.items()
-            if value.const_value is not None and value.const_value.size <= PARAMETER_ELEMENTS
-        }
+        small = {name: v.const_value for v, name in names.items() if v.const_value and size(v) <= PARAMETER_ELEMENTS}
+        data = {name: onnx.numpy_helper.from_array(load(tensor), name) for name, tensor in small.items()}
         schema = onnx.defs.get_schema(node.op_type, self.opsets[""])
         imports = [onnx.helper.make_opsetid(*item) for item in self.opsets.items()]
         try:
@@ -109,13 +107,13 @@ class Shapes:
         except EvaluationError as error:
             raise InvalidNode(f"{describe(node)}: {error}") from error
         # The region was widened, and such operators return floats of the type that they take.
-        floating = next((dtype(value) for value in inputs if value.dtype in HALF), ir.DataType.FLOAT)
+        floating = next((dtype(value) for value in inputs if value.dtype in HALF), FLOAT)
         inferred: Inferred = []
         for value in node.outputs:
             name, shape = found.get(value, ("", None))
             element = ir.DataType.__members__.get(name.removeprefix("tensor(").removesuffix(")").upper())
             known = [dim if isinstance(dim, int) else None for dim in shape] if shape else None
-            inferred.append((floating if element == ir.DataType.FLOAT else element, known))
+            inferred.append((floating if element == FLOAT else element, known))
         return inferred
 
 

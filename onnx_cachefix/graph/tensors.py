@@ -10,9 +10,12 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
-HALF = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
-FLOATS = (*HALF, ir.DataType.FLOAT, ir.DataType.DOUBLE)
-INDEX_TYPES = (ir.DataType.INT64, ir.DataType.INT32)
+FLOAT, FLOAT16, INT64 = ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.INT64
+HALF = (FLOAT16, ir.DataType.BFLOAT16)
+FLOATS = (*HALF, FLOAT, ir.DataType.DOUBLE)
+INDEX_TYPES = (INT64, ir.DataType.INT32)
+# Where a Slice ends that takes all the rest.
+END = np.iinfo(np.int64).max
 BLOCK_ELEMENTS = 1 << 21
 
 
@@ -25,6 +28,15 @@ class Derived(ir.LazyTensor):
 
         super().__init__(whole, dtype, ir.Shape(shape))
         self.make_blocks = make_blocks
+
+
+def zeros(element: ir.DataType, shape: Sequence[int]) -> Derived:
+    return Derived(lambda: (np.zeros(shape[1:], element.numpy()) for _ in range(shape[0])), element, shape)
+
+
+def type_name(element: ir.DataType | None) -> str:
+    name = "unknown" if element is None else element.name.lower()
+    return {"float": "float32", "double": "float64"}.get(name, name)
 
 
 def shape_of(tensor: ir.TensorProtocol) -> tuple[int, ...]:

@@ -3,49 +3,26 @@
 import numpy as np
 import onnx_ir as ir
 
-from onnx_cachefix.graph import build
 from onnx_cachefix.graph.lower import lower_einsums
-from onnx_cachefix.graph.nodes import (
-    PLACEHOLDER,
-    Unsupported,
-    attribute,
-    dims,
-    dtype,
-    kind,
-    operand,
-    operands,
-    size,
-    upstream,
-)
+from onnx_cachefix.graph.nodes import Unsupported, kind, operand, operands, read_by, upstream
 from onnx_cachefix.graph.region import Region
 from onnx_cachefix.graph.tensors import Array
-from onnx_cachefix.mixers.attention.find import Product, Site
+from onnx_cachefix.graph.values import dims, size
+from onnx_cachefix.mixers.attention.find import ScoreProduct, Site
 from onnx_cachefix.mixers.attention.form import softmax_of
 from onnx_cachefix.mixers.attention.measure import slope_and_cap
 from onnx_cachefix.mixers.attention.probe import before_scaling
-from onnx_cachefix.mixers.attention.record import Attention, Visibility
+from onnx_cachefix.ops.attention import Attention, CrossAttend, Visibility
+from onnx_cachefix.ops.op import placed
 from onnx_cachefix.step.dependence import Dependence
 from onnx_cachefix.step.function import Step
 from onnx_cachefix.step.inputs import Input, Role
 
-# (query, keys, values) -> output. For one token and one element of the context, each is [heads, dim] in any shape.
-CROSS_ATTEND = f"{PLACEHOLDER}.CrossAttend"
-RECORDED = ("heads", "kv_heads", "key_dim", "value_dim", "scale", "softcap")
 TOLERANCE = 2e-3
 
 
-def cross_placeholders(step: Step) -> list[ir.Node]:
-    return [node for node in step.nodes() if kind(node) == CROSS_ATTEND]
-
-
-def record_of(node: ir.Node) -> Attention:
-    """The record that a placeholder carries in its attributes."""
-    numbers = {name: attribute(node, name) for name in RECORDED}
-    return Attention(**numbers, visibility=Visibility(masks=tuple(attribute(node, "masks", ()))))
-
-
 def cut_cross_attention(step: Step) -> None:
-    """Put a placeholder where each cross-attention layer is, in place, once its record is confirmed."""
+    """Put an Op where each cross-attention layer is, in place, once its record is confirmed."""
     if not step.with_roles([Role.CONTEXT]):
         return
     lower_einsums(step.nodes(), step.opsets, Dependence.of(step).context)
@@ -54,21 +31,16 @@ def cut_cross_attention(step: Step) -> None:
     for site in _sites(step, dependence):
         softmax_of(site, dependence)
         data = [before_scaling(site.product.query), before_scaling(site.product.keys), site.values]
-        record = _measure(site, data, step, dependence, known)
-        old, numbers = site.mix.outputs[0], {name: getattr(record, name) for name in RECORDED}
-        new = build.op(CROSS_ATTEND, *data, **numbers, masks=record.visibility.masks or None)
-        build.replace(old, build.typed(new, dtype(old), dims(old)))
+        CrossAttend(_measure(site, data, step, dependence, known)).substitute(site.mix.outputs, *data)
 
 
 def attended_inputs(step: Step) -> list[ir.Value]:
     """The inputs that the keys and the values of cross-attention come from."""
-    layers = cross_placeholders(step)
+    layers = placed(step, CrossAttend)
     if not layers:
         return []
-    behind = {
-        value for node in upstream(v for layer in layers for v in operands(layer)[1:]) for value in operands(node)
-    }
-    behind.update(value for layer in layers for value in operands(layer)[1:])
+    sides = [value for layer in layers for value in operands(layer)[1:]]
+    behind = {*sides, *read_by(upstream(sides))}
     masks = {each.value for each in step.with_roles([Role.CONTEXT_MASK])}
     for node in step.nodes():
         if not masks.isdisjoint(operands(node)):
@@ -78,14 +50,14 @@ def attended_inputs(step: Step) -> list[ir.Value]:
 
 def _sites(step: Step, dependence: Dependence) -> list[Site]:
     sites = []
-    scores: dict[ir.Value, Product] = {}
+    scores: dict[ir.Value, ScoreProduct] = {}
     for node in step.nodes():
         if kind(node) == "MatMul" and node.inputs[0] in dependence.token and node.inputs[1] in dependence.context:
             left, right = operands(node)
             if left in scores:
                 sites.append(Site(scores[left], node, right, ()))
             else:
-                scores[node.outputs[0]] = Product(node, left, right)
+                scores[node.outputs[0]] = ScoreProduct(node, left, right)
         elif kind(node) != "MatMul" and (found := [scores[value] for value in operands(node) if value in scores]):
             scores.update(dict.fromkeys(node.outputs, found[0]))
     return sites
@@ -97,17 +69,12 @@ def _measure(
     output = site.mix.outputs[0]
     masks = step.with_roles([Role.CONTEXT_MASK])
     nodes = upstream([output], set(data))
-    read = {
-        value for node in nodes for value in operands(node) if value.producer() is None and value.const_value is None
-    }
+    read = {value for value in read_by(nodes) if value.producer() is None and value.const_value is None}
     masks = [each for each in masks if each.value in read]
     if read - {*data, *(each.value for each in masks)}:
         raise Unsupported(site.mix, "attends to the context in a way that depends on more than its query and a mask")
-    region = Region(
-        [*data, *(each.value for each in masks)],
-        [output, site.product.node.outputs[0], operand(_softmax(nodes), 0)],
-        step.opsets,
-    )
+    results = [output, site.product.node.outputs[0], operand(_softmax(nodes), 0)]
+    region = Region([*data, *(each.value for each in masks)], results, step.opsets)
     if region.fingerprint not in known:
         known[region.fingerprint] = _confirmed(site, data, masks, region, step)
     return known[region.fingerprint]

@@ -1,67 +1,74 @@
 """Cut histories and recurrences out of a one-token step, so that only they are stepped token by token."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import onnx_ir as ir
 
 from onnx_cachefix.graph import build, operators
-from onnx_cachefix.graph.axes import picks_last
+from onnx_cachefix.graph.axes import picks_last, slides_densely
 from onnx_cachefix.graph.nodes import (
     PLACEHOLDER,
-    Dims,
     Unsupported,
     attribute,
-    before_reshapes,
-    dims,
-    downstream,
-    dtype,
-    is_static,
     kind,
+    made_by,
     operand,
     operands,
-    readers,
-    require_static,
-    size,
+    optional,
+    read_by,
     upstream,
 )
+from onnx_cachefix.graph.paths import before_reshapes, downstream, readers
 from onnx_cachefix.graph.tensors import FLOATS
+from onnx_cachefix.graph.values import Dims, dims, dtype, is_static, require_static, size
+from onnx_cachefix.interface.ports import PortKind
+from onnx_cachefix.ops.op import StateSpec, op_of
+from onnx_cachefix.ops.recurrence import Cell, Convolve, LatestTokens, Recur
 from onnx_cachefix.step.dependence import Dependence
 from onnx_cachefix.step.function import Kind, State, Step
-from onnx_cachefix.step.inputs import Input, Role
-
-# (new [1, channels, 1]) -> the latest tokens' data [1, channels, length], the new token's last.
-RECALL = f"{PLACEHOLDER}.Recall"
-# (new [1, channels, 1], weight [channels, 1, length], bias) -> that, weighted and summed in the weight's type.
-CONVOLVE = f"{PLACEHOLDER}.Convolve"
-# (what the body reads of each token) -> what the rest reads of the body.
-RECUR = f"{PLACEHOLDER}.Recur"
 
 
-@dataclass(frozen=True)
-class Memory:
-    """A state of the fixed file that is no cache. Each placeholder names its memory by the attribute `memory`."""
-
-    # For one row, without its axis.
-    shape: Dims
-    dtype: ir.DataType
-    initial: float
-    # For a recurrence: (past, *inputs) -> (next, *outputs), each input with axes for one row and one token.
-    body: Step | None = None
-
-
-def cut_memories(step: Step) -> tuple[Step, list[Memory]]:
-    """The step with a placeholder for each history and each recurrence. Rewrites the nodes in place."""
-    memories: list[Memory] = []
-    while step.states:
-        state, rest = step.states[0], step.states[1:]
-        cut = _cut_history if state.kind is Kind.HISTORY else _cut_recurrence
-        memories.append(cut(state, step, len(memories)))
-        step = replace(step, states=rest)
-    return step, memories
+def cut_states(step: Step) -> Step:
+    """The step with an Op in place of each history and each recurrence. Rewrites the nodes in place."""
+    step = _cut_cells(step)
+    for number, state in enumerate(step.states):
+        if state.kind is Kind.HISTORY:
+            _cut_history(state, step)
+        else:
+            _cut_recurrence(state, step, f"recurrence_{number}")
+        step = replace(step, states=step.states[1:])
+    return step
 
 
-def _cut_history(state: State, step: Step, number: int) -> Memory:
+def _spec(state: State, element: ir.DataType, shape: Dims) -> StateSpec:
+    return StateSpec(PortKind.OTHER, element, shape, initial=state.initial)
+
+
+def _cut_cells(step: Step) -> Step:
+    """For one token, an operator's final hidden state is its result. It has no other state for each token."""
+    cells, others = [each for each in step.states if each.is_cell], [each for each in step.states if not each.is_cell]
+    outputs = tuple(_held(value) if kind(value.producer()) in operators.CELLS else value for value in step.outputs)
+    step = replace(step, outputs=outputs, states=tuple(others))
+    for node in dict.fromkeys(state.write for state in cells):
+        results, hidden, *rest = node.outputs
+        if not set(rest).isdisjoint(read_by(step.nodes())):
+            raise Unsupported(node, "hands on its cell state, which the operator gives for the last token alone")
+        own = [state for last in node.outputs[1:] for state in cells if state.written is last]
+        specs = tuple(_spec(state, dtype(state.past), dims(state.past)[1:]) for state in own)
+        build.replace(hidden, build.reshape(results, dims(hidden)))
+        weights = (optional(node, index) for index in (1, 2, 3, 7))
+        Cell(node.op_type, dict(node.attributes), specs).substitute([results], operand(node, 0), *weights)
+    return step
+
+
+def _held(output: ir.Value) -> ir.Value:
+    held = build.handle(output)
+    held.name, output.name = output.name, None
+    return held
+
+
+def _cut_history(state: State, step: Step) -> None:
     reading, window = readers(upstream(step.outputs)), state.written
     (_, channels, length), new = dims(window), operand(state.write, 1)
     conv = _only_reader(window, reading)
@@ -70,12 +77,12 @@ def _cut_history(state: State, step: Step, number: int) -> Memory:
         if dims(result)[2] > 1 and (after := _only_reader(result, reading)) is not None and picks_last(after, 2):
             result = after.outputs[0]
         if size(result) == channels:
-            convolved = build.op(CONVOLVE, new, *conv.inputs[1:], memory=number)
+            history = _spec(state, dtype(new), (channels, dims(operand(conv, 1))[2] - 1))
+            (convolved,) = Convolve(history).place(new, *conv.inputs[1:])
             convolved = build.cast(build.typed(convolved, dtype(conv.outputs[0]), dims(new)), dtype(result))
             build.replace(result, build.reshape(convolved, dims(result)))
-            return Memory((channels, dims(operand(conv, 1))[2] - 1), dtype(new), state.initial)
-    build.replace(window, build.typed(build.op(RECALL, new, memory=number), dtype(window), dims(window)))
-    return Memory((channels, length - 1), dtype(new), state.initial)
+            return
+    LatestTokens(_spec(state, dtype(new), (channels, length - 1))).substitute([window], new)
 
 
 def _only_reader(value: ir.Value, reading: Mapping[ir.Value, list[ir.Node]]) -> ir.Node | None:
@@ -90,41 +97,37 @@ def _only_reader(value: ir.Value, reading: Mapping[ir.Value, list[ir.Node]]) -> 
 def _is_depthwise(conv: ir.Node, channels: int) -> bool:
     if kind(conv) != "Conv" or attribute(conv, "group", 1) != channels or dims(conv.outputs[0])[1] != channels:
         return False
-    is_plain = {*attribute(conv, "strides", [1]), *attribute(conv, "dilations", [1])} == {1} and not any(
-        attribute(conv, "pads", [0])
-    )
-    return is_plain and attribute(conv, "auto_pad", "NOTSET") in ("NOTSET", "VALID") and dims(operand(conv, 1))[2] > 1
+    return slides_densely(conv) and set(attribute(conv, "dilations", [1])) == {1} and dims(operand(conv, 1))[2] > 1
 
 
-def _cut_recurrence(state: State, step: Step, number: int) -> Memory:
+def _cut_recurrence(state: State, step: Step, name: str) -> None:
     dependence, nodes = Dependence.of(step), step.nodes()
     body = _body(state, nodes, dependence)
-    inside = {state.past, *(value for node in body for value in node.outputs)}
+    inside = {state.past, *made_by(body)}
     for node in body:
         require_static(node, [*operands(node), node.outputs[0]])
-        if node.domain == PLACEHOLDER and not node.op_type.endswith(("RmsNorm", "Rotate")):
+        if (found := op_of(node)) and found.mixes_tokens:
             raise Unsupported(state.write, "updates a state from what attention or another state makes of it")
     # A value that is read in several shapes is one input.
     views: dict[ir.Value, list[ir.Value]] = {}
-    for value in (v for node in body for v in operands(node) if v not in inside and dependence.varies(v)):
+    for value in (v for v in read_by(body) if v not in inside and dependence.varies(v)):
         views.setdefault(before_reshapes(value), []).append(value)
     reads = [same[0] for same in views.values()]
     outside = [node for node in nodes if node not in body]
-    gives = list(dict.fromkeys(value for node in outside for value in operands(node) if value in inside))
+    gives = [value for value in read_by(outside) if value in inside]
     if any(value in dependence.state for value in reads) or not gives:
         raise Unsupported(state.write, "updates a state from another one")
 
-    variables = [build.variable(dtype(v), (1, 1, *dims(v)), f"input_{n}") for n, v in enumerate([state.past, *reads])]
+    variables = tuple(build.variable(dtype(value), (1, 1, *dims(value))) for value in (state.past, *reads))
     groups = zip([[state.past], *views.values()], variables, strict=True)
     given = {old: build.reshape(new, dims(old)) for same, new in groups for old in same}
     copies = build.clone(list(body), given)
     results = (build.cast(copies[state.next], dtype(state.past)), *(copies[value] for value in gives))
-    inner = Step(tuple(Input(value, Role.EMBEDS) for value in variables), results, step.opsets).copy()
-    for old, new in zip(gives, build.multi_op(RECUR, len(gives), *reads, memory=number), strict=True):
+    shape, inner = dims(state.past), Step((), results, step.opsets, arguments=variables).copy()
+    recur = Recur(_spec(state, dtype(state.past), shape[1:] if shape[:1] == (1,) else shape), inner, name)
+    for old, new in zip(gives, recur.place(*reads, outputs=len(gives)), strict=True):
         for reader, index in [use for use in old.uses() if use[0] not in body]:
             reader.replace_input_with(index, build.typed(new, dtype(old), dims(old)))
-    shape = dims(state.past)
-    return Memory(shape[1:] if shape[:1] == (1,) else shape, dtype(state.past), state.initial, inner)
 
 
 def _body(state: State, nodes: Sequence[ir.Node], dependence: Dependence) -> dict[ir.Node, None]:
@@ -144,17 +147,11 @@ def _body(state: State, nodes: Sequence[ir.Node], dependence: Dependence) -> dic
     for node in filter(is_light, nodes):
         if any(is_large(value) and (value is state.past or value.producer() in body) for value in operands(node)):
             body.add(node)
-    body.update(
-        node for node in upstream(value for each in body for value in each.outputs) if node.outputs[0] in carried
-    )
+    body.update(node for node in upstream(made_by(body)) if node.outputs[0] in carried)
     reading = readers(nodes)
     for node in filter(is_light, reversed(nodes)):
         result = node.outputs[0]
-        if (
-            dependence.varies(result)
-            and is_large(result)
-            and len(node.outputs) == 1
-            and body.issuperset(reading[result])
-        ):
+        is_carried = len(node.outputs) == 1 and dependence.varies(result) and is_large(result)
+        if is_carried and body.issuperset(reading[result]):
             body.add(node)
     return dict.fromkeys(node for node in nodes if node in body)

@@ -1,49 +1,65 @@
 """Fill in a report from what the stages found."""
 
-from onnx_cachefix.analysis import Analysis
-from onnx_cachefix.report.schema import AttentionLayer, Report, describe_signature
-from onnx_cachefix.run.interface import Interface
+import onnx_ir as ir
+
+from onnx_cachefix.files.read import Model
+from onnx_cachefix.graph.tensors import type_name
+from onnx_cachefix.interface.fixed import FixedModel
+from onnx_cachefix.ops.attention import Attend
+from onnx_cachefix.program import Analysis
+from onnx_cachefix.report.schema import AttentionLayer, Report, Tensor, Tensors
 from onnx_cachefix.step.inputs import BATCH, CACHE, SEQUENCE
 
 
-def make_report(analysis: Analysis | None, fixed: Interface) -> Report:
+def make_report(analysis: Analysis | None, fixed: FixedModel) -> Report:
     """The report before verification. Without an analysis, it says only what the fixed file offers."""
-    source, metadata = None if analysis is None else analysis.source.model, fixed.metadata
+    source, metadata, interface = analysis.source if analysis else None, fixed.metadata, fixed.describe()
     return Report(
-        source=None if source is None else str(source.path),
+        source=str(source.model.path) if source else None,
         output=None,
-        target=str(metadata.target),
+        form=source.form if source else None,
+        target=metadata.target,
         caches=len(fixed.caches) // 2,
-        other_states=len(fixed.states) - len(fixed.caches),
-        roles={each.name: str(each.role) for each in fixed.inputs},
-        layers=_layers(analysis),
-        before=None if source is None else describe_signature(source.inputs, source.outputs),
-        after=describe_signature(fixed.model.inputs, fixed.model.outputs),
-        context=None if fixed.context is None else describe_signature(fixed.context.inputs, fixed.context.outputs),
+        other_states=len(fixed.ports) - len(fixed.caches),
+        roles=interface["inputs"],
+        output_roles=interface["outputs"],
+        layers=[_layer(layer) for layer in analysis.layers] if analysis else [],
+        before=_tensors(source.model) if source else None,
+        after=_tensors(fixed.model),
+        context=_tensors(fixed.context) if fixed.context and fixed.has_context_file else None,
+        encoder=_tensors(fixed.encoder.model) if fixed.encoder else None,
         dimensions={BATCH: fixed.batch_size, SEQUENCE: fixed.sequence_length, CACHE: fixed.cache_length},
         max_positions=metadata.max_positions,
         min_onnxruntime=metadata.min_onnxruntime,
         quantized_to=metadata.quantized_to,
+        inherited=source.inherited.lossy_flags if source else [],
         warnings=list(metadata.warnings),
         verified=False,
         verification=None,
     )
 
 
-def _layers(analysis: Analysis | None) -> list[AttentionLayer]:
-    return [
-        AttentionLayer(
-            cache=layer.cache,
-            heads=layer.record.heads,
-            kv_heads=layer.record.kv_heads,
-            key_dim=layer.record.key_dim,
-            value_dim=layer.record.value_dim,
-            scale=layer.record.scale,
-            softcap=layer.record.softcap,
-            window=layer.record.visibility.window,
-            chunk=layer.record.visibility.chunk,
-            distance_bias=layer.record.visibility.slopes is not None or layer.record.visibility.kept is not None,
-            sinks=layer.record.visibility.sinks is not None,
-        )
-        for layer in (() if analysis is None else analysis.layers)
-    ]
+def _layer(layer: Attend) -> AttentionLayer:
+    record, visibility = layer.record, layer.record.visibility
+    return AttentionLayer(
+        cache=layer.cache,
+        heads=record.heads,
+        kv_heads=record.kv_heads,
+        key_dim=record.key_dim,
+        value_dim=record.value_dim,
+        scale=record.scale,
+        softcap=record.softcap,
+        window=visibility.window,
+        chunk=visibility.chunk,
+        distance_bias=visibility.slopes is not None or visibility.kept is not None,
+        sinks=visibility.sinks is not None,
+    )
+
+
+def _tensors(model: Model) -> Tensors:
+    return Tensors(inputs=list(map(_tensor, model.inputs)), outputs=list(map(_tensor, model.outputs)))
+
+
+def _tensor(value: ir.Value) -> Tensor:
+    shape = None if value.shape is None else [dim if isinstance(dim, int) else dim.value for dim in value.shape]
+    return Tensor(name=str(value.name), dtype=type_name(value.dtype), shape=shape)

@@ -1,10 +1,6 @@
 """The report that the functions return and `--json` prints: plain dictionaries, whose keys stay."""
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, TypedDict
-
-if TYPE_CHECKING:
-    import onnx_ir as ir
+from typing import TypedDict
 
 
 class Tensor(TypedDict):
@@ -13,7 +9,7 @@ class Tensor(TypedDict):
     shape: list[int | str | None] | None
 
 
-class Signature(TypedDict):
+class Tensors(TypedDict):
     inputs: list[Tensor]
     outputs: list[Tensor]
 
@@ -61,6 +57,8 @@ class Verification(TypedDict):
     cache_lengths: list[int]
     frozen_error: float
     checks: list[Check]
+    # Those that the file passed, but that a frozen cache would have passed too.
+    inconclusive_checks: list[Check]
     notes: list[str]
     # What --quantize cost.
     loss: Loss | None
@@ -69,36 +67,28 @@ class Verification(TypedDict):
 class Report(TypedDict):
     source: str | None
     output: str | None
+    # Where the source keeps its state: "frozen" or "given".
+    form: str | None
     target: str
     caches: int
     # The number of states that are no layer's keys or values.
     other_states: int
-    # Each input's role, by its name.
+    # Each input's role, and each of the source's outputs', by name.
     roles: dict[str, str]
+    output_roles: dict[str, str]
     layers: list[AttentionLayer]
-    before: Signature | None
-    after: Signature
+    before: Tensors | None
+    after: Tensors
     # The second file's, with --split-context.
-    context: Signature | None
+    context: Tensors | None
+    encoder: Tensors | None
     # Each of batch_size, sequence_length and cache_length: its size, or None where it is free.
     dimensions: dict[str, int | None]
     max_positions: int | None
     min_onnxruntime: str | None
     quantized_to: str | None
+    # The flags of an earlier run that stay in effect, since what they rounded or cut away is gone.
+    inherited: list[str]
     warnings: list[str]
     verified: bool
     verification: Verification | None
-
-
-def type_name(element: "ir.DataType | None") -> str:
-    name = "unknown" if element is None else element.name.lower()
-    return {"float": "float32", "double": "float64"}.get(name, name)
-
-
-def _describe_tensor(value: "ir.Value") -> Tensor:
-    shape = None if value.shape is None else [dim if isinstance(dim, int) else dim.value for dim in value.shape]
-    return Tensor(name=str(value.name), dtype=type_name(value.dtype), shape=shape)
-
-
-def describe_signature(inputs: Sequence["ir.Value"], outputs: Sequence["ir.Value"]) -> Signature:
-    return Signature(inputs=list(map(_describe_tensor, inputs)), outputs=list(map(_describe_tensor, outputs)))

@@ -2,15 +2,19 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from itertools import groupby
 
-from onnx_cachefix.report.schema import AttentionLayer, Report, Signature, Tensor, Verification
+from onnx_cachefix.report.schema import AttentionLayer, Report, Tensor, Tensors, Verification
 
 BFLOAT16_NOTE = "onnxruntime has no bfloat16 on a CPU: --dtype float32 makes the file run there"
+# From this many, numbered tensors are given by their first and their last.
+SERIES = 4
 METRICS = {"max": "largest", "rms": "root mean square"}
 # What shows that no state was left frozen.
 EVIDENCE = {
+    "source": "the logits also match those of the source as it is, run with its own cache",
     "reference": "the logits also match your reference",
-    "signature": "each buffer that the model changes, by torch's list in the export, is accounted for",
+    "signature": "no state was missed: the export lists what the model changes as it runs, and all of it was found",
     "prompt": "the logits also match the export's for a whole prompt in one call",
 }
 WITHOUT_EVIDENCE = (
@@ -42,8 +46,9 @@ def summarise(report: Report, verdict: str) -> str:
 
 
 def _rows(report: Report) -> Iterator[tuple[str, str]]:
-    origin = "frozen " if report["before"] else ""
-    yield "found", f"{2 * report['caches']} {origin}caches (keys and values of {counted(report['caches'], 'layer')})"
+    origin = "frozen " if report["form"] == "frozen" else ""
+    each = "" if report["caches"] == 1 else "each "
+    yield "found", f"{counted(report['caches'], f'{origin}cache')}, {each}with the keys and the values of a layer"
     if report["other_states"]:
         yield "", counted(report["other_states"], f"other {origin}state")
     for description, count in Counter(map(_layer, report["layers"])).items():
@@ -53,16 +58,20 @@ def _rows(report: Report) -> Iterator[tuple[str, str]]:
     yield from _signature(
         "after" if report["before"] else "has", report["after"], 2 * report["caches"] + report["other_states"]
     )
+    if report["encoder"] is not None:
+        yield from _signature("encoder", report["encoder"], 0)
     if report["context"] is not None:
         yield from _signature("context", report["context"], 0)
     if not {"tokens", "positions"}.issuperset(report["roles"].values()):
         yield "roles", ", ".join(f"{name}: {role}" for name, role in report["roles"].items())
     if report["quantized_to"]:
         yield "weights", report["quantized_to"]
+    if report["inherited"]:
+        yield "kept", f"{', '.join(report['inherited'])}, as in the source: what was rounded or cut away stays so"
     if report["min_onnxruntime"]:
         yield "needs", f"onnxruntime {report['min_onnxruntime']} or later"
     if report["verification"] is not None:
-        yield from _verification(report["verification"])
+        yield from _verification(report["verification"], was_frozen=report["form"] == "frozen")
     elif any(tensor["dtype"] == "bfloat16" for tensor in report["after"]["outputs"]):
         yield "note", BFLOAT16_NOTE
 
@@ -89,20 +98,36 @@ def _tensor(tensor: Tensor) -> str:
     return f"{tensor['name']} {tensor['dtype']}[{', '.join(map(str, tensor['shape'] or ()))}]"
 
 
-def _signature(label: str, signature: Signature, caches: int) -> Iterator[tuple[str, str]]:
+def _signature(label: str, signature: Tensors, caches: int) -> Iterator[tuple[str, str]]:
     for arrow, tensors in (("in ", signature["inputs"]), ("out", signature["outputs"])):
         own, cached = tensors[: len(tensors) - caches], tensors[len(tensors) - caches :]
-        yield label, f"{arrow} {', '.join(map(_tensor, own))}"
-        if cached:
-            yield "", f"    {_tensor(cached[0])} ... {cached[-1]['name']}"
-        label = ""
+        for line in [*_lines(own), *([_series(cached)] if cached else [])]:
+            yield label, f"{arrow} {line}"
+            label, arrow = "", "   "
+
+
+def _lines(tensors: Sequence[Tensor]) -> Iterator[str]:
+    """Yield the tensors in their order. Numbered ones, which a model has for each layer, are given as a series."""
+    spelled: list[Tensor] = []
+    for is_numbered, group in groupby(tensors, lambda tensor: any(map(str.isdigit, tensor["name"]))):
+        if len(run := list(group)) < SERIES or not is_numbered:
+            spelled += run
+            continue
+        yield from [", ".join(map(_tensor, spelled))] if spelled else []
+        yield _series(run)
+        spelled = []
+    yield from [", ".join(map(_tensor, spelled))] if spelled else []
+
+
+def _series(tensors: Sequence[Tensor]) -> str:
+    return f"{_tensor(tensors[0])} ... {tensors[-1]['name']}"
 
 
 def _numbers(values: Sequence[int]) -> str:
     return ", ".join(map(str, values))
 
 
-def _verification(found: Verification) -> Iterator[tuple[str, str]]:
+def _verification(found: Verification, *, was_frozen: bool) -> Iterator[tuple[str, str]]:
     positions = ", ".join(str(first) if first == last else f"{first}-{last}" for first, last in found["positions"])
     lengths = _numbers(found["cache_lengths"]) or "growing"
     sizes = f"batch size {_numbers(found['batch_sizes'])}; sequence length {_numbers(found['sequence_lengths'])}"
@@ -110,12 +135,16 @@ def _verification(found: Verification) -> Iterator[tuple[str, str]]:
     yield "", f"with {sizes}; cache length {lengths}"
     yield "error", "the logits' difference from the export's, in units of their standard deviation:"
     for check in found["checks"]:
-        where = f"{'cast to' if check['widened'] else 'in'} {check['precision']} on {check['provider']}"
+        how = "cast to" if check["widened"] else "in"
+        if len(found["checks"]) > 1 and not check["widened"]:
+            how = "with all arithmetic in" if check["streamed"] else "as it is, in"
+        where = f"{how} {check['precision']} on {check['provider']}"
         limit = f"{METRICS.get(check['metric'], check['metric'])}; limit {check['tolerance']:.1e}"
         yield "", f"{check['error']:.1e} for the fixed file {where} ({limit})"
         if check["arithmetic_on_cpu"]:
             yield "", f"        these operators ran on the CPU: {', '.join(check['arithmetic_on_cpu'])}"
-    yield "", f"{found['frozen_error']:.1e} if the cache were left frozen"
+    control = "if the cache were left frozen" if was_frozen else "for a model with no memory"
+    yield "", f"{found['frozen_error']:.1e} {control}"
     if found["evidence"] in EVIDENCE:
         yield "evidence", EVIDENCE[found["evidence"]]
     if loss := found["loss"]:

@@ -1,5 +1,6 @@
 """Check what a user gives a `Decoder` against what its file takes."""
 
+import math
 from collections.abc import Iterable, Mapping
 from numbers import Integral
 
@@ -7,10 +8,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from onnx_cachefix.errors import UsageError
-from onnx_cachefix.graph.nodes import declared_shape
-from onnx_cachefix.graph.tensors import FLOATS, Array
-from onnx_cachefix.run.interface import Interface
-from onnx_cachefix.step.function import slot_input
+from onnx_cachefix.graph.tensors import FLOATS, Array, load
+from onnx_cachefix.interface.fixed import FixedModel
 from onnx_cachefix.step.inputs import BATCH, CONTEXT, CONTEXT_ROLES, DATA_ROLES, Input, Role
 
 
@@ -39,13 +38,13 @@ def token_list(given: object, what: str) -> list[int]:
         given = given.tolist()
     if given is None:
         return []
-    tokens = _as_array(list(given) if isinstance(given, Iterable) else [given], what)  # type: ignore[arg-type]
+    tokens = as_array(list(given) if isinstance(given, Iterable) else [given], what)  # type: ignore[arg-type]
     if tokens.size and (tokens.ndim != 1 or tokens.dtype.kind not in "iu"):
         raise UsageError(f"{what} must be token ids: whole numbers, in one flat list.")
     return [int(token) for token in tokens.flat]
 
 
-def require_drivable(fixed: Interface) -> None:
+def require_drivable(fixed: FixedModel) -> None:
     for roles, what in ((DATA_ROLES, "data for each token"), ((Role.BOOL_MASK, Role.ADDITIVE_MASK), "masks")):
         if len(found := fixed.with_roles(roles)) > 1:
             raise UsageError(
@@ -54,78 +53,115 @@ def require_drivable(fixed: Interface) -> None:
             )
 
 
-def token_shape(fixed: Interface) -> list[int]:
-    """The shape of one token's data: none for an id, or an embedding's."""
-    return [dim for dim in declared_shape(fixed.tokens)[2:] if isinstance(dim, int)]
+def token_shape(fixed: FixedModel) -> list[int]:
+    """The shape of one token's data: none for an id, or that of its codebooks or its embedding."""
+    return [dim for dim in fixed.usual_shape(fixed.tokens)[2:] if isinstance(dim, int)]
 
 
-def own_positions(fixed: Interface) -> list[Input]:
+def own_positions(fixed: FixedModel) -> list[Input]:
     """The inputs for positions that may differ from the slots."""
-    return [
-        each
-        for each in fixed.with_roles((Role.ROW_POSITIONS, Role.ROTARY_POSITIONS))
-        if each is not slot_input(fixed.inputs)
-    ]
+    positions = fixed.with_roles((Role.ROW_POSITIONS, Role.ROTARY_POSITIONS))
+    return [each for each in positions if each is not fixed.slots]
 
 
-def padding_obstacle(fixed: Interface) -> str | None:
+def picks_its_token(fixed: FixedModel) -> bool:
+    return fixed.results[0].dtype not in FLOATS
+
+
+def vocabulary_of(fixed: FixedModel) -> int | None:
+    """The width of the logits, where each token is one id."""
+    width = None if picks_its_token(fixed) or not fixed.takes_text else [None, *fixed.usual_shape(fixed.results[0])][-1]
+    return width if isinstance(width, int) else None
+
+
+def has_each_token(fixed: FixedModel) -> bool:
+    """Whether a call returns the logits of each of its tokens."""
+    logits, size = fixed.usual_shape(fixed.results[0]), fixed.sequence_length
+    return len(logits) > 2 - picks_its_token(fixed) and (logits[1] == size if size else isinstance(logits[1], str))
+
+
+def padding_obstacle(fixed: FixedModel) -> str | None:
     """Why a call cannot be filled up with tokens that the next one overwrites, if it cannot."""
-    if len(fixed.caches) < len(fixed.states):
+    if fixed.has_other_state:
         return "has state that padding would change"
-    logits = declared_shape(fixed.results[0])
-    has_each_token = len(logits) > 1 + (fixed.results[0].dtype in FLOATS) and logits[1] == fixed.sequence_length
-    return None if has_each_token else "returns the last logits only"
+    return None if has_each_token(fixed) else "returns the last logits only"
 
 
-def can_overwrite(fixed: Interface) -> bool:
-    """Whether feeding an earlier position again undoes all that came after it."""
-    return len(fixed.caches) == len(fixed.states) and not fixed.windows and fixed.mask is None
+def padded_count(fixed: FixedModel, start: int, count: int, capacity: int) -> int:
+    """Return how many slots `count` tokens write. A pinned call is filled up with what the next one overwrites."""
+    size = fixed.sequence_length or 1
+    padded = math.ceil(count / size) * size
+    if start + padded > capacity:
+        # CUDA would overwrite the last slot without an error.
+        raise UsageError(f"{start + padded} positions do not fit: there is room for {capacity}.")
+    if padded > count and (obstacle := padding_obstacle(fixed)):
+        raise UsageError(f"This file takes {size} tokens in each call and {obstacle}, so it cannot take {count}.")
+    return padded
 
 
-def checked_tokens(fixed: Interface, tokens: ArrayLike, rows: int) -> Array:
-    given, rest = _as_array(tokens, "Tokens"), token_shape(fixed)
+def can_go_back(fixed: FixedModel) -> bool:
+    """Whether the states still hold all that they held at an earlier position."""
+    return all(port.has_every_slot for port in fixed.ports)
+
+
+def checked_tokens(fixed: FixedModel, tokens: ArrayLike, rows: int) -> Array:
+    """The tokens, which come in the file's layout, with the rows and the tokens first."""
+    array, rest, layout = as_array(tokens, "Tokens"), token_shape(fixed), fixed.layout_of(fixed.tokens)
+    given = layout.array_in_step(array) if array.ndim == 2 + len(rest) else array
     is_suitable = given.dtype.kind in "iu" if fixed.takes_tokens else given.dtype.kind not in "iub"
-    if (
-        given.ndim != 2 + len(rest)
-        or len(given) != rows
-        or list(given.shape[2:]) != rest
-        or not given.size
-        or not is_suitable
-    ):
+    has_shape = given.ndim == 2 + len(rest) and len(given) == rows and list(given.shape[2:]) == rest
+    if not (has_shape and given.size and is_suitable):
         what = "Tokens must be integers" if fixed.takes_tokens else "This file takes embeddings: floats"
-        raise UsageError(f"{what} of shape [{', '.join(map(str, (rows, 'n', *rest)))}], not {list(given.shape)}.")
-    vocabulary = (fixed.results[0].shape or [None])[-1] if fixed.results[0].dtype in FLOATS else None
-    if fixed.takes_tokens and (given.min() < 0 or (isinstance(vocabulary, int) and given.max() >= vocabulary)):
+        shape = ", ".join(layout.shape_in_file([str(rows), "n", *map(str, rest)]))
+        raise UsageError(f"{what} of shape [{shape}], not {list(array.shape)}.")
+    vocabulary = vocabulary_of(fixed)
+    if fixed.takes_tokens and (given.min() < 0 or (vocabulary is not None and given.max() >= vocabulary)):
         raise UsageError(f"A token id lies outside the model's vocabulary of {vocabulary}. Is this its tokenizer?")
     return given
 
 
-def checked_positions(fixed: Interface, positions: ArrayLike, shape: tuple[int, ...]) -> Array:
+def checked_prompts(fixed: FixedModel, prompts: object, capacity: int) -> list[list[int]]:
+    listed = list(prompts) if isinstance(prompts, Iterable) else None
+    if listed is None or not all(isinstance(prompt, Iterable) for prompt in listed):
+        raise UsageError("The prompts must be a list of prompts, each a list of token ids.")
+    checked = [token_list(prompt, "Each prompt") for prompt in listed]
+    for number, prompt in enumerate(checked):
+        if not prompt:
+            raise UsageError(f"Prompt {number} is empty. Give it a token to go on from.")
+        checked_tokens(fixed, fixed.layout_of(fixed.tokens).array_in_file(np.array([prompt])), 1)
+        padded_count(fixed, 0, len(prompt), capacity)
+    return checked
+
+
+def checked_positions(fixed: FixedModel, positions: ArrayLike, shape: tuple[int, ...]) -> Array:
     """The positions as [parts, rows, tokens]."""
     if not own_positions(fixed):
         raise UsageError("This file has no input for positions that differ from its slots. Leave `positions` out.")
-    given = _as_array(positions, "Positions")
+    given = as_array(positions, "Positions")
     parts = {1, *(each.shape[0] for each in fixed.with_roles([Role.ROTARY_POSITIONS]))}
-    if (
-        given.shape[-2:] != shape
-        or given.ndim > 3
-        or given.dtype.kind not in "iu"
-        or given.size // np.prod(shape) not in parts
-    ):
+    has_shape = given.shape[-2:] == shape and given.ndim <= 3 and given.size // np.prod(shape) in parts
+    if not has_shape or given.dtype.kind not in "iu":
         raise UsageError(
             f"Positions must be integers of shape {list(shape)}, or that for each part, not {list(given.shape)}."
         )
     return given.reshape(-1, *shape)
 
 
-def checked_context(fixed: Interface, context: Mapping[str, ArrayLike], rows: int) -> dict[str, Array]:
-    """The context by name. A mask that is left out shows all of it."""
+def needed_context(fixed: FixedModel) -> list[Input]:
+    return [each for each in fixed.with_roles([Role.CONTEXT]) if each.name not in fixed.defaults]
+
+
+def checked_context(fixed: FixedModel, context: Mapping[str, ArrayLike], rows: int) -> dict[str, Array]:
+    """The context by name. An input that is left out has its default, and a mask without one shows all."""
     wanted = {each.name: each for each in fixed.with_roles(CONTEXT_ROLES)}
-    needed = {each.name for each in fixed.with_roles([Role.CONTEXT])}
+    needed = {each.name for each in needed_context(fixed)}
     if not isinstance(context, Mapping) or not needed <= context.keys() <= wanted.keys():
         names = ", ".join(f"'{name}'" for name in wanted)
         raise UsageError(f"The context must be a dictionary with {names}." if wanted else "This file takes no context.")
-    arrays, sizes = {name: _as_array(array, f"'{name}'") for name, array in context.items()}, {BATCH: rows}
+    arrays, sizes = {name: as_array(array, f"'{name}'") for name, array in context.items()}, {BATCH: rows}
+    for name in fixed.defaults.keys() & wanted.keys() - arrays.keys():
+        default = load(fixed.defaults[name])
+        arrays[name] = default.repeat(rows, 0) if wanted[name].shape[:1] == [BATCH] else default
     for name, array in arrays.items():
         declared = wanted[name].shape
         pairs = zip(declared, array.shape, strict=False)
@@ -142,7 +178,7 @@ def checked_context(fixed: Interface, context: Mapping[str, ArrayLike], rows: in
     return arrays
 
 
-def _as_array(given: ArrayLike, what: str) -> Array:
+def as_array(given: ArrayLike, what: str) -> Array:
     try:
         array = np.asarray(given)
     except (ValueError, TypeError):

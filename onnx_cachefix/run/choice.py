@@ -9,10 +9,10 @@ from typing import TypeVar
 from onnx_cachefix.errors import CannotVerifyError, UsageError, brief
 from onnx_cachefix.graph.nodes import kind, upstream
 from onnx_cachefix.graph.ort import ERRORS, VERSION, quiet_options, trial_model, version_tuple
+from onnx_cachefix.graph.tensors import type_name
+from onnx_cachefix.interface.fixed import FixedModel
 from onnx_cachefix.options import Provider, choose
-from onnx_cachefix.report.schema import type_name
 from onnx_cachefix.run.backends import BACKENDS, CUDA, HOST, Backend
-from onnx_cachefix.run.interface import Interface
 
 Result = TypeVar("Result")
 
@@ -105,7 +105,7 @@ def blame_machine(backend: Backend, message: str) -> None:
         raise MachineFault(problem, f"{backend.repair}, or use --provider cpu")
 
 
-def require_support(backend: Backend, fixed: Interface) -> None:
+def require_support(backend: Backend, fixed: FixedModel) -> None:
     """Raise `MachineFault` if `backend` is known not to run the file, or to run it wrongly."""
     if fixed.precision in backend.missing_types:
         problem = f"{backend.name} has no {type_name(fixed.precision)}"

@@ -3,11 +3,10 @@
 from collections.abc import Mapping
 
 import numpy as np
-import onnx_ir as ir
 
 from onnx_cachefix.graph.tensors import Array
+from onnx_cachefix.interface.ports import Interface, Port
 from onnx_cachefix.run.engines import Engine
-from onnx_cachefix.run.interface import Interface
 from onnx_cachefix.step.inputs import CONTROL_ROLES, Placement, Role
 
 
@@ -27,13 +26,13 @@ class Conversation:
         self._mask = np.zeros((rows, 0), np.int64)
         self.length, self._reached = interface.cache_length or length, 0
 
-        def fresh(past: ir.Value, present: ir.Value) -> Array:
-            slots = 0 if interface.grows else interface.windows.get(past, length)
-            declared = enumerate(present.shape or past.shape or ())
+        def fresh(port: Port) -> Array:
+            slots = (port.window or length) if port.in_place else 0
+            declared = enumerate(port.present.shape or port.past.shape or ())
             shape = [dim if isinstance(dim, int) else {0: rows, 2: slots}.get(axis, 0) for axis, dim in declared]
             return np.zeros(shape, np.float32) if noise is None else noise.standard_normal(shape, np.float32)
 
-        engine.set_states(fresh(past, present) for past, present in interface.states)
+        engine.set_states(map(fresh, interface.ports))
         if context:
             engine.set_context(context)
 
@@ -42,45 +41,51 @@ class Conversation:
     ) -> list[Array]:
         """Run one call on `tokens`, which are ids or embeddings, and return the file's results.
 
-        `positions` and `is_token` are [rows, tokens]. The second is False for the padding of a folder's interface.
+        `positions` and `is_token` are [rows, tokens]. The second is False for the interface's padding.
         `given` has inputs by name. Other positions equal `positions`, and other masks are causal.
+        Data and results begin with the rows and the tokens, wherever the file has those.
         """
         interface = self._interface
         self._skip_to(int(positions[:, 0].max()))
         self._reached = int(positions.max()) + 1
         feeds = {str(interface.tokens.name): tokens, **(given or {})}
-        if interface.mask is not None:
+        if interface.padding:
             self._mask = np.hstack([self._mask, np.ones_like(positions) if is_token is None else is_token])
-            feeds[str(interface.mask.name)] = self._mask
+            feeds |= {each.name: self._mask for each in interface.with_roles([Role.SLOT_MASK])}
         for each in interface.with_roles({*CONTROL_ROLES, Role.UNUSED}):
             if each.name not in feeds:
                 feeds[each.name] = (
                     each.blank() if each.role is Role.UNUSED else each.control(Placement.of(positions, self.length))
                 )
-        return self._engine.run(feeds)
+        feeds |= {name: own.array_in_file(feeds[name]) for name, own in interface.layouts.items() if name in feeds}
+        results = zip(interface.results, self._engine.run(feeds), strict=True)
+        return [interface.layout_of(value).array_in_step(array) for value, array in results]
 
     def lengthen(self, length: int) -> None:
         """Make room for `length` positions. The file's cache length must be free."""
-        interface = self._interface
-        growing = {past for past, _ in interface.states if interface.has_slots(past) and past not in interface.windows}
-        self._engine.change_states(lambda past, state: _with_slots(state, length) if past in growing else state)
+        self._engine.change_states(lambda port, state: _with_slots(state, length) if port.has_every_slot else state)
         self.length = length
+
+    def go_back(self, position: int) -> None:
+        """Forget all from `position` on. Each state must have every slot; one in place is simply overwritten."""
+        self._mask, self._reached = self._mask[:, :position], min(position, self._reached)
+        if not self._interface.in_place:
+            self._engine.change_states(lambda _, cache: cache[:, :, :position])
 
     def _skip_to(self, position: int) -> None:
         """Positions that were left out count as tokens whose keys and values are zero."""
-        windows, reached = self._interface.windows, self._reached
 
-        def slide(past: ir.Value, cache: Array) -> Array:
-            if past not in windows:
+        def slide(port: Port, cache: Array) -> Array:
+            if port.window is None:
                 return cache
-            evicted = max(0, position - windows[past]) - max(0, reached - windows[past])
+            evicted = max(0, position - port.window) - max(0, self._reached - port.window)
             return _with_slots(cache[:, :, evicted:], cache.shape[2])
 
-        if position > reached and windows:
+        if position > self._reached and any(port.window for port in self._interface.ports):
             self._engine.change_states(slide)
-        if self._interface.mask is not None and (gap := position - self._mask.shape[1]) > 0:
+        if self._interface.padding and (gap := position - self._mask.shape[1]) > 0:
             self._mask = np.pad(self._mask, [(0, 0), (0, gap)], constant_values=1)
-            if self._interface.grows:
+            if not self._interface.in_place:
                 self.lengthen(position)
 
 

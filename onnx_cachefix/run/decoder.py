@@ -1,58 +1,44 @@
-"""The decode loop."""
+"""A conversation in token ids."""
 
-import contextlib
-import math
 import os
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from onnx_cachefix.errors import CannotVerifyError, UsageError, brief
+from onnx_cachefix.errors import CannotVerifyError, UsageError
 from onnx_cachefix.graph.ort import VERSION, version_tuple
 from onnx_cachefix.graph.region import EvaluationError
-from onnx_cachefix.graph.tensors import FLOATS, Array
+from onnx_cachefix.graph.tensors import Array
+from onnx_cachefix.interface.encoder import Evaluate
+from onnx_cachefix.interface.fixed import open_fixed
 from onnx_cachefix.run.arguments import (
-    can_overwrite,
+    can_go_back,
     checked_context,
     checked_positions,
+    checked_prompts,
     checked_size,
     checked_tokens,
-    own_positions,
-    padding_obstacle,
+    has_each_token,
+    needed_context,
+    padded_count,
+    picks_its_token,
     require_drivable,
     token_list,
     token_shape,
     whole_number,
 )
+from onnx_cachefix.run.batches import answer_together, context_for, differs_by_row, grouped
 from onnx_cachefix.run.choice import Choice, blame_machine, choose_backend, require_support
-from onnx_cachefix.run.conversation import Conversation
+from onnx_cachefix.run.encoding import checked_inputs, context_from, is_for_encoder, load_encoder
 from onnx_cachefix.run.engines import Engine, NativeEngine, WidenedEngine
-from onnx_cachefix.run.interface import open_fixed
+from onnx_cachefix.run.feeder import Feeder
 from onnx_cachefix.run.sampling import Sampling
-from onnx_cachefix.step.inputs import Placement, Role
+from onnx_cachefix.run.spans import Span, joined_from
 
 DEFAULT_CACHE_LENGTH = 2048
-# A prompt goes in this many tokens at a time, over all rows. Scores and logits take memory for each token of a call.
-CHUNK_TOKENS = 128
-# A free cache grows by whole pages of this many slots, and at least by this factor, since growing copies it.
-PAGE_SLOTS, GROWTH = 128, 1.25
 MAX_ROWS, MAX_THREADS = 2**31 - 1, 1024
-
-
-@dataclass(frozen=True)
-class _Passage:
-    """Tokens that joined the conversation together, from the position `start`."""
-
-    start: int
-    tokens: Array
-    own_positions: Array | None = None
-
-    @property
-    def end(self) -> int:
-        return self.start + int(self.tokens.shape[1])
 
 
 class Decoder:
@@ -60,6 +46,14 @@ class Decoder:
 
     On a CPU a bfloat16 file is cast to float32 as it runs, which is slow: convert it with `dtype="float32"` instead.
     """
+
+    _position: int
+    _spans: list[Span]
+    _feeder: Feeder
+    # The position up to which the model's states hold the spans. None where that is not known.
+    _held: int | None
+    # The first output for the last token, if it is known.
+    _output: Array | None
 
     def __init__(
         self,
@@ -81,9 +75,28 @@ class Decoder:
         #: How many positions fit: the cache's length, or a limit that the file records.
         self.capacity: int = min(length, fixed.metadata.max_positions or length)
         require_drivable(fixed)
-        self._context = None if context is None else checked_context(fixed, context, self.batch_size)
+        self._encode: Evaluate | None = None
+        # What goes through the encoder waits until the provider is known.
+        is_missing = bool(needed_context(fixed)) if context is None else is_for_encoder(fixed.encoder, context)
+        self._context = None if is_missing else self._checked({} if context is None else context)
         #: Why `auto` went back to the CPU, if it did.
         self.note: str | None = choose_backend(provider, device).attempt(self._load).note
+        if is_missing and context is not None:
+            self.reset(context)
+
+    def _checked(self, context: Mapping[str, ArrayLike]) -> dict[str, Array]:
+        """Return the file's own context. Where it holds the encoder's inputs, they are encoded."""
+        if (encoder := self._fixed.encoder) is not None and is_for_encoder(encoder, context):
+            inputs, own = checked_inputs(encoder, context), {value.name for value in encoder.model.inputs}
+            try:
+                self._encode = self._encode or load_encoder(encoder, self._backend, self._threads)
+                states = encoder.encode(inputs, self._encode)
+            except EvaluationError as error:
+                blame_machine(self._backend, str(error))
+                raise UsageError(f"The encoder does not run on these inputs: {error}") from error
+            others = {name: array for name, array in context.items() if name not in own}
+            context = {**context_from(encoder, self._fixed, inputs, states), **others}
+        return checked_context(self._fixed, context, self.batch_size)
 
     @property
     def provider(self) -> str:
@@ -116,122 +129,58 @@ class Decoder:
         """Make one call. A device loads some libraries only then, and `auto` can still choose the CPU."""
         self.reset()
         positions = np.tile(np.arange(self._fixed.sequence_length or 1), (self.batch_size, 1))
-        if self._context is not None or not self._fixed.with_roles([Role.CONTEXT]):
-            self._conversation.feed(np.zeros((*positions.shape, *token_shape(self._fixed))), positions)
+        if self._context is not None:
+            self._feeder.conversation.feed(np.zeros((*positions.shape, *token_shape(self._fixed))), positions)
+
+    @property
+    def position(self) -> int:
+        """The number of tokens in the conversation, each one that `generate` has yielded among them."""
+        return self._position
+
+    @position.setter
+    def position(self, position: int) -> None:
+        if whole_number(position, "The position", least=0) > self._position:
+            self._position = int(position)  # the slots between keep what they hold
+        else:
+            self.rewind(position)
 
     def reset(self, context: Mapping[str, ArrayLike] | None = None) -> None:
         """Forget the conversation. A `context` takes the place of the last one."""
         if context is not None:
-            self._context = checked_context(self._fixed, context, self.batch_size)
-        #: The number of tokens in the conversation, each one that `generate` has yielded among them.
-        self.position = 0
-        self._passages: list[_Passage] = []
+            self._context = self._checked(context)
+        self._position = 0
+        self._spans = []
         self._start_again()
 
-    def _start_again(self) -> None:
-        # How many of the passages the model's states hold. None where that is not known.
-        self._passages_run: int | None = None
-        length = self._fixed.cache_length or self._room_for(self._fixed.sequence_length or 1)
-        with self._running():
-            self._conversation = Conversation(self._fixed, self._engine, self.batch_size, length, context=self._context)
-        self._passages_run = 0
+    def rewind(self, position: int) -> None:
+        """Forget all but the first `position` tokens. State that cannot go back is fed those again, when next used."""
+        position = whole_number(position, "The position to rewind to", least=0, most=self._position)
+        if not can_go_back(self._fixed) and position % (size := self._fixed.sequence_length or 1):
+            raise UsageError(
+                f"This file takes {size} tokens in each call and has state that padding would change, "
+                f"so it rewinds only to a multiple of {size}."
+            )
+        self._position = position
 
-    def _room_for(self, positions: float) -> int:
-        return min(self.capacity, PAGE_SLOTS * math.ceil(positions / PAGE_SLOTS))
-
-    def _chunk_size(self, count: int) -> int:
-        """Return the most tokens of a row that one call takes, out of `count`."""
-        fixed = self._fixed
-        # The interface of onnxruntime-genai takes a batch's prompt in one call.
-        if self.batch_size > 1 and fixed.mask is not None and not fixed.grows:
-            return count
-        return fixed.sequence_length or max(1, CHUNK_TOKENS // self.batch_size)
-
-    @contextlib.contextmanager
-    def _running(self) -> Iterator[None]:
-        try:
-            yield
-        except EvaluationError as error:
-            blame_machine(self._backend, str(error))
-            raise UsageError(f"The model does not run on these tokens: {error}") from error
-        except MemoryError as error:
-            raise UsageError(f"Memory ran out ({brief(error)}). Use fewer rows or a shorter cache.") from error
-
-    def feed(self, tokens: ArrayLike, *, positions: ArrayLike | None = None) -> NDArray[np.float32]:
+    def feed(
+        self, tokens: ArrayLike, *, positions: ArrayLike | None = None, all_logits: bool = False
+    ) -> NDArray[np.float32]:
         """Append `tokens`, of shape [batch_size, n], and return the next logits: [batch_size, vocabulary].
 
+        With `all_logits`, return those after each token: [batch_size, n, vocabulary].
         A file that takes embeddings is given those. `positions` are for one that takes them apart from its slots.
+        Codebooks and frames, and all their logits, have the file's own layout. The next logits lack the tokens' axis.
         """
-        if self._fixed.results[0].dtype not in FLOATS:
-            raise UsageError("This file returns a token and no logits. Use Decoder.generate.")
-        return self._advance(tokens, positions).astype(np.float32)
-
-    def _advance(self, tokens: ArrayLike, positions: ArrayLike | None = None) -> Array:
-        """Append `tokens`, all or none of them, and return the first output for each row's last one."""
         fixed = self._fixed
-        given = checked_tokens(fixed, tokens, self.batch_size).copy()
-        own = None if positions is None else checked_positions(fixed, positions, given.shape[:2]).copy()
-        if self._context is None and (needed := fixed.with_roles([Role.CONTEXT])):
+        if picks_its_token(fixed):
+            raise UsageError("This file returns a token and no logits. Use Decoder.generate.")
+        if all_logits and (fixed.sequence_length or 1) > 1 and not has_each_token(fixed):
             raise UsageError(
-                f"This file needs a context. Pass context={{'{needed[0].name}': ...}} to Decoder or to reset."
+                f"This file takes {fixed.sequence_length} tokens in each call and returns the last logits only, "
+                "so it has no all_logits."
             )
-        if self._passages and self.position < self._passages[-1].end and not can_overwrite(fixed):
-            raise UsageError("This file cannot go back to an earlier position. Call reset, and feed the tokens again.")
-        passage = _Passage(self.position, given, own)
-        self._padded_count(passage)
-        self._catch_up()
-        self._passages_run = None
-        output = self._run(passage)
-        self._append(passage)
-        self._output, self._passages_run = output, len(self._passages)
-        return output
-
-    def _append(self, passage: _Passage) -> None:
-        self._passages.append(passage)
-        self.position = passage.end
-
-    def _catch_up(self) -> None:
-        """Run the passages that the states lack: the last token yielded, or all after a call that broke off."""
-        if self._passages_run is None:
-            self._start_again()
-        for index in range(self._passages_run or 0, len(self._passages)):
-            self._passages_run = None
-            self._output = self._run(self._passages[index])
-            self._passages_run = index + 1
-
-    def _padded_count(self, passage: _Passage) -> int:
-        """Return how many slots the passage writes. A pinned call is filled up with what the next one overwrites."""
-        count, size = passage.end - passage.start, self._fixed.sequence_length or 1
-        padded = math.ceil(count / size) * size
-        if passage.start + padded > self.capacity:
-            # CUDA would overwrite the last slot without an error.
-            raise UsageError(f"{passage.start + padded} positions do not fit: there is room for {self.capacity}.")
-        if padded > count and (obstacle := padding_obstacle(self._fixed)):
-            raise UsageError(f"This file takes {size} tokens in each call and {obstacle}, so it cannot take {count}.")
-        return padded
-
-    def _run(self, passage: _Passage) -> Array:
-        count, padded, own = passage.end - passage.start, self._padded_count(passage), passage.own_positions
-        given = np.pad(passage.tokens, [(0, padded - count if axis == 1 else 0) for axis in range(passage.tokens.ndim)])
-        own = None if own is None else np.pad(own, [(0, 0), (0, 0), (0, padded - count)])
-        chunk = self._chunk_size(count)
-        for start in range(0, padded, chunk):
-            part = slice(start, start + chunk)
-            output = self._call(given[:, part], passage.start + start, None if own is None else own[..., part])
-        width = output.shape[-1] if output.dtype.kind not in "iu" else 1
-        return output.reshape(self.batch_size, -1, width)[:, count - padded - 1].copy()
-
-    def _call(self, tokens: Array, start: int, positions: Array | None) -> Array:
-        conversation, end = self._conversation, start + tokens.shape[1]
-        slots = np.tile(np.arange(start, end), (self.batch_size, 1))
-        with self._running():
-            if end > conversation.length and not self._fixed.grows:
-                conversation.lengthen(self._room_for(max(end, GROWTH * conversation.length)))
-            given = {}
-            if positions is not None:
-                placement = replace(Placement.of(slots, 0), positions=positions)
-                given = {each.name: each.control(placement) for each in own_positions(self._fixed)}
-            return conversation.feed(tokens, slots, given=given)[0]
+        logits = self._advance(tokens, positions, each_token=all_logits).astype(np.float32)
+        return fixed.layout_of(fixed.results[0]).array_in_file(logits) if all_logits else logits
 
     def generate(
         self,
@@ -248,31 +197,135 @@ class Decoder:
 
         Each token joins the conversation as it is yielded. One in `stop` ends the iterator, and does neither.
         """
-        sampling, stops = Sampling(temperature, top_k, top_p, seed), set(token_list(stop, "`stop`"))
-        count, tokens = whole_number(max_new_tokens, "max_new_tokens", least=0), token_list(prompt, "The prompt")
+        sampling = Sampling(temperature, top_k, top_p, seed)
+        count, stops = self._checked_limits(max_new_tokens, stop, sampling)
+        if tokens := token_list(prompt, "The prompt"):
+            by_row = np.broadcast_to(tokens, (self.batch_size, len(tokens)))
+            self._advance(self._fixed.layout_of(self._fixed.tokens).array_in_file(by_row))
+        self._require_last_token()
+        return self._continue(count, stops, sampling)
+
+    def generate_batch(
+        self,
+        prompts: Iterable[Sequence[int]],
+        max_new_tokens: int,
+        *,
+        stop: int | Collection[int] = (),
+        temperature: float = 0.0,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        seed: int | None = None,
+    ) -> list[list[int]]:
+        """Return, for each prompt, what `generate` yields from it alone. The prompts share calls where they can.
+
+        The conversation takes no part, and stays as it is.
+        """
+        fixed, sampling = self._fixed, Sampling(temperature, top_k, top_p, seed)
+        count, stops = self._checked_limits(max_new_tokens, stop, sampling)
+        given, context = checked_prompts(fixed, prompts, self.capacity), self._required_context()
+        answers: list[list[int]] = [[] for _ in given]
+        if not (given and count):
+            return answers
+        keeps_rows = differs_by_row(fixed, context)
+        if keeps_rows and len(given) != self.batch_size:
+            raise UsageError(f"The context has {self.batch_size} rows that differ, so give one prompt for each.")
+        lengths = [len(prompt) for prompt in given]
+        self._held = None  # the engine has one set of states
+        for group in [list(range(len(given)))] if keeps_rows else grouped(fixed, lengths, count, self.batch_size):
+            rows = fixed.batch_size or len(group)
+            feeder = self._new_feeder(rows, context if keeps_rows else context_for(fixed, context, rows))
+            found = answer_together(feeder, [given[index] for index in group], count, stops, sampling)
+            for index, answer in zip(group, found, strict=True):
+                answers[index] = answer
+        return answers
+
+    def _checked_limits(self, max_new_tokens: object, stop: object, sampling: Sampling) -> tuple[int, set[int]]:
+        """Return how many tokens to generate and which end an answer, if this file can generate so."""
         if not self._fixed.takes_tokens:
             raise UsageError(
                 "This file takes embeddings, and cannot look up the tokens that it yields. Use Decoder.feed."
             )
-        if self._fixed.results[0].dtype not in FLOATS and temperature:
+        if not self._fixed.takes_text:
+            raise UsageError("This file takes an id for each of several codebooks. Use Decoder.feed.")
+        if picks_its_token(self._fixed) and sampling.temperature:
             raise UsageError("This file picks its token itself, so the temperature must be 0.")
-        if tokens:
-            self._advance(np.broadcast_to(tokens, (self.batch_size, len(tokens))))
-        self._require_last_token()
-        return self._continue(count, stops, sampling)
+        return whole_number(max_new_tokens, "max_new_tokens", least=0), set(token_list(stop, "`stop`"))
+
+    def _required_context(self) -> dict[str, Array]:
+        if self._context is None:
+            name = self._fixed.encoder.data.name if self._fixed.encoder else needed_context(self._fixed)[0].name
+            raise UsageError(f"This file needs a context. Pass context={{'{name}': ...}} to Decoder or to reset.")
+        return self._context
 
     def _require_last_token(self) -> None:
-        if not self._passages or self._passages[-1].end != self.position:
+        self._forget_the_rewound()
+        if not self._spans or self._spans[-1].end != self._position:
             raise UsageError("There is no token to go on from. Give a prompt that is not empty.")
 
     def _continue(self, count: int, stops: Collection[int], sampling: Sampling) -> Iterator[int]:
-        rng, picks_itself = np.random.default_rng(sampling.seed), self._fixed.results[0].dtype not in FLOATS
+        rng = np.random.default_rng(sampling.seed)
         for _ in range(count):
             self._require_last_token()
-            self._catch_up()
-            token = int(self._output[0, 0]) if picks_itself else sampling.choose(self._output[0], rng)
+            token = sampling.choose(self._last_output()[0], rng)
             if token in stops:
                 return
             # It is run only when what follows it is wanted, so that the last token costs no call and no slot.
-            self._append(_Passage(self.position, np.full((self.batch_size, 1), token)))
+            self._append(Span(self._position, np.full((self.batch_size, 1), token)))
             yield token
+
+    def _advance(self, tokens: ArrayLike, positions: ArrayLike | None = None, *, each_token: bool = False) -> Array:
+        """Append `tokens`, all or none of them, and return the first output for each row's last one, or for each."""
+        fixed = self._fixed
+        given = checked_tokens(fixed, tokens, self.batch_size).copy()
+        own = None if positions is None else checked_positions(fixed, positions, given.shape[:2]).copy()
+        self._required_context()
+        padded_count(fixed, self._position, given.shape[1], self.capacity)
+        self._forget_the_rewound()
+        self._catch_up()
+        self._held = None
+        output = self._feeder.run(given, self._position, own, each_token=each_token)
+        self._append(Span(self._position, given, own))
+        self._output, self._held = output[:, -1].copy() if each_token else output, self._position
+        return output
+
+    def _append(self, span: Span) -> None:
+        self._spans.append(span)
+        self._position, self._output = span.end, None
+
+    def _new_feeder(self, rows: int, context: Mapping[str, Array] | None) -> Feeder:
+        return Feeder(self._fixed, self._engine, self._backend, self.capacity, rows, context)
+
+    def _start_again(self) -> None:
+        self._held = self._output = None
+        self._feeder = self._new_feeder(self.batch_size, self._context)
+        self._held = 0
+
+    def _forget_the_rewound(self) -> None:
+        while self._spans and self._spans[-1].end > self._position:
+            self._output, last = None, self._spans[-1]
+            self._spans[-1:] = [last.between(0, self._position)] if last.start < self._position else []
+        self._hold_at_most(self._position)
+
+    def _hold_at_most(self, position: int) -> None:
+        if self._held is not None and self._held > position:
+            self._held = None
+            if can_go_back(self._fixed):
+                self._feeder.go_back(position)
+                self._held = position
+
+    def _catch_up(self) -> None:
+        """Run what the states lack: the last token yielded, or everything if they cannot be built on."""
+        if self._held is None:
+            self._start_again()
+        for span in joined_from(self._spans, self._held or 0):
+            self._held = None
+            self._output = self._feeder.run(span.tokens, span.start, span.own_positions)
+            self._held = span.end
+
+    def _last_output(self) -> Array:
+        if self._output is None:
+            if self._held == self._position:  # after a rewind, so its last call is made again
+                self._hold_at_most(max(0, self._position - (self._fixed.sequence_length or 1)))
+            self._catch_up()
+        assert self._output is not None
+        return self._output

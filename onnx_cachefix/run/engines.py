@@ -1,24 +1,26 @@
 """Two ways to run a fixed file while keeping its states between calls."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
-import onnx_ir as ir
 
 from onnx_cachefix.errors import brief
-from onnx_cachefix.graph.nodes import dtype, kind, operands, upstream
+from onnx_cachefix.files.read import Model
+from onnx_cachefix.graph.nodes import kind, operands, upstream
 from onnx_cachefix.graph.ort import CPU, ERRORS, quiet_options
 from onnx_cachefix.graph.region import EvaluationError, Region
 from onnx_cachefix.graph.tensors import Array
+from onnx_cachefix.graph.values import dtype
+from onnx_cachefix.interface.fixed import FixedModel
+from onnx_cachefix.interface.ports import Port
 from onnx_cachefix.run.backends import HOST, Backend, host_value
-from onnx_cachefix.run.interface import Interface
 
 # By the input's name.
 Feeds = Mapping[str, Array]
-# Takes a cache's input and its contents, and returns its new contents.
-Change = Callable[[ir.Value, Array], Array]
+# Takes a state's port and its contents, and returns its new contents.
+Change = Callable[[Port, Array], Array]
 
 
 class Engine(Protocol):
@@ -41,11 +43,13 @@ class Engine(Protocol):
 class WidenedEngine:
     """On the CPU in float32, with the weights mapped from their file and cast one at a time."""
 
-    def __init__(self, interface: Interface, threads: int | None = None) -> None:
+    def __init__(self, interface: FixedModel, threads: int | None = None) -> None:
         self._interface, self._threads = interface, threads
-        self._inputs = [value for value in interface.model.inputs if value not in dict(interface.states)]
-        pasts, presents = zip(*interface.states, strict=True)
-        self._pasts, outputs = pasts, [*interface.results, *presents]
+        pasts = [port.past for port in interface.ports]
+        self._inputs = [value for value in interface.model.inputs if value not in pasts]
+        outputs = [*interface.results, *(port.present for port in (*interface.context_ports, *interface.ports))]
+        # The context's ports that the next call fills.
+        self._unfilled: Sequence[Port] = ()
         self._region = Region(
             [*self._inputs, *pasts], outputs, interface.model.opsets, whole_model=True, threads=threads
         )
@@ -53,11 +57,10 @@ class WidenedEngine:
         self._context: dict[str, Array] = {}
 
     def set_context(self, feeds: Feeds) -> None:
-        self._context = dict(feeds)
+        self._context = {**feeds, **_empty_context_ports(self._interface, feeds)}
+        self._unfilled = self._interface.context_ports
         if (first := self._interface.context) is not None:
-            region = Region(first.inputs, first.outputs, first.opsets, whole_model=True, threads=self._threads)
-            results = region(*(feeds[str(value.name)] for value in first.inputs))
-            self._context.update(zip((str(value.name) for value in first.outputs), results, strict=True))
+            self._context |= _run_widened(first, feeds, self._threads)
 
     def set_states(self, states: Iterable[Array]) -> None:
         self._states = list(states)
@@ -66,15 +69,27 @@ class WidenedEngine:
         return self._states
 
     def change_states(self, change: Change) -> None:
-        for index, past in enumerate(self._pasts):
-            self._states[index] = change(past, self._states[index])
+        for index, port in enumerate(self._interface.ports):
+            self._states[index] = change(port, self._states[index])
 
     def run(self, feeds: Feeds) -> list[Array]:
         feeds = {**self._context, **feeds}
         outputs = self._region(*(feeds[str(value.name)] for value in self._inputs), *self._states)
-        split = len(outputs) - len(self._states)
-        self._states = outputs[split:]
-        return outputs[:split]
+        count = len(self._interface.results)
+        self._context |= {str(port.past.name): new for port, new in zip(self._unfilled, outputs[count:], strict=False)}
+        self._states, self._unfilled = outputs[len(outputs) - len(self._states) :], ()
+        return outputs[:count]
+
+
+def _run_widened(model: Model, feeds: Feeds, threads: int | None) -> dict[str, Array]:
+    region = Region(model.inputs, model.outputs, model.opsets, whole_model=True, threads=threads)
+    results = region(*(feeds[str(value.name)] for value in model.inputs))
+    return dict(zip((str(value.name) for value in model.outputs), results, strict=True))
+
+
+def _empty_context_ports(interface: FixedModel, context: Feeds) -> dict[str, Array]:
+    rows = max(map(len, context.values())) if interface.context_ports else 0
+    return {str(port.past.name): np.zeros((rows, 0, 0, 0), np.float32) for port in interface.context_ports}
 
 
 class LoadError(EvaluationError):
@@ -84,16 +99,18 @@ class LoadError(EvaluationError):
 class NativeEngine:
     """The file as a user loads it: in its own precision, with its caches in the backend's memory between calls."""
 
-    def __init__(self, interface: Interface, backend: Backend, threads: int | None = None) -> None:
+    def __init__(self, interface: FixedModel, backend: Backend, threads: int | None = None) -> None:
         self._interface, self._backend = interface, backend
         options = quiet_options()
         options.intra_op_num_threads = threads or 0
         options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
         with self._reporting(LoadError):
             self._session = backend.open_session(str(interface.model.path), options)
-            self._first = backend.open_session(str(interface.context.path), options) if interface.context else None
+            first = interface.context if interface.has_context_file else None
+            self._first = backend.open_session(str(first.path), options) if first else None
         self._binding = self._session.io_binding()
-        self._types = {each.name: dtype(each.value) for each in interface.inputs}
+        self._types = {str(value.name): dtype(value) for model in interface.models for value in model.inputs}
+        self._unfilled: Sequence[Port] = ()
         self._states: list[Any] = []
         self._context: dict[str, Any] = {}
 
@@ -110,12 +127,15 @@ class NativeEngine:
         self._binding.clear_binding_outputs()
         self._states = []
         with self._reporting():
-            for array, (past, _) in zip(states, self._interface.states, strict=True):
-                self._states.append(self._backend.upload(array, dtype(past)))
+            for array, port in zip(states, self._interface.ports, strict=True):
+                self._states.append(self._backend.upload(array, dtype(port.past)))
             self._bind_states()
 
     def set_context(self, feeds: Feeds) -> None:
         backend, first = self._backend, self._interface.context
+        feeds, self._unfilled = {**feeds, **_empty_context_ports(self._interface, feeds)}, self._interface.context_ports
+        if first is not None and self._first is None:  # it is a part of the encoder, and has no file to load
+            feeds = _run_widened(first, feeds, None)
         with self._reporting():
             held = {name: backend.upload(array, self._types[name]) for name, array in feeds.items()}
             if first is not None and self._first is not None:
@@ -135,7 +155,7 @@ class NativeEngine:
             self._binding.bind_ortvalue_input(name, held)
 
     def get_states(self) -> list[Array]:
-        pasts = (past for past, _ in self._interface.states)
+        pasts = (port.past for port in self._interface.ports)
         with self._reporting():
             return [self._backend.download(cache, dtype(past)) for cache, past in zip(self._states, pasts, strict=True)]
 
@@ -143,20 +163,20 @@ class NativeEngine:
         self._binding.clear_binding_inputs()
         self._binding.clear_binding_outputs()
         with self._reporting():
-            for index, (past, _) in enumerate(self._interface.states):
-                changed = change(past, self._backend.download(self._states[index], dtype(past)))
-                self._states[index] = self._backend.upload(changed, dtype(past))
+            for index, port in enumerate(self._interface.ports):
+                changed = change(port, self._backend.download(self._states[index], dtype(port.past)))
+                self._states[index] = self._backend.upload(changed, dtype(port.past))
             self._bind_states()
 
     def _bind_states(self) -> None:
         """Bind each buffer as both past and present. The runtime allocates a cache that grows, beside its past."""
         self._bind_context()
-        for (past, present), cache in zip(self._interface.states, self._states, strict=True):
-            self._binding.bind_ortvalue_input(past.name, cache)
-            if self._interface.grows:
-                self._binding.bind_output(present.name, self._backend.memory, self._backend.device)
+        for port, cache in zip(self._interface.ports, self._states, strict=True):
+            self._binding.bind_ortvalue_input(port.past.name, cache)
+            if port.in_place:
+                self._binding.bind_ortvalue_output(port.present.name, cache)
             else:
-                self._binding.bind_ortvalue_output(present.name, cache)
+                self._binding.bind_output(port.present.name, self._backend.memory, self._backend.device)
 
     def run(self, feeds: Feeds) -> list[Array]:
         interface, binding, count = self._interface, self._binding, len(self._states)
@@ -165,14 +185,22 @@ class NativeEngine:
             inputs = {name: host_value(array, self._types[name]) for name, array in typed.items()}
             for name, held in inputs.items():
                 binding.bind_ortvalue_input(name, held)
+            if interface.in_place and not self._backend.is_host:
+                # A state that the CPU reads is copied when it is bound, so the last call's copy is out of date.
+                for port, cache in zip(interface.ports, self._states, strict=True):
+                    binding.bind_ortvalue_input(port.past.name, cache)
             for value in interface.results:
                 binding.bind_output(value.name)
+            for port in self._unfilled:
+                binding.bind_output(port.present.name, self._backend.memory, self._backend.device)
             self._session.run_with_iobinding(binding)
             binding.synchronize_outputs()
             outputs = binding.get_outputs()  # in the order of their first binding
-            results = zip(outputs[count:], interface.results, strict=True)
+            filled = zip(self._unfilled, outputs[count + len(interface.results) :], strict=True)
+            self._context |= {str(port.past.name): held for port, held in filled}
+            results, self._unfilled = zip(outputs[count:], interface.results, strict=False), ()
             found = [HOST.download(result, dtype(value)) for result, value in results]
-            if interface.grows:
+            if not interface.in_place:
                 # Older runtimes hand out the binding's own outputs, which binding them again would destroy.
                 binding.clear_binding_inputs()
                 self._states, self._binding = outputs[:count], self._session.io_binding()

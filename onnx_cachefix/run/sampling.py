@@ -33,6 +33,8 @@ class Sampling:
             raise UsageError("Top-k and top-p need a temperature above 0: at 0 the likeliest token is always taken.")
 
     def choose(self, logits: Array, rng: np.random.Generator) -> int:
+        if logits.dtype.kind in "iu":  # the file has picked it
+            return int(logits[0])
         if not self.temperature:
             return int(np.argmax(logits))
         scores = logits.astype(np.float64)

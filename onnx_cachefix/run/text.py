@@ -1,17 +1,24 @@
-"""Text in and text out, for `generate`. Needs the `text` extra."""
+"""A conversation in text. Needs the `text` extra."""
 
+import os
 import time
-from collections.abc import Callable
-from dataclasses import asdict, replace
+import warnings
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from dataclasses import asdict
 from pathlib import Path
-from typing import TypedDict
+from typing import TYPE_CHECKING, TypedDict
+
+from numpy.typing import ArrayLike
 
 from onnx_cachefix.errors import UsageError
-from onnx_cachefix.run.arguments import whole_number
+from onnx_cachefix.interface.fixed import open_fixed
+from onnx_cachefix.options import PathLike
+from onnx_cachefix.run.arguments import can_go_back, needed_context, vocabulary_of, whole_number
 from onnx_cachefix.run.decoder import Decoder
-from onnx_cachefix.run.interface import open_fixed
 from onnx_cachefix.run.sampling import Sampling
-from onnx_cachefix.run.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from onnx_cachefix.run.tokenizer import Message, Tokenizer
 
 DEFAULT_NEW_TOKENS = 128
 # A free cache takes memory only as it fills.
@@ -24,7 +31,7 @@ class Generation(TypedDict):
     prompt_tokens: list[int]
     # How many of those were in the cache already.
     cached_tokens: int
-    # "end_of_text", "max_new_tokens" or "cache_full"
+    # "end_of_text", "stop_string", "max_new_tokens" or "cache_full"
     stopped: str
     provider: str
     # Why `auto` went back to the CPU, if it did.
@@ -33,69 +40,162 @@ class Generation(TypedDict):
     tokens_per_second: float | None
 
 
-class TextGenerator:
-    """Answers one prompt after another, and keeps the cache where a prompt goes on from the last answer."""
+class Chat:
+    """Answers one message after another with a fixed file or folder, and remembers each turn.
+
+    `tokenizer` is a folder or a Hugging Face id; a fixed folder has its own. Without a chat template, or with
+    `template=False`, each text is appended as it is, and the model goes on from there. A model that has its encoder
+    answers each text alone.
+    """
 
     def __init__(
         self,
-        path: Path,
-        tokenizer: Tokenizer,
-        sampling: Sampling,
+        path: PathLike,
+        tokenizer: "PathLike | Tokenizer | None" = None,
+        system: str | None = None,
         *,
-        max_new_tokens: int | None,
-        cache_length: int | None,
-        provider: str,
-        device: int | None,
-        threads: int | None,
+        template: bool | None = None,
+        cache_length: int | None = None,
+        provider: str = "auto",
+        device: int | None = None,
+        threads: int | None = None,
+        context: Mapping[str, ArrayLike] | None = None,
     ) -> None:
-        if max_new_tokens is not None:
-            whole_number(max_new_tokens, "--max-new-tokens", least=1)
-        self._tokenizer, self._sampling, self._max_new_tokens = tokenizer, sampling, max_new_tokens
-        fixed = open_fixed(path)
+        if not isinstance(path, str | os.PathLike):
+            raise UsageError(f"A Chat takes the path of a fixed file or folder, not {type(path).__name__}.")
+        fixed = open_fixed(Path(path))
+        self._encoder = fixed.encoder if context is None else None
+        if self._encoder and not self._encoder.takes_tokens:
+            raise UsageError("This model's encoder takes features, such as a recording's, and no text. Use a Decoder.")
+        if context is None and not self._encoder and (needed := needed_context(fixed)):
+            raise UsageError(
+                f"This model needs a context, '{needed[0].name}'. Fix it again with --encoder FILE, or in Python pass "
+                "context=."
+            )
+        words = self._tokenizer = _tokenizer_of(Path(path), tokenizer)
+        self._is_templated = words.has_template if template is None else template
+        if self._is_templated and not words.has_template:
+            raise UsageError("The tokenizer has no chat template. Leave `template` out.")
+        if system is not None and not self._is_templated:
+            raise UsageError("A system message needs a chat template. Put that text in the first message.")
+        #: The turns so far, each with a `role` and a `content`. The next answer follows whatever this list then holds.
+        self.messages: list[Message] = [] if system is None else [_message("system", system)]
+        if (vocabulary := vocabulary_of(fixed)) and (mismatch := words.mismatch(vocabulary)):
+            warnings.warn(
+                f"the tokenizer may be another model's: {mismatch}, and this model has {vocabulary} logits",
+                stacklevel=2,
+            )
         length = (fixed.cache_length or NO_LIMIT) if cache_length is None else cache_length
-        self._decoder = Decoder(path, cache_length=length, provider=provider, device=device, threads=threads)
-        self._padding = (fixed.sequence_length or 1) - 1
-        self._limited_by = "the cache" if self._decoder.capacity == length else "the model"
-        self._held: list[int] = []
-
-    def answer(self, prompt: list[int], show: Callable[[str], None]) -> Generation:
-        """Generate from all the tokens of a conversation so far, and pass the text to `show` as it comes."""
-        decoder, wanted, room = self._decoder, self._max_new_tokens or DEFAULT_NEW_TOKENS, self._room_after(prompt)
-        # A template may rewrite earlier turns, and an answer's text may split into other tokens than were generated.
-        if prompt[: len(self._held)] != self._held:
-            decoder.reset()
-        cached, stop = decoder.position, self._tokenizer.end_tokens
-        tokens: list[int] = []
-        times, shown = [time.perf_counter()], ""
-        for token in decoder.generate(prompt[cached:], min(wanted, room), stop=stop, **asdict(self._sampling)):
-            times.append(time.perf_counter())
-            tokens.append(token)
-            # A character may span several tokens, and is shown once it is whole.
-            text = self._tokenizer.decode(tokens).rstrip("\ufffd")
-            show(text[len(shown) :])
-            shown = max(shown, text, key=len)
-        text = self._tokenizer.decode(tokens)
-        show(text[len(shown) :])
-        self._held = prompt + tokens
-        if self._sampling.seed is not None:  # or each answer would draw the same noise
-            self._sampling = replace(self._sampling, seed=self._sampling.seed + 1)
-        return Generation(
-            text=text,
-            tokens=tokens,
-            prompt_tokens=prompt,
-            cached_tokens=cached,
-            stopped={room: "cache_full", wanted: "max_new_tokens"}.get(len(tokens), "end_of_text"),
-            provider=decoder.provider,
-            note=decoder.note,
-            prompt_seconds=(times[1] if tokens else time.perf_counter()) - times[0],
-            tokens_per_second=(len(tokens) - 1) / (times[-1] - times[1]) if len(tokens) > 1 else None,
+        self._decoder = Decoder(
+            path, cache_length=length, provider=provider, device=device, threads=threads, context=context
         )
+        self._padding, self._can_go_back = (fixed.sequence_length or 1) - 1, can_go_back(fixed)
+        self._limited_by = "the cache" if self._decoder.capacity == length else "the model"
+        # The decoder's conversation.
+        self._held: list[int] = []
+        self._pieces: Generator[str, None, Generation] | None = None
 
-    def _room_after(self, prompt: list[int]) -> int:
+    def ask(
+        self,
+        text: str,
+        max_new_tokens: int | None = None,
+        *,
+        stop: str | Iterable[str] = (),
+        temperature: float = 0.0,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        seed: int | None = None,
+    ) -> Generator[str, None, Generation]:
+        """Return an iterator over the answer's text, in pieces. It ends before the first string in `stop`.
+
+        What has been yielded is remembered as the answer, even if the iterator is dropped. The next `ask` ends it.
+        """
+        sampling, question = Sampling(temperature, top_k, top_p, seed), _message("user", text)
+        wanted, stops = checked_limits(max_new_tokens, stop)
+        prompt = self._tokenizer.answer_start if self._encoder else self._encode([*self.messages, question])
+        room = self._room_after(prompt, max_new_tokens or 1)
+        if self._pieces is not None:
+            self._pieces.close()
+        started, read = time.perf_counter(), self._give_to_encoder(question)
+        cached = self._keep_start_of(prompt)
+        ends = self._tokenizer.end_tokens
+        tokens = self._decoder.generate(prompt[cached:], min(wanted, room), stop=ends, **asdict(sampling))
+        self._held = list(prompt)
+        self.messages += [question, answer := _message("assistant", "")]
+        generation = Generation(
+            text="",
+            tokens=[],
+            prompt_tokens=read or prompt,
+            cached_tokens=cached,
+            stopped="end_of_text",
+            provider=self._decoder.provider,
+            note=self._decoder.note,
+            prompt_seconds=time.perf_counter() - started,
+            tokens_per_second=None,
+        )
+        limits = {room: "cache_full", wanted: "max_new_tokens"}
+        self._pieces = self._answer(tokens, stops, limits, answer, generation)
+        return self._pieces
+
+    def _answer(
+        self,
+        source: Iterator[int],
+        stops: Sequence[str],
+        limits: Mapping[int, str],
+        answer: "Message",
+        found: Generation,
+    ) -> Generator[str, None, Generation]:
+        """Yield the pieces, as they join `answer`, and complete `found`. `limits` names each length that ends it."""
+        tokens, times, has_ended = found["tokens"], [], False
+        while not has_ended:
+            if (token := next(source, None)) is not None:
+                times.append(time.perf_counter())
+                tokens.append(token)
+                self._held.append(token)
+            text, has_stop = _settled(self._tokenizer.decode(tokens), stops, is_whole=token is None)
+            has_ended = has_stop or token is None
+            if piece := text[len(answer["content"]) :]:
+                answer["content"] += piece
+                yield piece
+        found["text"] = answer["content"] = text
+        found["stopped"] = "stop_string" if has_stop else limits.get(len(tokens), "end_of_text")
+        found["tokens_per_second"] = (len(times) - 1) / (times[-1] - times[0]) if len(times) > 1 else None
+        return found
+
+    def _encode(self, messages: "Sequence[Message]") -> list[int]:
+        if not all(isinstance(each, Mapping) and {"role", "content"} <= each.keys() for each in messages):
+            raise UsageError("Each of `messages` must be a dictionary with a 'role' and a 'content'.")
+        if self._is_templated:
+            return self._tokenizer.encode_chat(messages)
+        return self._tokenizer.encode("".join(each["content"] for each in messages))
+
+    def _give_to_encoder(self, question: "Message") -> list[int]:
+        """Start afresh with the question as the context, if there is an encoder. Returns the tokens that it read."""
+        if self._encoder is None:
+            return []
+        if not (tokens := self._encode([question])):
+            raise UsageError("The prompt has no tokens. Give it some text.")
+        self._decoder.reset({str(self._encoder.data.name): [tokens] * self._decoder.batch_size})
+        self._held = []
+        return tokens
+
+    def _keep_start_of(self, prompt: list[int]) -> int:
+        """Rewind to what the conversation shares with `prompt`, and return how many tokens that keeps.
+
+        A template may rewrite earlier turns, and an answer's text may split into other tokens than were generated.
+        """
+        pairs = enumerate(zip(prompt, self._held, strict=False))
+        shared = next((index for index, (new, old) in pairs if new != old), min(len(prompt), len(self._held)))
+        kept = shared if self._can_go_back or shared == len(self._held) else 0
+        del self._held[kept:]
+        self._decoder.rewind(kept)
+        return kept
+
+    def _room_after(self, prompt: list[int], least: int) -> int:
         """Return how many new tokens fit. The last of them needs no slot."""
         if not prompt:
             raise UsageError("The prompt has no tokens. Give it some text.")
-        capacity, least = self._decoder.capacity, self._max_new_tokens or 1
+        capacity = self._decoder.capacity
         room = capacity - self._padding - len(prompt) + 1
         if room < least:
             raise UsageError(
@@ -103,3 +203,38 @@ class TextGenerator:
                 f"positions that {self._limited_by} has. Shorten them."
             )
         return room
+
+
+def checked_limits(max_new_tokens: object, stop: object) -> tuple[int, list[str]]:
+    """Return the most tokens of an answer, and its stop strings."""
+    stops = [] if stop is None else list(stop) if isinstance(stop, Iterable) and not isinstance(stop, str) else [stop]
+    if not all(isinstance(each, str) and each for each in stops):
+        raise UsageError("Each stop string must be text that is not empty.")
+    count = DEFAULT_NEW_TOKENS if max_new_tokens is None else max_new_tokens
+    return whole_number(count, "--max-new-tokens", least=1), list(map(str, stops))
+
+
+def _settled(text: str, stops: Sequence[str], *, is_whole: bool) -> tuple[str, bool]:
+    """Return the part of `text` that no later token can take back, and whether a stop string follows it."""
+    if not is_whole:
+        text = text.rstrip("\ufffd")  # a character may span several tokens
+    if found := [text.index(stop) for stop in stops if stop in text]:
+        return text[: min(found)], True
+    begun = (size for stop in stops for size in range(1, len(stop)) if not is_whole and text.endswith(stop[:size]))
+    return text[: len(text) - max(begun, default=0)], False
+
+
+def _message(role: str, content: object) -> "Message":
+    if not isinstance(content, str):
+        raise UsageError(f"The {role}'s message must be text, not {type(content).__name__}.")
+    return {"role": role, "content": content}
+
+
+def _tokenizer_of(path: Path, source: "PathLike | Tokenizer | None") -> "Tokenizer":
+    from onnx_cachefix.run.tokenizer import Tokenizer  # so that `from onnx_cachefix import *` needs no extra
+
+    if source is None and not path.is_dir():
+        raise UsageError("A fixed file has no tokenizer. Pass tokenizer=, the model's folder or its Hugging Face id.")
+    if not isinstance(source, Tokenizer | str | os.PathLike | None):
+        raise UsageError(f"The tokenizer must be a folder or a Hugging Face id, not {type(source).__name__}.")
+    return source if isinstance(source, Tokenizer) else Tokenizer(os.fspath(source or path))

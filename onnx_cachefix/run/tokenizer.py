@@ -12,9 +12,11 @@ try:
 
     from onnx_cachefix.run.template import Message, render
 except ImportError as missing:
-    raise UsageError(f"`generate` needs {missing.name}. {hub.TEXT_EXTRA}") from None
+    raise UsageError(f"`generate` and Chat need {missing.name}. {hub.TEXT_EXTRA}") from None
 
 __all__ = ["Message", "Tokenizer"]
+
+SPARE_TOKENS = 0.05
 
 
 class Tokenizer:
@@ -32,8 +34,28 @@ class Tokenizer:
         self.end_tokens = {*config.token_ids("eos_token_id"), *([] if named_end is None else [named_end])}
 
     @property
+    def answer_start(self) -> list[int]:
+        """The tokens from which an encoder-decoder's answer goes on."""
+        if not (start := self._config.token_ids("decoder_start_token_id")):
+            raise UsageError("The tokenizer's folder names no decoder_start_token_id. Copy config.json into it.")
+        return [start[0], *self._config.token_ids("forced_bos_token_id")[:1]]
+
+    @property
     def has_template(self) -> bool:
         return self._config.chat_template is not None
+
+    def mismatch(self, vocabulary: int) -> str | None:
+        """Return what shows that a model with this many logits has another tokenizer, if anything does."""
+        definition = self._config.parse("tokenizer.json")
+        added = (token["id"] + 1 for token in definition.get("added_tokens") or ())
+        size = max(len(definition["model"].get("vocab", ())), *added, 0)
+        stated = self._config.model.get("vocab_size")
+        if isinstance(stated, int) and stated != vocabulary:
+            return f"its config.json says that vocab_size is {stated}"
+        # A model may round its vocabulary up, and a tokenizer may have a few tokens that the model lacks.
+        is_explained = stated == vocabulary or size == vocabulary or (size < vocabulary and vocabulary % 8 == 0)
+        is_near = abs(size - vocabulary) <= SPARE_TOKENS * vocabulary
+        return None if is_explained and is_near else f"it has {size} tokens"
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         try:

@@ -23,7 +23,7 @@ class Dependence:
     @classmethod
     def of(cls, step: Step) -> "Dependence":
         sets = (
-            {each.value for each in step.with_roles(DATA_ROLES)},
+            {*(each.value for each in step.with_roles(DATA_ROLES)), *step.arguments},
             {state.past for state in step.states},
             {each.value for each in step.with_roles(CONTEXT_ROLES)},
             {each.value for each in step.with_roles(CONTROL_ROLES)},

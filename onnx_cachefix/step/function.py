@@ -8,18 +8,13 @@ import numpy as np
 import onnx_ir as ir
 
 from onnx_cachefix.graph import build
-from onnx_cachefix.graph.fold import fold
-from onnx_cachefix.graph.nodes import Opsets, dims, dtype, operands, upstream
+from onnx_cachefix.graph.fold import Spelling, fold
+from onnx_cachefix.graph.nodes import Opsets, kind, read_by, upstream
+from onnx_cachefix.graph.operators import CELLS
 from onnx_cachefix.graph.region import Region, widened
 from onnx_cachefix.graph.tensors import Array
-from onnx_cachefix.step.inputs import (
-    CACHE,
-    CONTROL_ROLES,
-    DATA_ROLES,
-    Input,
-    Placement,
-    Role,
-)
+from onnx_cachefix.graph.values import dims, dtype
+from onnx_cachefix.step.inputs import CACHE, CONTROL_ROLES, DATA_ROLES, Input, Placement, Role
 
 
 class Kind(Enum):
@@ -52,6 +47,11 @@ class State:
         assert node is not None
         return node
 
+    @property
+    def is_cell(self) -> bool:
+        """Whether it is a state of an LSTM, GRU or RNN operator."""
+        return kind(self.write) in CELLS
+
     def blank(self) -> Array:
         """The state before the first call. In a buffer that several writes share, NaN marks the others' parts."""
         return np.full(
@@ -76,6 +76,8 @@ class Step:
     states: tuple[State, ...] = ()
     # The indices of the outputs that belong to each row's last token alone.
     last_token_outputs: frozenset[int] = frozenset()
+    # A step inside an Op takes its data through these, which have no role.
+    arguments: tuple[ir.Value, ...] = ()
 
     def nodes(self) -> list[ir.Node]:
         return upstream([*self.outputs, *(state.next for state in self.states)])
@@ -93,12 +95,12 @@ class Step:
 
     @property
     def rows(self) -> int:
-        return dims(self.tokens)[0]
+        return 1 if self.arguments else dims(self.tokens)[0]
 
     @property
     def count(self) -> int:
         """The number of tokens in a call."""
-        return dims(self.tokens)[1]
+        return 1 if self.arguments else dims(self.tokens)[1]
 
     @property
     def position(self) -> ir.Value:
@@ -110,16 +112,24 @@ class Step:
         """The positions and the masks."""
         return [each.value for each in self.with_roles(CONTROL_ROLES)]
 
+    @property
+    def mask_length(self) -> int:
+        return max((each.extent(CACHE) or 0 for each in self.inputs), default=0)
+
     def controls_at(self, start: int, first_column: int = 0) -> list[Array]:
         """What the controls hold in a call that begins at `start`, with no padding."""
         slots = np.tile(start + np.arange(self.count), (self.rows, 1))
-        length = max(each.extent(CACHE) or 0 for each in self.inputs)
-        placement = Placement.of(slots, length, first_column)
+        placement = Placement.of(slots, self.mask_length, first_column)
         return [each.control(placement) for each in self.with_roles(CONTROL_ROLES)]
 
     def region(self, outputs: Sequence[ir.Value], *data: ir.Value) -> Region:
         """The part that computes `outputs`. It takes `data`, and then the controls."""
         return Region([*data, *self.controls], outputs, self.opsets)
+
+    def whole(self, results: Sequence[ir.Value]) -> Region:
+        """The region that takes the inputs and the states, and gives `results` and the next states."""
+        inputs = [*(each.value for each in self.inputs), *(state.past for state in self.states)]
+        return Region(inputs, [*results, *(state.next for state in self.states)], self.opsets, whole_model=True)
 
     def copy(self, weights: dict[int, ir.Value] | None = None) -> "Step":
         """The same function on nodes and values of its own. The weights' data is shared.
@@ -127,30 +137,30 @@ class Step:
         Copies that are given one dictionary of `weights` share their constants too.
         """
         nodes = self.nodes()
-        read = (value for node in nodes for value in operands(node))
-        leaves = [each.value for each in self.inputs] + [
-            value for value in (*read, *self.outputs) if value.producer() is None
-        ]
+        read = read_by(nodes)
+        leaves = [*(each.value for each in self.inputs), *self.arguments]
+        leaves += [value for value in (*read, *self.outputs) if value.producer() is None]
         twins = {value: build.twin(value) for value in dict.fromkeys(leaves)}
         if weights is not None:
-            twins |= {
-                old: weights.setdefault(id(old.const_value), new)
-                for old, new in twins.items()
-                if old.const_value is not None
-            }
-        copies = build.clone(nodes, twins)
+            constants = (old for old in twins if old.const_value is not None)
+            twins |= {old: weights.setdefault(id(old.const_value), twins[old]) for old in constants}
+        return self.on(build.clone(nodes, twins))
+
+    def on(self, copies: Mapping[ir.Value, ir.Value]) -> "Step":
+        """The same step among copied values."""
         return replace(
             self,
-            inputs=tuple(Input(copies[each.value], each.role) for each in self.inputs),
-            outputs=tuple(copies[value] for value in self.outputs),
+            inputs=tuple(replace(each, value=copies.get(each.value, each.value)) for each in self.inputs),
+            outputs=tuple(copies.get(value, value) for value in self.outputs),
             states=tuple(state.on(copies) for state in self.states),
+            arguments=tuple(copies.get(value, value) for value in self.arguments),
         )
 
-    def fold(self, buffers: Collection[str] = ()) -> None:
+    def fold(self, buffers: Collection[str] = (), spell: Spelling | None = None) -> None:
         """Fill in, in place, every shape and small constant. The constants named in `buffers` are not folded."""
         samples = zip(*(self.controls_at(start) for start in (0, 1, 3)), strict=True)
         results = [*self.outputs, *(state.next for state in self.states)]
-        fold(results, self.opsets, dict(zip(self.controls, samples, strict=True)), buffers)
+        fold(results, self.opsets, dict(zip(self.controls, samples, strict=True)), buffers, spell)
 
 
 def main_input(inputs: Sequence[Input]) -> Input:

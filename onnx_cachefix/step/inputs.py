@@ -6,8 +6,8 @@ from enum import StrEnum
 import numpy as np
 import onnx_ir as ir
 
-from onnx_cachefix.graph.nodes import declared_shape
 from onnx_cachefix.graph.tensors import FLOATS, Array
+from onnx_cachefix.graph.values import declared_shape
 
 BATCH, SEQUENCE, CACHE, CONTEXT = "batch_size", "sequence_length", "cache_length", "context_length"
 # The most negative number that every float type holds.

@@ -1,18 +1,20 @@
 """How a graph uses a value, asked before any shape is known."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import cached_property
 
 import onnx_ir as ir
 
 from onnx_cachefix.graph import operators
-from onnx_cachefix.graph.nodes import attribute, kind, operand, operands, optional, stored_constants, upstream
+from onnx_cachefix.graph.nodes import attribute, kind, operand, operands, optional, read_by, upstream
+from onnx_cachefix.graph.paths import stored_constants
 from onnx_cachefix.graph.tensors import INDEX_TYPES, shape_of
+from onnx_cachefix.graph.values import Dims
 
 # These turn whole numbers into other whole numbers.
 INDEX_ARITHMETIC = operators.VIEWS | {
-    *("Add", "Sub", "Mul", "Div", "Mod", "Neg", "Min", "Max", "Clip", "Where", "Concat", "Range", "Cast", "CastLike"),
+    *("Add", "Sub", "Mul", "Div", "Mod", "Neg", "Min", "Max", "Clip", "Where", "Concat", "Range", "Cast", "CastLike")
 }
 
 
@@ -59,16 +61,33 @@ class Uses:
                 reached.update(node.outputs)
         return reached
 
-    def table_rows(self, value: ir.Value) -> set[int]:
-        """The number of rows of each stored table that `value` picks rows of."""
+    def tables(self, value: ir.Value, readers: Collection[str] = operators.GATHERS | {"GatherND"}) -> set[Dims]:
+        """The shape of each stored table that `value` picks rows of."""
         indices = self.indices_from(value)
-        reads = (node for node in self.nodes if kind(node) in operators.GATHERS and node.inputs[1] in indices)
+        reads = (node for node in self.nodes if kind(node) in readers and optional(node, 1) in indices)
         tables = (stored_constants([operand(node, 0)]) for node in reads if not self.sources(node.inputs[0]))
         shapes = (
             max((shape_of(each.const_value) for each in table if each.const_value), key=math.prod, default=())
             for table in tables
         )
-        return {shape[0] for shape in shapes if shape}
+        return {shape for shape in shapes if shape}
+
+    def table_rows(self, value: ir.Value) -> set[int]:
+        """The number of rows of each table that `value` reads as an embedding does."""
+        return {shape[0] for shape in self.tables(value, operators.GATHERS)}
+
+    def gives_angles(self, value: ir.Value) -> bool:
+        """Whether a sine or a rotation is computed from `value` alone."""
+        angled = (node for node in self.nodes if kind(node).endswith(("Sin", "Cos", "RotaryEmbedding")))
+        return frozenset([value]) in map(self.sources, read_by(angled))
+
+    def slot_count(self, attentions: Sequence[ir.Node]) -> int | None:
+        """The length of a cache, as the first of `attentions` to declare it does."""
+        for node in attentions:
+            value, axis = (node.outputs[0], -1) if kind(node) == "Softmax" else (node.inputs[1], -2)
+            if value is not None and value.shape and isinstance(count := value.shape[axis], int) and count > 0:
+                return count
+        return None
 
     def picks_slots(self, value: ir.Value) -> bool:
         """Whether `value` says where a scatter writes, or is compared with a row of numbers."""

@@ -1,1 +1,1 @@
-"""Write the fixed graph for a runtime. Knows the records, and nothing about exporters."""
+"""The targets: for each runtime, its passes, its convention, its lowerings and its packager."""

@@ -1,105 +1,96 @@
 """The files that a runtime needs beside the model. Sizes come from the graph, and the rest from the configuration."""
 
-import json
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+import os
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import onnx_ir as ir
 
 from onnx_cachefix.errors import UnfixableError, UsageError
 from onnx_cachefix.files import hub
-from onnx_cachefix.files.configuration import Configuration
-from onnx_cachefix.files.write import exceeds_a_chunk
-from onnx_cachefix.mixers.attention.layers import Layer
-from onnx_cachefix.options import Target
-from onnx_cachefix.run.interface import windows_in
-from onnx_cachefix.targets.model import Fixed
+from onnx_cachefix.files.configuration import Configuration, dump
+from onnx_cachefix.interface.fixed import FixedModel
+from onnx_cachefix.ops.attention import Attend
+from onnx_cachefix.options import Options, PathLike
+from onnx_cachefix.step.outputs import width
+from onnx_cachefix.targets.leftovers import DATA_NAMES
+from onnx_cachefix.targets.packager import Packager
 
-COPIED_FILES = (
-    *hub.CONFIG_FILES,
-    *hub.TOKENIZER_FILES,
-    "tokenizer.model",
-    "vocab.json",
-    "merges.txt",
-    "added_tokens.json",
-)
 # The names that configurations give to each size.
 LAYERS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers")
-HEADS = ("num_attention_heads", "n_head", "n_heads", "num_heads")
-CONTEXT = ("max_position_embeddings", "n_positions", "max_seq_len", "max_sequence_length", "seq_length", "n_ctx")
-DEFAULT_CONTEXT = 2048
-# optimum-onnx 0.1 reads head_dim and num_key_value_heads for these model types alone, and guesses for the others.
-OPTIMUM_READS_HEAD_DIM = {"gemma", "gemma3", "gemma3_text", "gpt_oss", "nemotron"}
-OPTIMUM_READS_KV_HEADS = OPTIMUM_READS_HEAD_DIM | {
-    *("arcee", "cohere", "deepseek_v3", "falcon", "glm", "gpt_bigcode", "granite", "helium", "llama", "mistral"),
-    *("qwen2", "qwen3", "qwen3_moe", "smollm3", "stablelm"),
-}
+DECODER_LAYERS = ("decoder_layers", "num_decoder_layers")
+HEADS = ("decoder_attention_heads", "num_attention_heads", "n_head", "n_heads", "num_heads")
 
 
-@dataclass(frozen=True)
-class Layout:
-    graph: Path
-    data_name: str
-    chunked: bool = False
+class FolderPackager(Packager):
+    is_folder = True
+    graph = Path("model.onnx")
+    # Its place if it follows an encoder.
+    decoder_graph = graph
 
-
-def layout(target: Target) -> Layout:
-    if target is Target.TRANSFORMERS_JS:
-        return Layout(Path("onnx/model.onnx"), "model.onnx_data", chunked=True)
-    return Layout(Path("model.onnx"), "model.onnx.data")
-
-
-def load_configuration(source: str) -> dict[str, bytes]:
-    files = hub.fetch(source, COPIED_FILES)
-    if "config.json" not in files:
-        raise UsageError(f"'{source}' has no config.json. Give --config the folder or the id of the exported model.")
-    return files
-
-
-def misjudges_cache(target: Target, files: Mapping[str, bytes], layers: Sequence[Layer]) -> bool:
-    """Whether the runtime would build its first, empty cache in another shape than the model's."""
-    config, record = Configuration(files), layers[0].record
-    family, width = str(config.model.get("model_type")), config.size(("hidden_size", "n_embd", "d_model"))
-    heads_right = family in OPTIMUM_READS_KV_HEADS or record.heads == record.kv_heads
-    width_right = family in OPTIMUM_READS_HEAD_DIM or width is None or width[1] // record.heads == record.key_dim
-    return target is Target.OPTIMUM and not (heads_right and width_right)
-
-
-def companion_files(
-    target: Target, files: Mapping[str, bytes], fixed: Fixed, layers: Sequence[Layer], data_files: int
-) -> tuple[dict[str, bytes], list[str]]:
-    """Return the files by name, and warnings."""
-    config = Configuration(files)
-    vocabulary = (fixed.model.graph.outputs[0].shape or [0])[-1]
-    _refuse_contradictions(config, layers, vocabulary)
-    result, warnings = _copies(config), []
-    if "tokenizer.json" not in files:
-        warnings.append("the configuration has no tokenizer.json, so the folder has no tokenizer")
-    if any(value.dtype == ir.DataType.BFLOAT16 for value in fixed.model.graph.inputs):
-        warnings.append(f"{target} cannot run bfloat16 on a CPU or in a browser: add --dtype float16 or float32")
-    if target is Target.GENAI:
-        context = _context_length(config, fixed)
-        if context is None:
-            warnings.append(
-                f"config.json has no {CONTEXT[0]}, so conversations end at {DEFAULT_CONTEXT} tokens: "
-                "add it there, or change context_length and max_length in genai_config.json"
+    def __init__(self, output: PathLike, options: Options) -> None:
+        self.graph = self.graph if options.encoder is None else self.decoder_graph
+        super().__init__(output, options)
+        if options.config is None:
+            raise UsageError(
+                f"--target {options.target} needs --config DIR_OR_ID, for the tokenizer and the special tokens."
             )
-        result["genai_config.json"] = _dump(
-            _genai_config(config, fixed, layers, vocabulary, context or DEFAULT_CONTEXT)
-        )
-    elif target is Target.OPTIMUM:
-        _require_uniform(target, layers)
-        if misjudges_cache(target, files, layers):
-            warnings.append("optimum guesses this model's cache shape wrongly: on CUDA, pass it use_io_binding=False")
-    else:
-        result |= _transformers_js_files(config, data_files)
-        warnings += [
-            f"the weight '{name}' is too large for a browser to load, though Node can"
-            for name in exceeds_a_chunk(fixed.model)
-        ]
-    return result, warnings
+        files = hub.fetch(source := os.fspath(options.config), hub.COPIED_FILES)
+        if "config.json" not in files:
+            raise UsageError(
+                f"'{source}' has no config.json. Give --config the folder or the id of the exported model."
+            )
+        self.configuration, home = _undisguised(Configuration(files)), hub.local_folder(source)
+        if (name := Path(output).name) in (self.graph.name, "config.json"):
+            self.warnings.append(
+                f"--target {options.target} writes a folder, so '{output}' is a folder called {name}. "
+                "In a Makefile, make the rule for OUT/config.json, and pass -o $(@D)"
+            )
+        self.settings = [home / name for name in files] if home else []
+
+    def locate(self, path: Path) -> tuple[Path, Path, str]:
+        if os.path.isfile(path):  # noqa: PTH113 - it answers False for a name that is too long, where Path raises
+            raise UsageError(
+                f"--target {self.options.target} writes a folder, and '{path}' is a file. Choose another output."
+            )
+        return path, self.graph, DATA_NAMES[self.graph]
+
+    def encoder_data_name(self, encoder: Path) -> str:
+        return DATA_NAMES[self.graph.with_name(encoder.name)]
+
+    def companions(self, fixed: FixedModel, layers: Sequence[Attend], data_files: int) -> dict[str, bytes]:
+        _refuse_contradictions(self.configuration, fixed, layers)
+        if fixed.context_ports and not self.configuration.model.get("is_encoder_decoder"):
+            raise UsageError(
+                "config.json does not say is_encoder_decoder. Give --config the folder or the id of the whole model."
+            )
+        if "tokenizer.json" not in self.configuration.files:
+            self.warnings.append("the configuration has no tokenizer.json, so the folder has no tokenizer")
+        if any(value.dtype == ir.DataType.BFLOAT16 for value in fixed.model.inputs):
+            self.warnings.append(
+                f"{self.options.target} cannot run bfloat16 on a CPU or in a browser: add --dtype float16 or float32"
+            )
+        return _copies(self.configuration)
+
+    def cache_shape(self, layers: Sequence[Attend]) -> tuple[int, int]:
+        """Return the heads and the head size of every cache, or refuse."""
+        shapes = {(each.record.kv_heads, n) for each in layers for n in (each.record.key_dim, each.record.value_dim)}
+        if len(shapes) > 1:
+            raise UnfixableError(
+                f"{self.options.target} needs one shape for all caches, and this model has several. Use --target onnx."
+            )
+        return shapes.pop()
+
+
+def _undisguised(config: Configuration) -> Configuration:
+    """Return the configuration of a folder for transformers.js with the model's own type again."""
+    settings = config.parse("config.json")
+    if "original_model_type" not in settings:
+        return config
+    settings["model_type"] = settings.pop("original_model_type")
+    for name in ("transformers.js_config", "architectures"):
+        settings.pop(name, None)
+    return Configuration({**config.files, "config.json": dump(settings)})
 
 
 def _copies(config: Configuration) -> dict[str, bytes]:
@@ -115,91 +106,23 @@ def _copies(config: Configuration) -> dict[str, bytes]:
     return copies
 
 
-def _transformers_js_files(config: Configuration, data_files: int) -> dict[str, bytes]:
-    own = {"dtype": "fp32", "use_external_data_format": data_files}  # fp32 names the file model.onnx
-    files = {"config.json": _dump({**_without_multi_query(config.parse("config.json")), "transformers.js_config": own})}
-    if config.chat_template is not None:
-        inline = {**config.parse("tokenizer_config.json"), "chat_template": config.chat_template}
-        files["tokenizer_config.json"] = _dump(inline)
-    return files
-
-
-def _without_multi_query(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the settings less `multi_query`, for which transformers.js would feed keys and values as one input."""
-    return {
-        name: _without_multi_query(value) if isinstance(value, dict) else value
-        for name, value in settings.items()
-        if name != "multi_query"
-    }
-
-
-def _dump(content: Mapping[str, Any]) -> bytes:
-    return (json.dumps(content, indent=2) + "\n").encode()
-
-
-def _refuse_contradictions(config: Configuration, layers: Sequence[Layer], vocabulary: object) -> None:
+def _refuse_contradictions(config: Configuration, fixed: FixedModel, layers: Sequence[Attend]) -> None:
     records = [layer.record for layer in layers]
     seen: list[tuple[Sequence[str], set[object]]] = [
-        (LAYERS, {len(layers)}),
+        (
+            (*DECODER_LAYERS, *LAYERS),
+            set() if fixed.has_other_state else {len(layers)},
+        ),  # only the layers with attention are counted
         (HEADS, {record.heads for record in records}),
         (("num_key_value_heads",), {record.kv_heads for record in records}),
-        (("vocab_size",), {vocabulary}),
+        (("vocab_size",), {width(fixed.results[0])}),
     ]
     if "qk_rope_head_dim" not in config.model:  # where it is, head_dim is only the rotated part
         seen.append((("head_dim",), {record.key_dim for record in records}))
     for names, in_graph in seen:
         stated = config.size(names)
-        if stated is not None and stated[1] not in in_graph:
+        if stated is not None and in_graph and stated[1] not in in_graph:
             raise UsageError(
                 f"config.json says {stated[0]} is {stated[1]}, but the graph has {min(map(str, in_graph))}. "
                 "Give --config the folder or the id of the model that was exported."
             )
-
-
-def _require_uniform(target: Target, layers: Sequence[Layer]) -> tuple[int, int]:
-    shapes = {
-        (each.record.kv_heads, width) for each in layers for width in (each.record.key_dim, each.record.value_dim)
-    }
-    if len(shapes) > 1:
-        raise UnfixableError(f"{target} needs one shape for all caches, and this model has several. Use --target onnx.")
-    return shapes.pop()
-
-
-def _context_length(config: Configuration, fixed: Fixed) -> int | None:
-    stated = config.size(CONTEXT)
-    return min(filter(None, (stated and stated[1], fixed.metadata.max_positions)), default=None)
-
-
-def _genai_config(
-    config: Configuration, fixed: Fixed, layers: Sequence[Layer], vocabulary: object, context: int
-) -> dict[str, Any]:
-    kv_heads, head_size = _require_uniform(Target.GENAI, layers)
-    ends = config.token_ids("eos_token_id")
-    if not ends:
-        raise UsageError("The configuration has no eos_token_id, which onnxruntime-genai needs. Add it to config.json.")
-    decoder: dict[str, Any] = {
-        "filename": "model.onnx",
-        "head_size": head_size,
-        "num_attention_heads": layers[0].record.heads,
-        "num_hidden_layers": len({layer.cache for layer in layers}),
-        "num_key_value_heads": kv_heads,
-    }
-    if windows := windows_in(fixed.model.graph):
-        decoder["sliding_window"] = {
-            "window_size": max(windows.values()),
-            "layers": sorted({int(str(past.name).split(".")[1]) for past in windows}),
-            # GroupQueryAttention does the sliding.
-            "slide_key_value_cache": False,
-            "slide_inputs": False,
-        }
-    model = {
-        "type": "decoder",
-        "context_length": context,
-        "vocab_size": vocabulary,
-        "eos_token_id": ends[0] if len(ends) == 1 else ends,
-        "pad_token_id": (config.token_ids("pad_token_id") or ends)[0],
-        "decoder": decoder,
-    }
-    if starts := config.token_ids("bos_token_id"):
-        model["bos_token_id"] = starts[0]
-    return {"model": model, "search": {"past_present_share_buffer": True, "max_length": context}}

@@ -1,48 +1,62 @@
 """Store an emitted model's weights as the options ask: tied, and perhaps quantised."""
 
+import hashlib
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 import onnx_ir as ir
 
+from onnx_cachefix.errors import UnfixableError
+from onnx_cachefix.files.read import Model
 from onnx_cachefix.graph import build
 from onnx_cachefix.graph.assemble import assemble
+from onnx_cachefix.graph.build import op
 from onnx_cachefix.graph.ort import version_tuple
+from onnx_cachefix.interface.fixed import FixedModel, as_fixed
+from onnx_cachefix.interface.metadata import CONTEXT_DIGEST
 from onnx_cachefix.options import Options
-from onnx_cachefix.targets.model import Fixed
-from onnx_cachefix.weights.layout import declare_product_types, plain_products, tie
-from onnx_cachefix.weights.quantise import PACKED_VERSION, Calibration, quantise
+from onnx_cachefix.weights.layout import as_matmuls, declare_product_types, tie
+from onnx_cachefix.weights.quantise import PACKED_VERSION, Calibration, needed_version, quantise
 
 
-def store_weights(fixed: Fixed, options: Options, calibration: Calibration | None) -> Fixed:
-    """Return the model with its weights in their final form. Consumes `fixed`. Only --quantize has a calibration."""
+def store_weights(fixed: FixedModel, options: Options, calibration: Callable[[], Calibration]) -> FixedModel:
+    """Return the model with its weights in their final form. Consumes `fixed`."""
     if options.keeps_weights:
         return fixed
-    model, metadata = fixed.model, fixed.metadata
-    inputs, opsets = list(model.graph.inputs), dict(model.opset_imports)
-    results = _take_apart(model.graph)
-    outputs = list(results.values())
-    plain_products(outputs)
-    if options.quantize is not None and calibration is not None:
-        warnings = quantise(outputs, options.quantize.bits, calibration)
+    metadata, context, results = fixed.metadata, fixed.context, _followed(fixed.model)
+    if (quantization := options.quantization) is not None:
+        outputs, seen = list(results.values()), calibration()
+        warnings = quantise(outputs, quantization.bits, seen, options.block_size)
+        needs = max(metadata.min_onnxruntime or PACKED_VERSION, needed_version(outputs), key=version_tuple)
+        if context is not None:
+            context, more = _quantised_context(context, quantization.bits, seen, options.block_size)
+            metadata, warnings = replace(metadata, context_digest=context.metadata[CONTEXT_DIGEST]), warnings + more
         metadata = replace(
-            metadata,
-            quantized_to=options.quantize,
-            min_onnxruntime=max(metadata.min_onnxruntime or PACKED_VERSION, PACKED_VERSION, key=version_tuple),
-            warnings=(*metadata.warnings, *warnings),
+            metadata, quantized_to=quantization, min_onnxruntime=needs, warnings=(*metadata.warnings, *warnings)
         )
-    tie(outputs)
-    model.graph = assemble(inputs, results, opsets)
-    declare_product_types(model.graph)
-    model.metadata_props.update(metadata.to_props())
-    return replace(fixed, metadata=metadata)
+    return as_fixed(_stored(fixed.model, results, metadata.to_props()), context)
 
 
-def _take_apart(graph: ir.Graph) -> dict[ir.Value, ir.Value]:
-    """Free the nodes from the graph. Return each declared output with a value that follows it through rewrites."""
-    results = {
-        ir.Value(name=out.name, type=out.type, shape=out.shape): build.op("Identity", out) for out in graph.outputs
-    }
-    for values in (graph.outputs, graph.inputs, graph.initializers):
-        values.clear()
-    graph.remove(list(graph))
+def _followed(model: Model) -> dict[ir.Value, ir.Value]:
+    """Make the products plain, and return for each output a value that follows it through rewrites."""
+    results = {build.twin(value): op("Identity", value) for value in model.outputs}
+    as_matmuls(list(results.values()))
     return results
+
+
+def _stored(model: Model, results: Mapping[ir.Value, ir.Value], metadata: Mapping[str, str]) -> Model:
+    tie(list(results.values()))
+    model = replace(model, outputs=assemble(model.inputs, results), metadata={**model.metadata, **metadata})
+    declare_product_types(model.outputs)
+    return model
+
+
+def _quantised_context(context: Model, bits: int, seen: Calibration, block_size: int | None) -> tuple[Model, list[str]]:
+    """Return the context file, with a digest that no other rounding of it has, and warnings."""
+    results = _followed(context)
+    try:
+        warnings = quantise(list(results.values()), bits, seen, block_size)
+    except UnfixableError:
+        warnings = ["no weight suits --quantize"]
+    digest = hashlib.sha256(f"{context.metadata[CONTEXT_DIGEST]} {bits} {block_size}".encode()).hexdigest()
+    return _stored(context, results, {CONTEXT_DIGEST: digest}), [f"in the context file, {each}" for each in warnings]

@@ -6,13 +6,15 @@ a Reshape is written only when a rule asks for another view.
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import onnx_ir as ir
 
 from onnx_cachefix.graph import build
 from onnx_cachefix.graph.build import op
-from onnx_cachefix.graph.nodes import Dims, Unsupported, constant, dims, operands, size
+from onnx_cachefix.graph.nodes import Unsupported, operands
+from onnx_cachefix.graph.tensors import INT64
+from onnx_cachefix.graph.values import Dims, constant, dims, size
 
 # A size that is known now, or a one-element int64 tensor that holds it.
 Extent = int | ir.Value
@@ -22,7 +24,7 @@ RESHAPED_ELEMENTS = 1 << 16
 
 def shape_tensor(*extents: Extent) -> ir.Value:
     if all(isinstance(extent, int) for extent in extents):
-        return build.literal(extents, ir.DataType.INT64)
+        return build.literal(extents, INT64)
     if len(extents) == 1 and not isinstance(extents[0], int):
         return extents[0]
     return op("Concat", *([extent] if isinstance(extent, int) else extent for extent in extents), axis=0)
@@ -40,23 +42,20 @@ class Mapped:
 
 
 @dataclass(frozen=True)
-class Batch:
-    """The tokens of one call of the fixed model."""
+class Axes:
+    """The rows and the tokens that a function is mapped over."""
 
     rows: Extent
     count: Extent
-    tokens: ir.Value
-    positions: Mapped
+    # What stands for each of the function's inputs that varies along them.
+    inputs: Mapping[ir.Value, Mapped]
     # Each row's last token of a value, keeping the token axis.
     take_last: Callable[[Mapped], Mapped] = lambda found: found
-    # The step's other inputs, by name.
-    others: Mapping[str, Mapped] = field(default_factory=dict)
 
 
 class Mapper:
-    def __init__(self, batch: Batch) -> None:
-        self.batch = batch
-        self.mapped: dict[ir.Value, Mapped] = {}
+    def __init__(self, axes: Axes) -> None:
+        self.axes, self.mapped = axes, dict(axes.inputs)
         # Whether the node being mapped is needed for the last token alone.
         self.last_only = False
 
@@ -65,10 +64,10 @@ class Mapper:
 
     def get(self, value: ir.Value) -> Mapped:
         found = self.mapped[value]
-        return self.batch.take_last(found) if self.last_only and not found.last_only else found
+        return self.axes.take_last(found) if self.last_only and not found.last_only else found
 
     def lead(self, *, per_row: bool, last_only: bool) -> tuple[Extent, Extent]:
-        return self.batch.rows if per_row else 1, 1 if last_only else self.batch.count
+        return self.axes.rows if per_row else 1, 1 if last_only else self.axes.count
 
     def shaped(self, found: Mapped, shape: Sequence[int]) -> ir.Value:
         if found.stored == tuple(shape):

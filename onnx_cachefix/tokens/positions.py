@@ -9,27 +9,16 @@ import onnx_ir as ir
 
 from onnx_cachefix.graph import build
 from onnx_cachefix.graph.bounds import clone_clamped, indexes_by
-from onnx_cachefix.graph.nodes import (
-    constant,
-    describe,
-    dims,
-    downstream,
-    dtype,
-    is_static,
-    kind,
-    operand,
-    operands,
-    optional,
-    size,
-    upstream,
-)
+from onnx_cachefix.graph.nodes import describe, kind, operand, operands, optional, read_by, upstream
+from onnx_cachefix.graph.paths import downstream
 from onnx_cachefix.graph.region import EvaluationError
 from onnx_cachefix.graph.shapes import Shapes
 from onnx_cachefix.graph.tensors import INDEX_TYPES, Array
-from onnx_cachefix.step.accounting.positions import FARTHEST, telling_positions
+from onnx_cachefix.graph.values import constant, dims, dtype, is_static, size
 from onnx_cachefix.step.dependence import Dependence
 from onnx_cachefix.step.function import Step, slot_input
 from onnx_cachefix.step.inputs import Input, Role
+from onnx_cachefix.step.landmarks import FARTHEST, telling_positions
 
 COUNTED_POSITIONS = (*range(8), *((1 << power) + 1 for power in range(3, 21)))
 
@@ -66,7 +55,7 @@ def replace_counting(step: Step) -> None:
 
 def _offset_from_position(step: Step, value: ir.Value, starts: Sequence[int]) -> int | None:
     """The constant by which `value` exceeds each token's slot, if there is one and nothing else decides it."""
-    read = {each for node in upstream([value]) for each in operands(node)}
+    read = set(read_by(upstream([value])))
     if not read.isdisjoint(set(step.controls) - {step.position}):
         return None
     region = step.region([value])
@@ -123,9 +112,7 @@ def position_limits(step: Step, exported_length: int) -> list[PositionLimit]:
     """Each end of a table that the position reads, and of a value that was built from the exported cache's length."""
     dependence, nodes = Dependence.of(step), step.nodes()
     meeting = (node for node in nodes if node.outputs[0] in dependence.token)
-    frontier = list(
-        dict.fromkeys(v for node in meeting for v in operands(node) if v in dependence.position and is_static(v))
-    )
+    frontier = [v for v in read_by(meeting) if v in dependence.position and is_static(v)]
     behind = upstream(frontier)
     copies, excesses = clone_clamped(behind, dependence.position, {})
     tables = {node: limit for node, excess in excesses.items() if (limit := _table_limit(node, excess, step))}
@@ -133,11 +120,8 @@ def position_limits(step: Step, exported_length: int) -> list[PositionLimit]:
     clamped = downstream(
         behind, *(node.outputs[0] for node, limit in tables.items() if limit.count <= exported_length + 1)
     )
-    computed = [
-        node
-        for node in behind
-        if (value := node.outputs[0]) in dependence.position and value not in clamped and is_static(value)
-    ]
+    unclamped = dependence.position - clamped
+    computed = [node for node in behind if node.outputs[0] in unclamped and is_static(node.outputs[0])]
     return [
         *tables.values(),
         *(_saturations(computed, copies, step, exported_length) if computed and exported_length > 1 else ()),

@@ -4,36 +4,23 @@ Such an axis is longer than 1, so it can be followed from the inputs. It is trac
 which a Reshape leaves alone, and is never recognised by its size.
 """
 
-import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 import onnx_ir as ir
 
 from onnx_cachefix.graph import build, operators
-from onnx_cachefix.graph.axes import acts_along, picks_last
-from onnx_cachefix.graph.nodes import (
-    PLACEHOLDER,
-    Dims,
-    Unsupported,
-    attribute,
-    constant,
-    dims,
-    dtype,
-    is_reshape,
-    kind,
-    operand,
-    operands,
-    require_static,
-    size,
-    subgraphs,
-)
+from onnx_cachefix.graph.axes import acts_along, picks_last, slides_densely
+from onnx_cachefix.graph.follow import Place, place_at
+from onnx_cachefix.graph.nodes import PLACEHOLDER, Unsupported, attribute, kind, operand, operands, subgraphs
+from onnx_cachefix.graph.paths import before_reshapes, is_reshape
 from onnx_cachefix.graph.shapes import InvalidNode, Shapes
-from onnx_cachefix.graph.tensors import Array
+from onnx_cachefix.graph.tensors import END, Array
+from onnx_cachefix.graph.values import Dims, constant, dims, dtype, require_static, size
 from onnx_cachefix.step.dependence import Dependence
-from onnx_cachefix.step.function import Step
-from onnx_cachefix.step.inputs import BATCH, SEQUENCE, Input
+from onnx_cachefix.step.function import Kind, Step
+from onnx_cachefix.step.inputs import BATCH, SEQUENCE
 from onnx_cachefix.tokens.positions import at_telling_positions, read_each_position
 from onnx_cachefix.tokens.rules import RULES
 
@@ -51,10 +38,10 @@ def shrink(step: Step, watched: Sequence[ir.Value]) -> tuple[Step, dict[ir.Value
         if length == 1:
             continue
         axes = {each.value: each.axis(dimension) for each in step.inputs if each.extent(dimension) == length}
-        if step.states and dimension == SEQUENCE:
-            raise Unsupported(step.states[0].write, "updates a state for several tokens at once")
-        axes |= {state.past: 0 for state in step.states}
-        shrinker = _Shrinker(step, axes, length, may_pick_last=dimension == SEQUENCE)
+        if dimension == SEQUENCE:
+            shrinker: _Shrinker = _TokenShrinker(step, axes, length)
+        else:
+            shrinker = _Shrinker(step, axes | {state.past: 0 for state in step.states}, length)
         step = shrinker.run()
         shrinker.require_outputs_along(axis=1 if dimension == SEQUENCE else 0)
         step = replace(step, last_token_outputs=step.last_token_outputs | shrinker.picked_outputs())
@@ -78,34 +65,28 @@ def shrink_context(step: Step, attended: Sequence[ir.Value]) -> Step:
     return shrunk
 
 
-def shrink_slots(step: Step, axes: Mapping[ir.Value, int]) -> tuple[Step, list[int]]:
-    """For a step whose tokens are a row of slots along `axes`: the step for one slot, and its outputs' axes."""
-    shrinker = _Shrinker(step, axes, step.count)
+def shrink_slots(step: Step, axes: Mapping[ir.Value, int], length: int) -> tuple[Step, list[int]]:
+    """For a step whose arguments have `length` slots along `axes`: the step for one slot, and its outputs' axes."""
+    shrinker = _Shrinker(step, axes, length)
     shrunk = shrinker.run()
     places = [shrinker.places.get(value) for value in step.outputs]
     for value, place in zip(step.outputs, places, strict=True):
-        if place is None or dims(value)[place.axis] != step.count:
+        if place is None or dims(value)[place.axis] != length:
             raise Unsupported(value.producer(), "does not give a result of its own for each slot")
     return shrunk, [place.axis for place in places if place is not None]
-
-
-@dataclass(frozen=True)
-class _Place:
-    """Where the tokens lie in a tensor. An axis may hold more than them, `inner` elements for each."""
-
-    axis: int
-    inner: int
 
 
 class _Shrinker:
     """Shrinks one axis of some inputs to 1."""
 
-    def __init__(
-        self, step: Step, axes: Mapping[ir.Value, int | None], length: int, *, may_pick_last: bool = False
-    ) -> None:
-        self.step, self.length, self.may_pick_last = step, length, may_pick_last
+    # The axis of a cell's input along which it can be shrunk, and the axes of its outputs that shrink then.
+    cell_axes: tuple[int, ...] = (1, 2, 1, 1)
+
+    def __init__(self, step: Step, axes: Mapping[ir.Value, int | None], length: int) -> None:
+        self.step, self.length = step, length
+        self.cells = {state.write for state in step.states if state.is_cell}
         self.dependence, self.shapes = Dependence.of(step), Shapes(step.opsets)
-        self.places = {value: _Place(axis, 1) for value, axis in axes.items() if axis is not None}
+        self.places = {value: Place(axis) for value, axis in axes.items() if axis is not None}
         self.copies = {value: build.variable(dtype(value), self._shrunk(value), value.name) for value in self.places}
         # What is computed from the last token alone.
         self.picked: set[ir.Value] = set()
@@ -124,17 +105,11 @@ class _Shrinker:
         outputs = tuple(self.shapes.op("Identity", self._copy(value)) for value in self.step.outputs)
         for new, old in zip(outputs, self.step.outputs, strict=True):
             new.name = old.name
-        inputs_now = tuple(Input(self._copy(each.value), each.role) for each in self.step.inputs)
-        return replace(
-            self.step,
-            inputs=inputs_now,
-            outputs=outputs,
-            states=tuple(state.on(self.copies) for state in self.step.states),
-        )
+        return replace(self.step.on(self.copies), outputs=outputs)
 
     def require_outputs_along(self, axis: int) -> None:
         for value in (value for value in self.step.outputs if value not in self.picked):
-            if self.places.get(value) != _Place(axis, 1) or dims(value)[axis] != self.length:
+            if not self._is_along(value, axis):
                 raise Unsupported(None, f"the output '{value.name}' does not begin with the rows and the tokens")
 
     def picked_outputs(self) -> frozenset[int]:
@@ -143,8 +118,7 @@ class _Shrinker:
     def stride(self, value: ir.Value) -> int:
         if value not in self.places:
             raise Unsupported(value.producer(), "is the same for every row or token")
-        place = self.places[value]
-        return place.inner * math.prod(dims(value)[place.axis + 1 :])
+        return self.places[value].stride(dims(value))
 
     def _copy(self, value: ir.Value) -> ir.Value:
         return self.copies.get(value, value)
@@ -153,17 +127,13 @@ class _Shrinker:
         return tuple(n // self.length if i == self.places[value].axis else n for i, n in enumerate(dims(value)))
 
     def _place_at(self, node: ir.Node, stride: int) -> None:
-        shape = dims(node.outputs[0])
-        for axis, extent in enumerate(shape):
-            inner, remainder = divmod(stride, math.prod(shape[axis + 1 :]))
-            if inner and not remainder and extent % (inner * self.length) == 0:
-                self.places[node.outputs[0]] = _Place(axis, inner)
-                return
-        raise _mixes(node)
+        if (place := place_at(dims(node.outputs[0]), stride, self.length)) is None:
+            raise _mixes(node)
+        self.places[node.outputs[0]] = place
 
     def _shrink(self, node: ir.Node) -> None:
         source, result = operand(node, 0), node.outputs[0]
-        if subgraphs(node) or (kind(node) not in RULES and node.domain != PLACEHOLDER):
+        if subgraphs(node) or (kind(node) not in RULES and node.domain != PLACEHOLDER and node not in self.cells):
             raise Unsupported(node, "has no rule for other numbers of rows and tokens")
         require_static(node, [*operands(node), result])
         if is_reshape(node):
@@ -177,35 +147,49 @@ class _Shrinker:
             self.copies[result] = build.typed(
                 copy, dtype(result), self._shrunk(result) if result in self.places else dims(result)
             )
-        elif self._picks_last_token(node):
-            self.copies[result] = build.reshape(self._copy(source), dims(result))
-            self.picked.add(result)
+        elif node in self.cells:
+            self._shrink_cell(node)
         elif kind(node) == "Expand":
             place = self.places[source]
-            self.places[result] = _Place(place.axis + len(dims(result)) - len(dims(source)), place.inner)
+            self.places[result] = Place(place.axis + len(dims(result)) - len(dims(source)), place.inner)
             self.copies[result] = self.shapes.op("Expand", self._copy(source), self._shrunk(result))
         elif kind(node) == "Gather" and (picks := self._own_picks(node)) is not None:
             self.copies[result] = self.shapes.op("Gather", self._copy(source), picks, axis=attribute(node, "axis", 0))
         else:
             self._shrink_by_inference(node)
 
-    def _picks_last_token(self, node: ir.Node) -> bool:
-        source = operand(node, 0)
-        if not self.may_pick_last or source not in self.places or source not in self.dependence.token:
-            return False
-        axis = self.places[source].axis
-        return dims(source)[axis] == self.length and picks_last(node, axis)
+    def _is_along(self, value: ir.Value, axis: int) -> bool:
+        return self.places.get(value) == Place(axis) and dims(value)[axis] == self.length
+
+    def _again(self, node: ir.Node, *inputs: build.Operand) -> None:
+        """Copy the node onto `inputs`, or else onto the copies of its own."""
+        outputs = build.like(node, *(inputs or (value and self._copy(value) for value in node.inputs)))
+        copy = outputs[0].producer()
+        assert copy is not None
+        try:
+            self.shapes.infer(copy)
+        except InvalidNode as error:
+            raise _mixes(node) from error
+        self.copies.update(zip(node.outputs, outputs, strict=True))
+
+    def _shrink_cell(self, node: ir.Node) -> None:
+        axis, *results = self.cell_axes
+        if not self._is_along(operand(node, 0), axis) or any(value in self.places for value in node.inputs[1:4]):
+            raise _mixes(node)
+        self._again(node)
+        self.places.update((value, Place(axis)) for value, axis in zip(node.outputs, results, strict=False))
+        self.picked.update(node.outputs[len(results) :])
 
     def _own_picks(self, node: ir.Node) -> Array | None:
         """The indices for one token, if a Gather repeats each token's row, as experts are fed with [0, 0, 1, 1]."""
         source, indices = operand(node, 0), constant(node.inputs[1])
         axis = attribute(node, "axis", 0) % len(dims(source))
-        if indices is None or indices.ndim != 1 or self.places.get(source) != _Place(axis, 1):
+        if indices is None or indices.ndim != 1 or self.places.get(source) != Place(axis):
             return None
         repeats = indices.size // self.length
         if dims(source)[axis] != self.length or not np.array_equal(indices, np.repeat(range(self.length), repeats)):
             return None
-        self.places[node.outputs[0]] = _Place(axis, repeats)
+        self.places[node.outputs[0]] = Place(axis, repeats)
         return indices[:repeats]
 
     def _shrink_by_inference(self, node: ir.Node) -> None:
@@ -214,24 +198,17 @@ class _Shrinker:
         inners = {place.inner for place in placed.values()}
         if len(inners) > 1 or any(acts_along(node, value, place.axis) for value, place in placed.items()):
             raise _mixes(node)
-        outputs = build.like(node, *(value and self._fitted(node, value, placed) for value in node.inputs))
-        copy = outputs[0].producer()
-        assert copy is not None
-        try:
-            self.shapes.infer(copy)
-        except InvalidNode as error:
-            raise _mixes(node) from error
-        for old, new in zip(node.outputs, outputs, strict=True):
-            self.copies[old] = new
+        self._again(node, *(value and self._fitted(node, value, placed) for value in node.inputs))
+        for old, new in ((value, self.copies[value]) for value in node.outputs):
             if old.name == "" or (kind(node) == "DynamicQuantizeLinear" and old is not node.outputs[0]):
                 continue
             require_static(node, [old, new])
             changed = [axis for axis, (a, b) in enumerate(zip(dims(old), dims(new), strict=True)) if a != b]
             if len(changed) != 1 or dims(old)[changed[0]] != dims(new)[changed[0]] * self.length:
                 raise _mixes(node)
-            self.places[old] = _Place(changed[0], min(inners))
+            self.places[old] = Place(changed[0], min(inners))
 
-    def _fitted(self, node: ir.Node, value: ir.Value, placed: Mapping[ir.Value, _Place]) -> ir.Value:
+    def _fitted(self, node: ir.Node, value: ir.Value, placed: Mapping[ir.Value, Place]) -> ir.Value:
         """An input without the token axis that was expanded along it anyway: keep one token's part."""
         leader, place = next(iter(placed.items()))
         from_end = place.axis - len(dims(leader))
@@ -251,6 +228,60 @@ class _Shrinker:
         if not self.dependence.varies(value):
             return build.literal(parts[0], dtype(value))
         return self.shapes.op("Gather", self._copy(value), slots[:, 0].ravel(), axis=from_end)
+
+
+class _TokenShrinker(_Shrinker):
+    """Along the tokens, the last one may be picked, and a history or a cell may carry one to the next."""
+
+    cell_axes = (0, 0)
+
+    def run(self) -> Step:
+        for state in (state for state in self.step.states if state.kind is not Kind.HISTORY and not state.is_cell):
+            raise Unsupported(state.write, "updates a state for several tokens at once")
+        # Each value that is a history with the call's tokens after it.
+        self.windows = {state.written: state for state in self.step.states_of(Kind.HISTORY)}
+        shrunk = super().run()
+        for state in (state for state in self.step.states if state.write.outputs[0] not in self.places):
+            raise Unsupported(state.write, "updates a state once in a call, and not for each token")
+        return shrunk
+
+    def _shrink(self, node: ir.Node) -> None:
+        source, result = operand(node, 0), node.outputs[0]
+        if result in self.windows:
+            if not self._is_along(operand(node, 1), 2):
+                raise _mixes(node)
+            self._again(node)
+            self.places[result] = Place(2)
+        elif not self.windows.keys().isdisjoint(operands(node)):
+            self._shrink_window_reader(node)
+        elif self._picks_last_token(node):
+            self.copies[result] = build.reshape(self._copy(source), dims(result))
+            self.picked.add(result)
+        else:
+            super()._shrink(node)
+
+    def _shrink_window_reader(self, node: ir.Node) -> None:
+        """A convolution with one result for each token sees that token, and as many before it as the history holds."""
+        source, result = operand(node, 0), node.outputs[0]
+        if any(value in self.places for value in operands(node)[1:]):
+            raise _mixes(node)
+        if kind(node) == "Slice" and result is before_reshapes(self.windows[source].next):
+            self.copies[result] = self.shapes.op("Slice", self._copy(source), [1], [END], [2])
+            return
+        if kind(node) in ("Cast", "Identity"):
+            self.windows[result] = self.windows[source]
+        elif kind(node) != "Conv" or not slides_densely(node) or dims(result)[2] != self.length:
+            raise Unsupported(node, "does not make one result for each token from its history")
+        self._again(node)
+        self.places[result] = Place(2)
+
+    def _picks_last_token(self, node: ir.Node) -> bool:
+        source = operand(node, 0)
+        if kind(node) not in ("Gather", "Slice") or source not in self.places or source not in self.dependence.token:
+            return False
+        require_static(node, [*operands(node), node.outputs[0]])
+        axis = self.places[source].axis
+        return dims(source)[axis] == self.length and picks_last(node, axis)
 
 
 def _mixes(node: ir.Node) -> Unsupported:

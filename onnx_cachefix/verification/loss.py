@@ -1,34 +1,36 @@
 """Measure what quantising cost: the fixed file's predictions against the unrounded model's."""
 
 import gc
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
 import numpy as np
 
 from onnx_cachefix import progress
 from onnx_cachefix.graph.region import EvaluationError
 from onnx_cachefix.graph.tensors import Array
+from onnx_cachefix.interface.fixed import FixedModel
 from onnx_cachefix.report.schema import Loss, Verification
 from onnx_cachefix.run.backends import HOST
 from onnx_cachefix.run.conversation import Conversation
 from onnx_cachefix.run.engines import Engine, NativeEngine, WidenedEngine
-from onnx_cachefix.run.interface import Interface
 from onnx_cachefix.verification.unpacked import unpack_products
-from onnx_cachefix.weights.sample import Sampling, afford, sample, sampling_obstacle
+from onnx_cachefix.weights.sample import Texts, afford, for_rows, sample, sampled_context, sampling_obstacle
 
 # The seed differs from that of the tokens which chose the scales.
-SAMPLING = Sampling(rows=8, length=64, seed=1)
+TEXTS = Texts(rows=8, length=64, seed=1)
 
 
-def add_loss(verification: Verification, unrounded: Interface, fixed: Interface, vocabulary: int) -> None:
+def add_loss(verification: Verification, unrounded: FixedModel, fixed: FixedModel, vocabulary: int) -> None:
     """Put the loss into the report, or a note that says why it was not measured."""
-    sampling = afford(SAMPLING, unrounded)
-    obstacle = sampling_obstacle(unrounded, vocabulary, sampling, 8 * sampling.rows * sampling.length * vocabulary)
-    if obstacle is None and (fixed.sequence_length or 1) > sampling.length:
-        obstacle = f"the file takes more than {sampling.length} tokens at a time"
+    texts = afford(TEXTS, unrounded)
+    fixed = replace(fixed, encoder=fixed.encoder or unrounded.encoder)
+    obstacle = sampling_obstacle(unrounded, vocabulary, texts, 8 * texts.rows * texts.length * vocabulary)
+    if obstacle is None and (fixed.sequence_length or 1) > texts.length:
+        obstacle = f"the file takes more than {texts.length} tokens at a time"
     if obstacle is None:
         try:
-            verification["loss"] = _measure(unrounded, fixed, vocabulary, sampling, verification)
+            verification["loss"] = _measure(unrounded, fixed, vocabulary, texts, verification)
             return
         except EvaluationError as error:
             obstacle = f"the model does not run here: {error}"
@@ -36,20 +38,22 @@ def add_loss(verification: Verification, unrounded: Interface, fixed: Interface,
 
 
 def _measure(
-    unrounded: Interface, fixed: Interface, vocabulary: int, sampling: Sampling, verification: Verification
+    unrounded: FixedModel, fixed: FixedModel, vocabulary: int, texts: Texts, verification: Verification
 ) -> Loss:
-    steps = list(sample(unrounded, vocabulary, sampling, "Sampling tokens to measure the loss"))
+    exact_context, context = (sampled_context(each, unrounded.encoder, texts) for each in (unrounded, fixed))
+    steps = list(sample(unrounded, vocabulary, texts, "Sampling tokens to measure the loss", exact_context))
     by_position = [[step for step in steps if step.position == at] for at in range(steps[-1].position + 1)]
     tokens = np.stack([np.concatenate([step.tokens for step in each]) for each in by_position], axis=1)
     expected = [[row for step in each for row in step.logits] for each in by_position]
     gc.collect()  # the unrounded model's session
 
-    streamed = all(check["streamed"] for check in verification["checks"] if check["provider"] == HOST.name)
+    checks = (*verification["checks"], *verification["inconclusive_checks"])
+    streamed = all(check["streamed"] for check in checks if check["provider"] == HOST.name)
     if streamed:
         unpack_products(fixed.model)
     engine = WidenedEngine(fixed) if streamed else NativeEngine(fixed, HOST)
     divergences, agreements = [], []
-    for row, position, logits in _predictions(fixed, engine, tokens):
+    for row, position, logits in _predictions(fixed, engine, tokens, context):
         exact, found = _log_softmax(expected[position][row]), _log_softmax(logits)
         possible = np.isfinite(exact)
         divergences.append(np.sum(np.exp(exact[possible]) * (exact[possible] - found[possible])))
@@ -62,14 +66,16 @@ def _measure(
     )
 
 
-def _predictions(fixed: Interface, engine: Engine, tokens: Array) -> Iterator[tuple[int, int, Array]]:
+def _predictions(
+    fixed: FixedModel, engine: Engine, tokens: Array, context: Mapping[str, Array]
+) -> Iterator[tuple[int, int, Array]]:
     """Yield the row, the position and the logits of each prediction that the file makes on `tokens`."""
     length = min(tokens.shape[1], fixed.cache_length or tokens.shape[1])
     batch = fixed.batch_size or len(tokens)
-    size = fixed.sequence_length or (1 if fixed.metadata.last_token_logits else length)
+    size = fixed.sequence_length or (1 if fixed.metadata.logits == "last" else length)
     for first in range(0, len(tokens), batch):
         rows = np.arange(first, first + batch)
-        conversation = Conversation(fixed, engine, batch, length)
+        conversation = Conversation(fixed, engine, batch, length, context=for_rows(context, rows))
         for end in range(size, length + 1, size):
             progress.advance("Measuring the loss", (first + batch * end / length) / max(batch, len(tokens)))
             positions = np.tile(np.arange(end - size, end), (batch, 1))

@@ -9,9 +9,10 @@ import numpy as np
 
 from onnx_cachefix.errors import CannotVerifyError
 from onnx_cachefix.graph.tensors import Array
-from onnx_cachefix.run.interface import Interface
+from onnx_cachefix.interface.fixed import FixedModel
+from onnx_cachefix.interface.ports import Padding
 from onnx_cachefix.step.inputs import CONTEXT
-from onnx_cachefix.verification.subject import Subject
+from onnx_cachefix.verification.facts import SourceFacts
 
 
 @dataclass(frozen=True)
@@ -56,29 +57,29 @@ class Plan:
     rows: int
     dense: range
     jumps: Sequence[range]
-    # Where the untouched source is run too. A mask may hide all of the past at one position, but hardly at two.
-    frozen_starts: Sequence[int]
+    # The last calls of `dense`, where a source with no memory is furthest off.
+    late_starts: Sequence[int]
     scenarios: Sequence[Scenario]
 
 
-def make_plan(subject: Subject, fixed: Interface) -> Plan:
-    unit = math.lcm(subject.step.count, fixed.sequence_length or 1)
-    weight_bytes = sum(tensor.nbytes for tensor in subject.weights)
+def make_plan(facts: SourceFacts, fixed: FixedModel) -> Plan:
+    unit = math.lcm(facts.step.count, fixed.sequence_length or 1)
+    weight_bytes = sum(tensor.nbytes for tensor in facts.weights)
     budget = next(each for each in BUDGETS if weight_bytes <= each.weight_bytes)
-    wanted = max(2 * unit, budget.positions)
-    limits = [limit for limit in (subject.length, fixed.cache_length) if limit]
-    span = min(limits, default=max(wanted, *subject.edges, 0) + 2 * unit)
+    wanted = max(2 * unit, budget.positions, *(each.least_positions(facts.step) for each in facts.source.witnesses))
+    limits = [limit for limit in (facts.length, fixed.cache_length) if limit]
+    span = min(limits, default=max(wanted, *facts.horizons, 0) + 2 * unit)
     dense = range(min(wanted, span) // unit * unit)
     if not dense:
         raise CannotVerifyError(
             f"The source works for {span} positions, fewer than one call of {unit} tokens, so there is nothing to "
             "compare with. Verify a file with a shorter --sequence-length, and write this one with --no-verify."
         )
-    jumps = list(_jumps(subject, dense.stop, span, unit))
-    rows = math.ceil(budget.rows / subject.step.rows) * subject.step.rows
+    jumps = list(_jumps(facts, dense.stop, span, unit))
+    rows = math.ceil(budget.rows / facts.step.rows) * facts.step.rows
     # Only the oracle's first rows make the jumps.
-    exported_rows = [row % subject.step.rows for row in range(fixed.batch_size or subject.step.rows)]
-    other_size = fixed.batch_size or len(OTHER_ROWS) + (subject.step.rows == len(OTHER_ROWS))
+    exported_rows = [row % facts.step.rows for row in range(fixed.batch_size or facts.step.rows)]
+    other_size = fixed.batch_size or len(OTHER_ROWS) + (facts.step.rows == len(OTHER_ROWS))
     other_rows = [row % rows for row in islice(cycle(OTHER_ROWS), other_size)]
 
     def calls(chosen: Sequence[int], positions: range, sizes: Sequence[int]) -> list[Chunk]:
@@ -88,28 +89,29 @@ def make_plan(subject: Subject, fixed: Interface) -> Plan:
     stepwise = [1] if budget.thorough else [1, len(dense)]
     stepped = [call for positions in (dense, *jumps) for call in calls(exported_rows, positions, stepwise)]
     part = max(2, len(dense) * 2 // 5)
-    short = len(dense) + 3 + (len(dense) + 3 == subject.length)
+    short = len(dense) + 3 + (len(dense) + 3 == facts.length)
     scenarios = [
         Scenario("steps", span, False, stepped),
         Scenario("batched prompt", short, True, _batched(fixed, calls(other_rows, dense, [part, part, 1]), len(dense))),
     ]
-    if budget.thorough and fixed.cache_length is None and not fixed.grows:
+    if budget.thorough and fixed.cache_length is None and fixed.in_place:
         scenarios.append(Scenario("longer cache", span + 7, True, calls(exported_rows, dense, [len(dense)])))
     if any(CONTEXT in each.shape for each in fixed.inputs):
         scenarios.append(
             Scenario("longer context", short, True, calls(other_rows, dense, [1, len(dense)]), context_repeats=2)
         )
     if fixed.per_row and len(other_rows) > 1 and len(dense) >= 2 * unit + 2:
-        scenarios.append(Scenario("ragged rows", short, True, _ragged(fixed, other_rows, dense)))
-    return Plan(rows, dense, jumps, dense[:: subject.step.count][-1 - budget.thorough :], scenarios)
+        ragged = _padded if fixed.padding else _restarted
+        scenarios.append(Scenario("ragged rows", short, True, ragged(fixed, other_rows, dense)))
+    return Plan(rows, dense, jumps, dense[:: facts.step.count][-1 - budget.thorough :], scenarios)
 
 
-def _jumps(subject: Subject, reached: int, span: int, unit: int) -> Iterator[range]:
+def _jumps(facts: SourceFacts, reached: int, span: int, unit: int) -> Iterator[range]:
     """Across each window's edge, and to the last position. Slots that are jumped over hold zeros on both sides."""
-    for first, end in [*((edge - 1, edge + 1) for edge in subject.edges), (span - 1, span)]:
+    for first, end in [*((horizon - 1, horizon + 1) for horizon in facts.horizons), (span - 1, span)]:
         size = -(-(end - max(first, reached)) // unit) * unit
         start = max(reached, min(first, span - size))
-        may_skip = subject.still_until is None or start <= subject.still_until or start == reached
+        may_skip = facts.skippable_until is None or start <= facts.skippable_until or start == reached
         if size > 0 and start + size <= span and may_skip:
             yield range(start, start + size)
             reached = start + size
@@ -130,24 +132,30 @@ def _chunk(rows: Sequence[int], positions: Sequence[Sequence[int]]) -> Chunk:
     return Chunk(np.broadcast_to(np.array(rows)[:, None], grid.shape), np.maximum(grid, 0), grid >= 0)
 
 
-def _batched(fixed: Interface, calls: list[Chunk], count: int) -> list[Chunk]:
-    """onnxruntime-genai sends a batch one prompt, and then single tokens."""
-    if fixed.mask is None or fixed.grows:
+def _batched(fixed: FixedModel, calls: list[Chunk], count: int) -> list[Chunk]:
+    """Some runtimes send a batch one prompt, and then single tokens."""
+    if fixed.takes_batched_chunks:
         return calls
     rows = calls[0].rows[:, 0].tolist()
     return [_chunk(rows, [part] * len(rows)) for part in _split(range(count), [max(1, count - 2), 1])]
 
 
-def _ragged(fixed: Interface, rows: Sequence[int], dense: range) -> list[Chunk]:
-    size = fixed.sequence_length or len(dense) - 2
-    if fixed.mask is None:
-        # Every other row starts again with other tokens, while its neighbours go on.
-        step = fixed.sequence_length or 1
-        restarted = [(row + 1) % 2 if index % 2 else row for index, row in enumerate(rows)]
-        starts = [0 if index % 2 else size for index in range(len(rows))]
-        later = [_chunk(restarted, [range(s + n * step, s + (n + 1) * step) for s in starts]) for n in range(2)]
-        return [_chunk(rows, [range(size)] * len(rows)), *(call for call in later if call.positions.max() < len(dense))]
+def _restarted(fixed: FixedModel, rows: Sequence[int], dense: range) -> list[Chunk]:
+    """After a prompt, every other row starts again with other tokens, while its neighbours go on."""
+    size, step = fixed.sequence_length or len(dense) - 2, fixed.sequence_length or 1
+    restarted = [(row + 1) % 2 if index % 2 else row for index, row in enumerate(rows)]
+    starts = [0 if index % 2 else size for index in range(len(rows))]
+    later = [_chunk(restarted, [range(s + n * step, s + (n + 1) * step) for s in starts]) for n in range(2)]
+    return [_chunk(rows, [range(size)] * len(rows)), *(call for call in later if call.positions.max() < len(dense))]
+
+
+def _padded(fixed: FixedModel, rows: Sequence[int], dense: range) -> list[Chunk]:
+    """Prompts of different lengths, padded as the interface says, and two more tokens for each."""
+    size = len(dense) - 2
     lengths = [max(1, size >> index) for index in range(len(rows))]
     padding = [[-1] * (size - length) for length in lengths]
-    prompts = [[*pad, *range(n)] if fixed.grows else [*range(n), *pad] for pad, n in zip(padding, lengths, strict=True)]
+    prompts = [
+        [*pad, *range(n)] if fixed.padding is Padding.LEFT else [*range(n), *pad]
+        for pad, n in zip(padding, lengths, strict=True)
+    ]
     return [_chunk(rows, prompts), *(_chunk(rows, [[length + step] for length in lengths]) for step in range(2))]

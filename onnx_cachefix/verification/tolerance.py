@@ -1,15 +1,19 @@
 """How far a fixed file may be from the oracle. Nothing that the file says about itself has a part in that."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx_ir as ir
 
-from onnx_cachefix.graph.tensors import FLOATS, Array
-from onnx_cachefix.run.interface import Interface
-from onnx_cachefix.verification.oracle import Expected, Parts
-from onnx_cachefix.verification.outputs import Part
-from onnx_cachefix.verification.subject import Subject
+from onnx_cachefix.graph.tensors import FLOAT16, FLOATS, Array
+from onnx_cachefix.interface.fixed import FixedModel
+from onnx_cachefix.step.parts import Part, Parts
+from onnx_cachefix.verification.facts import SourceFacts
+from onnx_cachefix.verification.oracle import Expected
+
+# A model with no vocabulary may give so few numbers for a token that they have no spread of their own.
+FEW_NUMBERS = 16
 
 
 @dataclass(frozen=True)
@@ -21,20 +25,22 @@ class Tolerance:
     # The share of a scenario's tokens that must be within the limit.
     quantile: float = 1.0
 
-    def error(self, found: Array, wanted: Array) -> float:
+    def error(self, found: Array, wanted: Array, among: Array | None = None) -> float:
+        """`among` are the numbers that give the standard deviation, if not the `wanted` alone."""
         if wanted.dtype.kind == "i":
             return 0.0 if np.array_equal(found, wanted) else 1.0
         with np.errstate(invalid="ignore", over="ignore"):
             gaps = np.where(found == wanted, 0, np.abs(found - wanted)).astype(np.float64)
             gap = gaps.max(initial=0) if self.metric == "max" else np.sqrt(np.mean(gaps**2))
-        return float(gap / _spread(wanted)) if np.isfinite(gap) else np.inf
+        return float(gap / _spread(wanted if among is None else among)) if np.isfinite(gap) else np.inf
 
     def error_of(self, part: Part, found: Array, expected: Expected) -> float:
         """The error of one part. An argmax is off by how far the oracle's score for its pick is below the best."""
         scores = expected.parts.get(part._replace(output=expected.scores.get(part.output, -1)))
         if scores is not None and found.size == 1:
             return pick_error(int(found[0]), scores)
-        return self.error(found, expected.parts[part])
+        is_frame = part.output == 0 and found.size < FEW_NUMBERS
+        return self.error(found, expected.parts[part], expected.first_output if is_frame else None)
 
     def worst(self, found: Parts, expected: Expected) -> float:
         return max((self.error_of(part, numbers, expected) for part, numbers in found.items()), default=0.0)
@@ -63,14 +69,24 @@ NOISE_MARGIN = 2
 NARROW_ARITHMETIC = Tolerance("rms", 0.1, quantile=0.75)
 
 
-def strictest(subject: Subject, fixed: Interface, expected: Expected) -> Tolerance:
+def strictest(facts: SourceFacts, fixed: FixedModel, expected: Expected) -> Tolerance:
     """The tolerance for a run in float32."""
-    if subject.quantised_by:
+    if facts.quantised_by:
         return replace(ROUNDED, limit=max(ROUNDED.limit, NOISE_MARGIN * ROUNDED.worst(expected.nudged, expected)))
-    is_narrowed = fixed.precision == ir.DataType.FLOAT16 and weight_type(subject) != ir.DataType.FLOAT16
-    return ROUNDED if is_narrowed else EXACT
+    return ROUNDED if is_narrowed(facts, fixed) else EXACT
 
 
-def weight_type(subject: Subject) -> ir.DataType:
+def is_narrowed(facts: SourceFacts, fixed: FixedModel) -> bool:
+    """Whether the file computes in float16, and its source does not."""
+    half = FLOAT16
+    gains_halves = _count(fixed.weights(), half) > 2 * _count(facts.weights, half)
+    return (fixed.precision == half or gains_halves) and weight_type(facts) != half
+
+
+def weight_type(facts: SourceFacts) -> ir.DataType:
     """The float type that most of the source's weights have."""
-    return max(FLOATS, key=lambda element: sum(tensor.size for tensor in subject.weights if tensor.dtype == element))
+    return max(FLOATS, key=lambda element: _count(facts.weights, element))
+
+
+def _count(weights: Sequence[ir.TensorProtocol], element: ir.DataType) -> int:
+    return sum(tensor.size for tensor in weights if tensor.dtype == element)

@@ -1,27 +1,39 @@
 """Verify a fixed file: against the oracle, and then against every witness that no state was left frozen."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 import onnx_ir as ir
 
-from onnx_cachefix.errors import CannotVerifyError
+from onnx_cachefix.errors import CannotVerifyError, UsageError
+from onnx_cachefix.frontends.witness import Testimony
 from onnx_cachefix.graph.ort import VERSION, ort, version_tuple
+from onnx_cachefix.graph.tensors import FLOAT
+from onnx_cachefix.graph.values import declared_shape
+from onnx_cachefix.interface.fixed import FixedModel
+from onnx_cachefix.interface.ports import PortKind
+from onnx_cachefix.options import VerifyOptions
+from onnx_cachefix.program import Analysis
 from onnx_cachefix.report.schema import Check, Verification
 from onnx_cachefix.report.text import BFLOAT16_NOTE
-from onnx_cachefix.run import memory
-from onnx_cachefix.run.choice import Choice, require_support
-from onnx_cachefix.run.interface import Interface
-from onnx_cachefix.step.accounting import refusal
+from onnx_cachefix.run import ram
+from onnx_cachefix.run.choice import Choice, choose_backend, require_support
+from onnx_cachefix.step.samples import Samples
 from onnx_cachefix.verification.compare import Comparison, require_same_interface
+from onnx_cachefix.verification.encoder import check_encoder
+from onnx_cachefix.verification.facts import SourceFacts, facts_of
+from onnx_cachefix.verification.failure import advising
 from onnx_cachefix.verification.loss import add_loss
 from onnx_cachefix.verification.oracle import Expected, run_oracle
-from onnx_cachefix.verification.plan import Plan, make_plan
-from onnx_cachefix.verification.reference import Reference, check_reference
+from onnx_cachefix.verification.plan import OTHER_ROWS, Plan, make_plan
+from onnx_cachefix.verification.reference import check_reference, read_reference, replay
 from onnx_cachefix.verification.rounded import round_like
-from onnx_cachefix.verification.subject import Subject
-from onnx_cachefix.verification.tolerance import Tolerance, strictest
+from onnx_cachefix.verification.tolerance import strictest
 from onnx_cachefix.verification.unpacked import packed_matrices
+from onnx_cachefix.weights.calibrate import Replay
 
 NO_EVIDENCE = (
     "other frozen state cannot be ruled out, since the file has no complete list of the buffers that the model "
@@ -29,90 +41,120 @@ NO_EVIDENCE = (
 )
 
 
-def require_memory(subject: Subject, fixed_weights: Sequence[ir.TensorProtocol]) -> None:
-    needed = max(memory.streamed_bytes(weights, subject.state_bytes) for weights in (subject.weights, fixed_weights))
-    if needed > (available := memory.available_bytes()):
-        raise CannotVerifyError(
-            f"Verifying needs about {needed / 1e9:.1f} GB of memory, and {available / 1e9:.1f} GB is free. "
-            "Run `onnx-cachefix verify` on a larger machine. Fixing with --no-verify works on this one."
+class Verifier:
+    """Making one reads the reference and tries the provider, so that neither fails after the work is done."""
+
+    def __init__(self, options: VerifyOptions) -> None:
+        self._options = options
+        self._reference = None if options.reference is None else read_reference(Path(options.reference))
+        self._choice = choose_backend(options.provider, options.device)
+
+    def require_machine(self, analysis: Analysis, fixed: FixedModel) -> None:
+        if (minimum := fixed.metadata.min_onnxruntime) is not None and version_tuple(minimum) > VERSION:
+            raise CannotVerifyError(
+                f"The fixed file needs onnxruntime {minimum}, and {ort.__version__} is installed. "
+                "Upgrade it, or fix with --no-verify."
+            )
+        facts = facts_of(analysis)
+        pinned = sum(
+            math.prod(dim for dim in declared_shape(port.past) if isinstance(dim, int)) for port in fixed.ports
+        )
+        # Unless its rows are pinned too, the file is run with several.
+        state_bytes = max(facts.state_bytes, 4 * pinned * (1 if fixed.batch_size else len(OTHER_ROWS)))
+        needed = max(ram.streamed_bytes(weights, state_bytes) for weights in (facts.weights, fixed.weights()))
+        if needed > (available := ram.available_bytes()):
+            raise CannotVerifyError(
+                f"Verifying needs about {needed / 1e9:.1f} GB of memory, and {available / 1e9:.1f} GB is free. "
+                "Run `onnx-cachefix verify` on a larger machine. Fixing with --no-verify works on this one."
+            )
+
+    def replay(self, analysis: Analysis) -> Replay | None:
+        """Return what runs a model on the reference's inputs, if there is a reference."""
+        if self._reference is None:
+            return None
+        facts = facts_of(analysis)
+        reference = replace(self._reference, by_row=Samples.draw(facts.step, facts.step.rows).by_row)
+        return lambda model: (results for _, _, results in replay(reference, facts, model))
+
+    def verify(self, analysis: Analysis, fixed: FixedModel, unrounded: Callable[[], FixedModel]) -> Verification:
+        """What was checked. `unrounded` makes the model that stands in for a quantised one's weights."""
+        with advising(self._options, on_device=not self._choice.backend.is_host):
+            return self._verify(analysis, fixed, unrounded)
+
+    def _verify(self, analysis: Analysis, fixed: FixedModel, unrounded: Callable[[], FixedModel]) -> Verification:
+        facts, choice, reference = facts_of(analysis), self._choice, self._reference
+        require_same_interface(facts, fixed)
+        if not choice.backend.is_host:
+            require_support(choice.backend, fixed)
+        plan = make_plan(facts, fixed)
+        if facts.encoder and fixed.encoder is None and fixed.padding is not None:
+            raise UsageError(f"'{fixed.model.path}' was written without an encoder. Drop --encoder.")
+        every_file = replace(fixed.model, outputs=tuple(value for model in fixed.models for value in model.outputs))
+        expected = run_oracle(facts, plan, partial(round_like, every_file), unpadded=fixed.padding is not None)
+        tolerance = strictest(facts, fixed, expected)
+        evidence, is_fed_singly = [], fixed.sequence_length in (None, 1)
+        for witness, seen in expected.seen.items():
+            error = tolerance.worst(seen, expected)
+            evidence.append(
+                witness.judge(Testimony(expected.trial, seen, expected.parts, error, tolerance.limit, is_fed_singly))
+            )
+
+        comparison = Comparison(facts, plan, expected)
+        choice, (checks, horizons) = choice.attempt(
+            lambda tried: (tried, comparison.checks(fixed, tried.backend, tolerance))
+        )
+        # The first check has the strictest limit, which the frozen source was seen to fail.
+        inconclusive = [check for check in checks[1:] if not comparison.could_tell(check)]
+        is_quantised = fixed.metadata.quantized_to != facts.source.inherited.quantized_to and bool(
+            packed_matrices(fixed.model)
+        )
+        reached = reference and check_reference(
+            replace(reference, by_row=expected.samples.by_row), facts, unrounded() if is_quantised else fixed, tolerance
+        )
+        found = Verification(
+            provider=choice.backend.name,
+            evidence="reference" if reached else next(filter(None, evidence), "none"),
+            positions=_ranges([plan.dense, *plan.jumps]),
+            batch_sizes=sorted({len(scenario.calls[0].rows) for scenario in plan.scenarios}),
+            sequence_lengths=sorted({call.rows.shape[1] for scenario in plan.scenarios for call in scenario.calls}),
+            cache_lengths=_cache_lengths(fixed, plan),
+            frozen_error=min(tolerance.worst(expected.frozen, expected), 1e30),
+            checks=[check for check in checks if check not in inconclusive],
+            inconclusive_checks=inconclusive,
+            notes=[
+                *check_encoder(facts.encoder, fixed.encoder, choice.backend),
+                *_machine_notes(fixed, choice, checks),
+                *_source_notes(facts, fixed, expected, horizons, reached or 0),
+            ],
+            loss=None,
+        )
+        if is_quantised:
+            add_loss(found, unrounded(), fixed, facts.vocabulary)
+        return found
+
+
+def warnings_of(found: Verification) -> Iterator[str]:
+    """Yield what the verification leaves open."""
+    if found["evidence"] == "none":
+        yield NO_EVIDENCE
+    for check in found["inconclusive_checks"]:
+        yield (
+            f"the check in {check['precision']} on {check['provider']} could not tell a right file from a frozen "
+            f"cache, and is not counted: rounding moves the logits by {check['error']:.2g} standard deviations there, "
+            "so try the file on your own inputs"
         )
 
 
-def require_runtime(minimum: str | None) -> None:
-    if minimum is not None and version_tuple(minimum) > VERSION:
-        raise CannotVerifyError(
-            f"The fixed file needs onnxruntime {minimum}, and {ort.__version__} is installed. "
-            "Upgrade it, or fix with --no-verify."
-        )
-
-
-def verify(
-    subject: Subject, fixed: Interface, choice: Choice, reference: Reference | None, unrounded: Callable[[], Interface]
-) -> Verification:
-    """What was checked. `unrounded` makes the default target's model, which stands in for a quantised one's weights."""
-    require_same_interface(subject, fixed)
-    if not choice.backend.is_host:
-        require_support(choice.backend, fixed)
-    plan = make_plan(subject, fixed)
-    expected = run_oracle(subject, plan, partial(round_like, fixed.model), is_plain=fixed.mask is not None)
-    tolerance = strictest(subject, fixed, expected)
-    frozen = tolerance.worst(expected.frozen, expected)
-    if frozen <= tolerance.limit and len(plan.dense) > subject.step.count:
-        raise CannotVerifyError(
-            f"The frozen source is within the tolerance too (off by {frozen:.2g}), so the check would prove nothing. "
-            "Fixing with --no-verify writes the file unchecked."
-        )
-    has_prompt_evidence = _prompt_witness(subject, fixed, expected, tolerance)
-
-    comparison = Comparison(subject, plan, expected)
-    choice, (checks, edges) = choice.attempt(lambda tried: (tried, comparison.checks(fixed, tried.backend, tolerance)))
-    is_quantised = fixed.metadata.quantized_to is not None and bool(packed_matrices(fixed.model))
-    reached = reference and check_reference(reference, subject, unrounded() if is_quantised else fixed, tolerance)
-    witnesses = {
-        "reference": reached,
-        "signature": subject.source.has_signature_evidence,
-        "prompt": has_prompt_evidence,
-    }
-    found = Verification(
-        provider=choice.backend.name,
-        evidence=next((name for name, holds in witnesses.items() if holds), "none"),
-        positions=_ranges([plan.dense, *plan.jumps]),
-        batch_sizes=sorted({len(scenario.calls[0].rows) for scenario in plan.scenarios}),
-        sequence_lengths=sorted({call.rows.shape[1] for scenario in plan.scenarios for call in scenario.calls}),
-        cache_lengths=_cache_lengths(fixed, plan),
-        frozen_error=min(frozen, 1e30),
-        checks=checks,
-        notes=[*_machine_notes(fixed, choice, checks), *_source_notes(subject, fixed, expected, edges, reached or 0)],
-        loss=None,
-    )
-    if is_quantised:
-        add_loss(found, unrounded(), fixed, subject.vocabulary)
-    return found
-
-
-def _prompt_witness(subject: Subject, fixed: Interface, expected: Expected, tolerance: Tolerance) -> bool:
-    """Whether the untouched source takes several tokens in one call, which the fixed file is then given one by one.
-
-    Refuses if the two differ. With a fixed number of tokens, the source's first call is the oracle's.
-    """
-    if (error := tolerance.worst(expected.prompt, expected)) > tolerance.limit:
-        raise refusal(
-            f"Given several tokens in one call, the source is off by {error:.2g} standard deviations from itself given "
-            "them one by one, so they meet in a way that no state holds"
-        )
-    return fixed.sequence_length in (None, 1) and (bool(expected.prompt) or subject.step.count > 1)
-
-
-def _cache_lengths(fixed: Interface, plan: Plan) -> list[int]:
-    if fixed.grows or not any(fixed.has_slots(past) for past, _ in fixed.states):
+def _cache_lengths(fixed: FixedModel, plan: Plan) -> list[int]:
+    if not any(port.in_place and port.kind is not PortKind.OTHER for port in fixed.ports):
         return []
     return sorted({fixed.cache_length or each.length for each in plan.scenarios})
 
 
-def _machine_notes(fixed: Interface, choice: Choice, checks: Sequence[Check]) -> Iterator[str]:
+def _machine_notes(fixed: FixedModel, choice: Choice, checks: Sequence[Check]) -> Iterator[str]:
     if choice.note:
         yield choice.note
-    if "GroupQueryAttention" in checks[-1]["arithmetic_on_cpu"] and fixed.precision == ir.DataType.FLOAT:
+    if "GroupQueryAttention" in checks[-1]["arithmetic_on_cpu"] and fixed.precision == FLOAT:
         yield "GroupQueryAttention has no float32 kernel on this GPU: add --dtype float16"
     if checks[-1]["widened"] and fixed.precision == ir.DataType.BFLOAT16:
         yield BFLOAT16_NOTE
@@ -122,18 +164,19 @@ def _machine_notes(fixed: Interface, choice: Choice, checks: Sequence[Check]) ->
 
 
 def _source_notes(
-    subject: Subject, fixed: Interface, expected: Expected, edges: Sequence[int], reached: int
+    facts: SourceFacts, fixed: FixedModel, expected: Expected, horizons: Sequence[int], reached: int
 ) -> Iterator[str]:
-    if subject.quantised_by:
-        yield f"{subject.quantised_by} rounds activations, so agreement is approximate and has its own tolerance"
+    if facts.quantised_by:
+        yield f"{facts.quantised_by} rounds activations, so agreement is approximate and has its own tolerance"
     if reached:
         yield f"positions 0-{reached - 1} were compared with the reference"
-    if subject.length is not None and fixed.cache_length is None and reached <= subject.length:
-        yield f"the source cannot go past position {subject.length - 1}, so later ones were not compared"
+    if facts.length is not None and fixed.cache_length is None and reached <= facts.length:
+        reach = "cannot go past" if facts.source.form == "frozen" else "was stepped up to"
+        yield f"the source {reach} position {facts.length - 1}, so later ones were not compared"
     if expected.avoided:
         yield f"the source gives NaN in calls with these token ids, so they were left out: {list(expected.avoided)}"
-    for edge in edges:
-        yield f"the window's edge at {edge} was checked against the source's mask alone"
+    for horizon in horizons:
+        yield f"the window's edge at {horizon} was checked against the source's mask alone"
 
 
 def _ranges(parts: Sequence[range]) -> list[list[int]]:

@@ -12,9 +12,11 @@ import numpy as np
 import onnx_ir as ir
 
 from onnx_cachefix.graph import build
-from onnx_cachefix.graph.nodes import attribute, dims, kind, operand, optional, transposed_matrix, upstream
-from onnx_cachefix.graph.tensors import BLOCK_ELEMENTS, HALF, blocks, regrouped, shape_of
-from onnx_cachefix.weights.transposed import Transposed, transposed
+from onnx_cachefix.graph.nodes import attribute, kind, operand, optional, upstream
+from onnx_cachefix.graph.paths import transposed_matrix
+from onnx_cachefix.graph.tensors import BLOCK_ELEMENTS, FLOAT, HALF, blocks, regrouped, shape_of
+from onnx_cachefix.graph.transposed import Transposed, transposed
+from onnx_cachefix.graph.values import dims
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,7 @@ def float_matrix(value: ir.Value | None) -> ir.TensorProtocol | None:
     tensor = None if value is None else value.const_value
     if tensor is None or len(tensor.shape) != 2 or not tensor.size:
         return None
-    return tensor if tensor.dtype in (ir.DataType.FLOAT, *HALF) else None
+    return tensor if tensor.dtype in (FLOAT, *HALF) else None
 
 
 def is_lookup(node: ir.Node) -> bool:
@@ -69,16 +71,16 @@ def products_in(nodes: Iterable[ir.Node]) -> list[Product]:
     return found
 
 
-def plain_products(outputs: Sequence[ir.Value]) -> None:
+def as_matmuls(outputs: Sequence[ir.Value]) -> None:
     """Rewrite each product with a weight as a MatMul that reads the weight as it lies."""
 
     @cache
-    def turned(weight: ir.Value) -> ir.Value:
+    def flipped(weight: ir.Value) -> ir.Value:
         assert weight.const_value is not None
         return build.weight(transposed(weight.const_value), f"{weight.name}.transposed")
 
     for product in products_in(upstream(outputs)):
-        node, weight = product.node, turned(product.weight) if product.is_flipped else product.weight
+        node, weight = product.node, flipped(product.weight) if product.is_flipped else product.weight
         if kind(node) == "MatMul":
             node.replace_input_with(1, weight)
         else:
@@ -157,9 +159,9 @@ def _rank(value: ir.Value) -> int | None:
     return None if value.shape is None else len(value.shape)
 
 
-def declare_product_types(graph: ir.Graph) -> None:
+def declare_product_types(outputs: Sequence[ir.Value]) -> None:
     """State the type on both sides of each product. Quantisers need it, and cannot infer it past a fused operator."""
-    for product in products_in(graph):
+    for product in products_in(upstream(outputs)):
         for value in (product.source, product.node.outputs[0]):
             value.type = value.type or product.weight.type
 

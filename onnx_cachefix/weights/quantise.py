@@ -1,26 +1,36 @@
 """Replace the large products and the token table by operators that read packed weights."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+import numpy as np
 import onnx_ir as ir
 
 from onnx_cachefix.errors import UnfixableError
 from onnx_cachefix.graph import build
-from onnx_cachefix.graph.nodes import MICROSOFT, downstream, kind, operand, operands, readers, upstream
+from onnx_cachefix.graph.bodies import replace_node
+from onnx_cachefix.graph.build import op
+from onnx_cachefix.graph.nodes import MICROSOFT, kind, operand, optional, read_by, upstream, with_inner_nodes
+from onnx_cachefix.graph.operators import CHOICES
+from onnx_cachefix.graph.paths import downstream, readers
 from onnx_cachefix.graph.tensors import Array, shape_of
+from onnx_cachefix.graph.values import dims
+from onnx_cachefix.ops.experts import PACKED_EXPERTS, written_experts
+from onnx_cachefix.options import BLOCK_SIZES
+from onnx_cachefix.weights.experts import Routed, quantise_mixture
 from onnx_cachefix.weights.layout import Matrix, matrices_in, products_in, source_name, width_of
-from onnx_cachefix.weights.packed import packed_tensors
-from onnx_cachefix.weights.rounding import BLOCK, Grid
+from onnx_cachefix.weights.packed import pack, packed_tensors
+from onnx_cachefix.weights.rounding import Grid, block_for
 
 PRODUCT, LOOKUP = f"{MICROSOFT}.MatMulNBits", f"{MICROSOFT}.GatherBlockQuantized"
 # The oldest that was tried. It has both operators at both widths.
 PACKED_VERSION = "1.25.1"
+# From here QMoE takes `accuracy_level` and `weights_prepacked`.
+PACKED_EXPERTS_VERSION = "1.32.0"
 # Lets a CPU round each block of activations to 8 bits, which is where the speed comes from.
 INT8_ARITHMETIC = 4
 # A narrower product is a gate or a router: it saves nothing, and its few outputs decide much.
 MIN_OUTPUTS = 32
-CHOICES = ("TopK", "ArgMax")
 # A warning says so when more than this share of the matrices' bytes stays as it is.
 NOTABLE_SHARE = 0.1
 
@@ -33,45 +43,77 @@ class Calibration:
     moments: Mapping[str, Sequence[Array]]
     # Why there are no moments.
     obstacle: str | None = None
+    # By the name of a mixture of experts.
+    routed: Mapping[str, Routed] = field(default_factory=dict)
 
 
-def quantise(outputs: Sequence[ir.Value], bits: int, calibration: Calibration) -> list[str]:
-    """Rewrite the nodes, whose products are plain, and return warnings. Weights are rounded as they are written."""
+def quantise(
+    outputs: Sequence[ir.Value],
+    bits: int,
+    calibration: Calibration,
+    block_size: int | None = None,
+    vocabulary: int | None = None,
+) -> list[str]:
+    """Rewrite the nodes, whose products are plain, and return warnings. Weights are rounded as they are written.
+
+    `vocabulary` is the length of the token table, for a model that has no output projection to show it.
+    """
     nodes = upstream(outputs)
-    before, routers = _matrix_bytes(nodes), _routers(nodes)
-    heads = [width_of(product.node) for product in products_in(nodes)][-1:]
-    matrices = matrices_in(nodes)
+    before, routers = _matrices(nodes), _routers(nodes)
+    heads = [vocabulary] if vocabulary else [width_of(product.node) for product in products_in(nodes)][-1:]
+    every = list(with_inner_nodes(nodes))
+    inner = (node for node in every if node.graph and kind(node) == "MatMul" and node.inputs[1] in before)
+    matrices = matrices_in([*nodes, *inner])
     known = {node for matrix in matrices for node in (*matrix.products, *matrix.lookups)}
     # Rounding such a weight for some of its readers would only add a copy.
-    read_otherwise = {value.name for node in nodes if node not in known for value in operands(node)}
+    read_otherwise = {value.name for node in every if node not in known for value in filter(None, node.inputs)}
     obstacles = []
     for matrix in matrices:
         inputs, width = shape_of(matrix.tensor)
         # A table of another length than the output projection's is read by position.
         is_used = (matrix.products or width in heads) and source_name(matrix.name) not in read_otherwise
-        if is_used and inputs % BLOCK == 0 and width >= MIN_OUTPUTS and routers.isdisjoint(matrix.products):
+        block = block_for(inputs, block_size)
+        if is_used and block and width >= MIN_OUTPUTS and routers.isdisjoint(matrix.products):
             # Projections that were packed side by side share their input.
             moments = calibration.moments.get(source_name(matrix.name))
             if matrix.products and moments is None:
                 obstacles.append(calibration.obstacle or f"the sampled tokens did not reach '{matrix.name}'")
-            _replace(matrix, moments, Grid(bits, matrix.tensor.dtype))
+            _replace(matrix, moments, Grid(bits, matrix.tensor.dtype, block))
+    for old, written in written_experts(nodes).items():
+        routed = calibration.routed.get(written.name)
+        if (new := quantise_mixture(written, routed, bits, block_size)) is not None:
+            build.replace(old, new)
+            if routed is None:
+                why = calibration.obstacle or f"the sampled tokens did not reach '{written.name}'"
+                obstacles += [why] * sum(stack.shape[0] for stack in written.mixture.stacks)
 
-    rule = f"--quantize takes the token table and float matrices with a multiple of {BLOCK} inputs, but no router"
-    kept = _matrix_bytes(upstream(outputs), among=set(nodes))
-    if kept == before:
+    rule = (
+        f"--quantize takes the token table and float matrices with a multiple of {BLOCK_SIZES[0]} inputs, but no router"
+    )
+    total, kept = sum(before.values()), sum(before.get(value, 0) for value in _matrices(upstream(outputs)))
+    if kept == total:
         raise UnfixableError(f"No weight can be quantised: {rule}. Drop --quantize.")
     warnings = []
     if obstacles:
         warnings.append(f"{len(obstacles)} matrices were rounded plainly, which loses more: {obstacles[0]}")
-    if kept > NOTABLE_SHARE * before:
-        warnings.append(f"{kept / before:.0%} of the weights stay as they are: {rule}")
+    if kept > NOTABLE_SHARE * total:
+        warnings.append(f"{kept / total:.0%} of the weights stay as they are: {rule}")
+    if any(kind(node) == LOOKUP and optional(node, 3) is None for node in set(upstream(outputs)) - set(nodes)):
+        warnings.append(
+            "on CUDA, an onnxruntime from before August 2026 reads this token table wrongly: verify it there"
+        )
     return warnings
 
 
-def _matrix_bytes(nodes: Sequence[ir.Node], among: set[ir.Node] | None = None) -> int:
-    values = {value for node in nodes if among is None or node in among for value in operands(node)}
-    tensors = (value.const_value for value in values if value.const_value is not None)
-    return sum(tensor.nbytes for tensor in tensors if len(tensor.shape) > 1)
+def needed_version(outputs: Sequence[ir.Value]) -> str:
+    """Return the oldest onnxruntime that has the packed operators before `outputs`."""
+    return PACKED_EXPERTS_VERSION if PACKED_EXPERTS in map(kind, upstream(outputs)) else PACKED_VERSION
+
+
+def _matrices(nodes: Sequence[ir.Node]) -> dict[ir.Value, int]:
+    """Return each constant of two or more axes that the nodes read, with its bytes."""
+    tensors = {value: value.const_value for value in read_by(nodes) if value.const_value is not None}
+    return {value: tensor.nbytes for value, tensor in tensors.items() if len(tensor.shape) > 1}
 
 
 def _routers(nodes: Sequence[ir.Node]) -> set[ir.Node]:
@@ -90,16 +132,21 @@ def _replace(matrix: Matrix, moments: Sequence[Array] | None, grid: Grid) -> Non
     tensors = packed_tensors(matrix.name, matrix.tensor, moments, grid)
     levels = build.weight(tensors[0], f"{matrix.name}.levels")
     scales = build.weight(tensors[1], f"{matrix.name}.scales")
-    form = {"bits": grid.bits, "block_size": BLOCK}
-    replacements = {
-        node: build.op(
-            PRODUCT, operand(node, 0), levels, scales, K=inputs, N=outputs, accuracy_level=INT8_ARITHMETIC, **form
-        )
-        for node in matrix.products
-    }
+    form = {"bits": grid.bits, "block_size": grid.block}
+    product = {"K": inputs, "N": outputs, "accuracy_level": INT8_ARITHMETIC, **form}
+    replacements = {node: op(PRODUCT, operand(node, 0), levels, scales, **product) for node in matrix.products}
     for node in matrix.lookups:
         rows = build.op("Reshape", levels, [outputs, -1])
-        replacements[node] = build.op(LOOKUP, rows, operand(node, 1), scales, gather_axis=0, quantize_axis=1, **form)
+        replacements[node] = build.op(
+            LOOKUP, rows, operand(node, 1), scales, _zero_points(scales, grid), gather_axis=0, quantize_axis=1, **form
+        )
     for node, result in replacements.items():
-        result.name = node.outputs[0].name
-        build.replace(node.outputs[0], result)
+        replace_node(node, result)
+
+
+def _zero_points(scales: ir.Value, grid: Grid) -> ir.Value | None:
+    """Return the middle level for each block, computed on loading. It is the default, which CUDA long took for 0."""
+    (outputs, blocks), per_byte = dims(scales), 8 // grid.bits
+    if blocks % per_byte:  # WebGPU refuses a row that ends in half a byte
+        return None
+    return build.op("Expand", build.literal(pack(np.zeros(per_byte, np.int8), grid)), [outputs, blocks // per_byte])

@@ -14,10 +14,10 @@ import numpy as np
 import onnx_ir as ir
 from threadpoolctl import threadpool_limits
 
-from onnx_cachefix.graph.tensors import Array
+from onnx_cachefix.graph.tensors import FLOAT16, Array
+from onnx_cachefix.options import BLOCK_SIZES
 
-BLOCK = 32
-# Correlations count within groups of this many inputs. The work and the memory grow with it.
+# Correlations count within groups of at least this many inputs. The work and the memory grow with it.
 GROUP = 512
 # A block's largest weight is divided by the largest level plus one of these. A positive one clips it.
 MARGINS = (-0.6, -0.3, 0.0, 0.3, 0.6, 0.9, 1.2)
@@ -29,10 +29,11 @@ COLUMNS = 2048
 
 @dataclass(frozen=True)
 class Grid:
-    """The levels of `bits` bits, from `-half` to `half - 1`, with scales of the type `element`."""
+    """The levels of `bits` bits, from `-half` to `half - 1`, with a scale of the type `element` for `block` inputs."""
 
     bits: int
     element: ir.DataType
+    block: int = BLOCK_SIZES[0]
 
     @property
     def half(self) -> int:
@@ -41,7 +42,7 @@ class Grid:
     def step(self, largest: Array) -> Array:
         """Return how far a weight may move in a block whose largest magnitude is `largest`."""
         # Below this, scales are too coarse to follow the weights.
-        smallest_scale = 2.0**-24 if self.element == ir.DataType.FLOAT16 else np.finfo(np.float32).tiny
+        smallest_scale = 2.0**-24 if self.element == FLOAT16 else np.finfo(np.float32).tiny
         step: Array = largest / np.float32(self.half - 1) + np.float32(self.half * smallest_scale)
         return step
 
@@ -50,26 +51,44 @@ class Grid:
         return scales.astype(self.element.numpy()).astype(np.float32)
 
 
+def block_for(inputs: int, wanted: int | None) -> int | None:
+    """Return the largest block size up to `wanted` that divides `inputs`, if any does."""
+    return max(
+        (size for size in BLOCK_SIZES if size <= (wanted or BLOCK_SIZES[0]) and inputs % size == 0), default=None
+    )
+
+
 def one_blas_thread() -> AbstractContextManager[object]:
     """Return a context for many small products. Threads that wait for each other make them far slower on busy cores."""
     context: AbstractContextManager[object] = threadpool_limits(1, "blas")
     return context
 
 
+def unit_rows(inputs: Array) -> Array:
+    """Return each token's inputs at a length of 1, without those that have none.
+
+    A first token's activations can be a thousand times the others', and would be all that counts.
+    """
+    norms = np.linalg.norm(inputs, axis=1, keepdims=True)
+    usable = (np.isfinite(norms) & (norms > 0))[:, 0]
+    unit: Array = inputs[usable] / norms[usable]
+    return unit
+
+
 def round_group(weights: Array, moments: Array | None, grid: Grid) -> tuple[Array, Array]:
-    """Return the int8 levels and the scales of up to `GROUP` rows. `moments` is the sum of x xᵀ over their inputs."""
+    """Return the int8 levels and the scales of one group of rows. `moments` is the sum of x xᵀ over their inputs."""
     feedback = None if moments is None or not np.trace(moments) > 0 else _Feedback.of(moments)
     importance = np.ones(len(weights), np.float32) if feedback is None else feedback.importance
     levels = np.empty(weights.shape, np.int8)
-    scales = np.empty((len(weights) // BLOCK, weights.shape[1]), np.float32)
+    scales = np.empty((len(weights) // grid.block, weights.shape[1]), np.float32)
     for start in range(0, weights.shape[1], COLUMNS):
         part = np.s_[:, start : start + COLUMNS]
         wide = weights[part].astype(np.float32)
         steps = np.empty_like(scales[part])
-        for index, rows in enumerate(np.s_[first : first + BLOCK] for first in range(0, len(wide), BLOCK)):
+        for index, rows in enumerate(np.s_[first : first + grid.block] for first in range(0, len(wide), grid.block)):
             scales[part][index], steps[index] = _choose_scales(wide[rows], importance[rows], grid)
         if feedback is None:
-            levels[part] = _nearest(wide, np.repeat(_inverse(scales[part]), BLOCK, axis=0), grid)
+            levels[part] = _nearest(wide, np.repeat(_inverse(scales[part]), grid.block, axis=0), grid)
         else:
             levels[part] = feedback.round(wide, scales[part], steps, grid)
     return levels, scales
@@ -127,14 +146,14 @@ class _Feedback:
         """Return the levels."""
         levels, errors = np.empty(weights.shape, np.int8), np.empty_like(weights)
         inverse, slack = _inverse(scales), steps - np.abs(scales) / 2
-        for start in range(0, len(weights), BLOCK):
+        for start in range(0, len(weights), grid.block):
             # One matrix product brings in all errors up to here, and only the latest few come one by one.
-            earlier = self.shares[start : start + BLOCK, :start] @ errors[:start]
-            for turn, shift in enumerate(earlier, start):
-                row = self.order[turn]
-                block = row // BLOCK
-                shift += self.shares[turn, start:turn] @ errors[start:turn]
+            earlier = self.shares[start : start + grid.block, :start] @ errors[:start]
+            for index, shift in enumerate(earlier, start):
+                row = self.order[index]
+                block = row // grid.block
+                shift += self.shares[index, start:index] @ errors[start:index]
                 np.maximum(np.minimum(shift, slack[block], out=shift), -slack[block], out=shift)
                 levels[row] = nearest = _nearest(weights[row] + shift, inverse[block], grid)
-                errors[turn] = weights[row] - nearest * scales[block]
+                errors[index] = weights[row] - nearest * scales[block]
         return levels

@@ -2,15 +2,17 @@
 
 import numpy as np
 import onnx.parser
+import onnxruntime as ort
 import pytest
 from contract import Export
 from launches import is_captured, take_trace, trace_step
 from support import LLAMA, Case, save
+from test_fused_attention import operators, rotary_model
 
 import onnx_cachefix
+from onnx_cachefix.interface.fixed import model_in, open_fixed
 from onnx_cachefix.run.choice import choose_backend
 from onnx_cachefix.run.engines import NativeEngine
-from onnx_cachefix.run.interface import model_in, open_fixed
 
 pytestmark = pytest.mark.devices
 GEMMA = "tf4.52-gemma-bf16"
@@ -52,8 +54,8 @@ EXPANSION = "Ungroup"
 
 @pytest.fixture
 def fixed(tmp_path):
-    def make(name, dtype, variant):
-        options, output = dict(VARIANTS[variant]), tmp_path / "fixed"
+    def make(name, dtype, variant, **flags):
+        options, output = VARIANTS[variant] | flags, tmp_path / "fixed"
         if not variant.startswith("onnx"):
             (tmp_path / "config.json").write_text('{"eos_token_id": 2}')
             options["config"] = tmp_path
@@ -89,6 +91,21 @@ def test_a_half_precision_file_runs_wholly_on_the_device(name, dtype, variant, f
 @pytest.mark.parametrize(("name", "dtype"), SINGLE)
 def test_a_float32_file_runs(name, dtype, variant, fixed):
     assert_decodes(fixed(name, dtype, variant))
+
+
+@pytest.mark.parametrize("flags", [{}, {"quantize": "int4"}], ids=str)
+@pytest.mark.parametrize("head", [8, 16, 24])
+def test_rotations_that_we_left_outside_attention_stay_there(head, flags, tmp_path, out):
+    """Folded in, heads of 8 and 24 would fail, and those of 16 would be turned by their slots."""
+    source = save(rotary_model(head, own_positions=head == 16), tmp_path / "source.onnx")
+    onnx_cachefix.fix(source, out, verify=False, dtype="float16", target="onnxruntime", **flags)
+    options = ort.SessionOptions()
+    options.optimized_model_filepath = str(tmp_path / "optimised.onnx")
+
+    choose_backend("cuda", None).backend.open_session(str(out), options)
+
+    assert operators(tmp_path / "optimised.onnx")["RotaryEmbedding"] == 2
+    assert [kernel for kernel in trace_step(out).launch if "Rotary" in kernel]
 
 
 @pytest.mark.parametrize("name", ["hand-bucket-bias", "hand-moe", "hand-ring", "hand-shared", "post-int8"])
@@ -143,12 +160,16 @@ def test_the_stand_in_shows_an_expansion_and_a_copy_from_the_host(out):
 
 
 @pytest.mark.parametrize(("variant", "limit"), [("onnx", 22 + 2 * 19), ("onnxruntime", 6 + 2 * 9)])
-def test_launches_stay_within_those_of_the_benchmark(variant, limit, out):
-    """Some for the step, and some for each of the two layers: with thirty, that is 592 and 276."""
-    flags = {"batch_size": 1, "last_token_logits": True} if variant == "onnxruntime" else {}
-    onnx_cachefix.fix(LLAMA.model, out, verify=False, dtype="float16", target=variant, **flags)
+def test_a_model_far_from_float16s_limit_takes_few_launches(variant, limit, out):
+    """Some for the step, and some for each of the two layers: with thirty, that is 592 and the builder's 276.
 
-    assert len(trace_step(out).launch) <= limit
+    Taking a start as well as each token's position costs two more, which naming the role saves.
+    """
+    flags = {"batch_size": 1, "last_token_logits": True} if variant == "onnxruntime" else {}
+    for role, more in (("cache_position=positions", 0), ((), 2)):
+        onnx_cachefix.fix(LLAMA.model, out, verify=False, dtype="float16", target=variant, role=role, **flags)
+
+        assert len(trace_step(out).launch) <= limit + more
 
 
 @pytest.mark.parametrize("variant", ["onnx", "genai", "optimum"])
@@ -161,3 +182,18 @@ def test_the_decoder_keeps_its_caches_on_the_device(variant, fixed):
 
     step, mask_bytes, logits_bytes = take_trace(), 8 * 101, 2 * 96
     assert sum(step.upload) <= mask_bytes + 64 and sum(step.download) == logits_bytes
+
+
+@pytest.mark.parametrize("variant", ["onnxruntime", "genai"])
+def test_caches_that_the_cpu_reads_are_fetched_for_each_call(variant, fixed):
+    """A float32 GroupQueryAttention runs on the CPU, where a cache that was bound once would stay as it was then."""
+    # The stand-in computes nothing, so positions worked out from a start would be stale memory, which the CPU checks.
+    path = fixed(LLAMA.name, None, variant, role=["cache_position=positions"])
+    decoder = onnx_cachefix.Decoder(path, cache_length=50, provider="cuda")
+    decoder.feed([[1]])
+    take_trace()
+
+    decoder.feed([[1]])
+
+    cache_bytes = 2 * 50 * 16 * 4
+    assert take_trace().download.count(cache_bytes) == 4

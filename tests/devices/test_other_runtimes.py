@@ -19,6 +19,8 @@ FILES = [
     ("tf5.27-gemma2-softcap", "float16"),
     ("tf4.52-gemma-bf16", None),
     ("tf5.27-gpt2", None),
+    ("tf5.27-gpt-oss", None),
+    ("tf5.27-qwen3-moe-bf16", "float16"),
 ]
 # The least, the usual and the greatest size.
 PROFILE = {"batch_size": (1, 1, 4), "sequence_length": (1, 1, 16), "cache_length": (16, 64, 128)}

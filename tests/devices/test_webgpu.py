@@ -4,6 +4,7 @@ import json
 
 import pytest
 from agreement import assert_agrees
+from mixtures import Spelling, llama_with
 from support import LLAMA, Case, run
 
 import onnx_cachefix
@@ -16,6 +17,8 @@ FILES = [
     ("tf5.27-gemma2-softcap", {"last_token_logits": True, "per_row_positions": True}),
     ("tf4.52-gemma-bf16", {"dtype": "float16"}),
     ("tf4.52-qwen2-fp16", {}),
+    ("tf5.27-gpt-oss", {}),
+    ("hand-moe", {"target": "transformers-js"}),
 ]
 
 
@@ -37,6 +40,14 @@ def test_a_quantised_file_is_verified(options, out):
     check = onnx_cachefix.fix(LLAMA.model, out, provider="webgpu", **options)["verification"]["checks"][-1]
 
     assert check["provider"] == WEBGPU and "MatMulNBits" not in check["arithmetic_on_cpu"]
+
+
+def test_quantised_experts_are_verified(out):
+    source = llama_with(Spelling(width=64, inner=32), out.with_name("source.onnx"))
+
+    report = onnx_cachefix.fix(source, out, provider="webgpu", quantize="int4")
+
+    assert report["verification"]["checks"][-1]["provider"] == WEBGPU
 
 
 def test_verify_and_generate_take_the_provider(out, config):

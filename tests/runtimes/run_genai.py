@@ -1,4 +1,4 @@
-"""run_genai.py FOLDER PROMPTS COUNT: print the greedy tokens for a JSON list of prompts, as one padded batch."""
+"""run_genai.py FOLDER PROMPTS COUNT [BEAMS]: print the best tokens for a JSON list of prompts, as one padded batch."""
 
 import json
 import sys
@@ -13,6 +13,7 @@ width = max(map(len, prompts))
 model = og.Model(folder)
 params = og.GeneratorParams(model)
 params.set_search_options(max_length=width + count, min_length=width + count, batch_size=len(prompts))
+params.set_search_options(num_beams=int(sys.argv[4]) if sys.argv[4:] else 1)
 generator = og.Generator(model, params)
 generator.append_tokens(np.array([prompt + [pad] * (width - len(prompt)) for prompt in prompts], np.int32))
 while not generator.is_done():

@@ -3,9 +3,10 @@
 import numpy as np
 
 from onnx_cachefix.graph import build
-from onnx_cachefix.graph.nodes import Unsupported, dims, dtype
+from onnx_cachefix.graph.nodes import Unsupported
 from onnx_cachefix.graph.shapes import Shapes
 from onnx_cachefix.graph.tensors import Array
+from onnx_cachefix.graph.values import dims, dtype
 from onnx_cachefix.mixers.attention.view import View
 from onnx_cachefix.step.function import Step
 from onnx_cachefix.step.inputs import MASK_ROLES, Input, Role
@@ -48,5 +49,5 @@ def _for_one_slot(view: View, head_order: Array) -> Step:
     rows = view.head_rows[0, 0][head_order]
     if not np.array_equal(rows, np.arange(dims(by_head)[0])):
         by_head = shapes.op("Gather", by_head, rows, axis=0)
-    inputs = (Input(scores.columns, Role.TOKENS), Input(position, Role.START))
-    return shrink_slots(Step(inputs, (by_head,), source.opsets), {scores.columns: 1})[0].copy()
+    bias = Step((Input(position, Role.START),), (by_head,), source.opsets, arguments=(scores.columns,))
+    return shrink_slots(bias, {scores.columns: 1}, view.slot_count)[0].copy()

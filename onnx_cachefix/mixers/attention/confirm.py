@@ -2,11 +2,12 @@
 
 import numpy as np
 
-from onnx_cachefix.graph.nodes import Unsupported, dims
-from onnx_cachefix.mixers.attention.measure import measure_gains
-from onnx_cachefix.mixers.attention.record import Attention, Wiring
+from onnx_cachefix.graph.nodes import Unsupported
+from onnx_cachefix.graph.values import dims
+from onnx_cachefix.mixers.attention.measure import Wiring, measure_gains
 from onnx_cachefix.mixers.attention.slots import Slots
 from onnx_cachefix.mixers.attention.view import View
+from onnx_cachefix.ops.attention import Attention
 
 TOLERANCE = 2e-3
 CALLS = 4
@@ -17,22 +18,22 @@ def confirm(view: View, record: Attention, wiring: Wiring, slots: Slots, span: i
     rng = np.random.default_rng(0)
     calls = min(CALLS, span // view.tokens)
     last = span - calls * view.tokens
-    edges = (record.visibility.window, record.visibility.chunk, slots.count)
-    for start in sorted({0, last, *(max(0, edge - 2 * view.tokens) for edge in edges if edge)}):
+    limits = (record.visibility.window, record.visibility.chunk, slots.count, *view.probe.turning_points)
+    for start in sorted({0, last, *(max(0, limit - 2 * view.tokens) for limit in limits if limit)}):
         if start <= last:
             _run(view, record, wiring, slots, range(start, start + calls * view.tokens, view.tokens), rng)
 
 
 def _run(view: View, record: Attention, wiring: Wiring, slots: Slots, starts: range, rng: np.random.Generator) -> None:
     probe, site = view.probe, view.probe.site
-    memory = probe.memory(rng)
+    caches = probe.caches(rng)
     history = None
     for start in starts:
         data = [rng.standard_normal(dims(value), np.float32) for value in probe.data]
         # Scores of a few units, whatever the scale: neither flat nor one-hot.
         data[0] /= np.float32(2 * record.scale * record.key_dim**0.5)
-        reading = probe(data, start, memory)
-        memory = reading.memory
+        reading = probe(data, start, caches)
+        caches = reading.caches
         if history is None:
             # What the noise means to this layer is read once. From then on the formula keeps its own history.
             held = slots.held(start + view.tokens - 1)

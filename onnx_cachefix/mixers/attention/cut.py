@@ -1,35 +1,33 @@
-"""Replace each attention layer with a placeholder. Masks, index tables and caches are then dead code."""
+"""Replace each attention layer with an Op. Masks, index tables and caches are then dead code."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
 
 from onnx_cachefix.graph import build
-from onnx_cachefix.graph.nodes import (
-    PLACEHOLDER,
-    attribute,
-    before_reshapes,
-    dims,
-    dtype,
-    kind,
-    operands,
-    size,
-)
+from onnx_cachefix.graph.nodes import operands
+from onnx_cachefix.graph.paths import before_reshapes
 from onnx_cachefix.graph.shapes import Shapes
 from onnx_cachefix.graph.tensors import Array
+from onnx_cachefix.graph.values import dims, dtype, size
 from onnx_cachefix.mixers.attention.layers import Layer
 from onnx_cachefix.mixers.attention.probe import Probe
+from onnx_cachefix.ops.op import Op, placed
 from onnx_cachefix.step.function import Step
 
-# (query, new key, new value) -> output. Once wired, each is [heads, dim] for one token.
-ATTEND = f"{PLACEHOLDER}.Attend"
+
+@dataclass(frozen=True)
+class Unmeasured(Op):
+    """(query, new key, new value) -> output, each as the source has it."""
+
+    index: int
 
 
 def cut(probes: Sequence[Probe]) -> None:
-    """Until `wire`, the placeholders take the source's tensors as they are."""
     outputs = [
-        build.op(ATTEND, probe.query, *(state.update for state in probe.site.states), layer=index)
+        Unmeasured(index).place(probe.query, *(state.update for state in probe.site.states))[0]
         for index, probe in enumerate(probes)
     ]
     for probe, output in zip(probes, outputs, strict=True):
@@ -37,12 +35,8 @@ def cut(probes: Sequence[Probe]) -> None:
         build.replace(old, build.typed(output, dtype(old), dims(old)))
 
 
-def placeholders(step: Step) -> list[ir.Node]:
-    return [node for node in step.nodes() if kind(node) == ATTEND]
-
-
 def wire(step: Step, layers: Sequence[Layer]) -> None:
-    """Give the one-token step's placeholders their heads in the record's order."""
+    """Put each layer's Op into the one-token step, with its heads in the record's order."""
     shapes = Shapes(step.opsets)
 
     def pick(value: ir.Value, index: Array) -> ir.Value:
@@ -58,11 +52,11 @@ def wire(step: Step, layers: Sequence[Layer]) -> None:
     def by_head(order: Array, width: int) -> Array:
         return np.arange(order.size * width).reshape(-1, width)[order]
 
-    for node in placeholders(step):
-        index, old = attribute(node, "layer"), node.outputs[0]
-        record, wiring = layers[index].record, layers[index].wiring
+    for node, unmeasured in placed(step, Unmeasured).items():
+        layer, old = layers[unmeasured.index], node.outputs[0]
+        record, wiring = layer.op.record, layer.wiring
         wanted = (by_head(wiring.head_order, record.key_dim), wiring.key_index, wiring.value_index)
-        output = build.op(ATTEND, *map(pick, operands(node), wanted), layer=index)
+        (output,) = layer.op.place(*map(pick, operands(node), wanted))
         build.typed(output, dtype(old), (record.heads, record.value_dim))
         restored = pick(output, by_head(np.argsort(wiring.head_order), record.value_dim))
         build.replace(old, build.reshape(restored, dims(old)))

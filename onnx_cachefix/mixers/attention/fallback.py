@@ -4,14 +4,16 @@ import numpy as np
 import onnx_ir as ir
 
 from onnx_cachefix.graph import build
-from onnx_cachefix.graph.nodes import Unsupported, describe, dims, dtype
+from onnx_cachefix.graph.nodes import Unsupported, describe, kind, upstream
+from onnx_cachefix.graph.paths import downstream
 from onnx_cachefix.graph.tensors import FLOATS, Array
+from onnx_cachefix.graph.values import dims, dtype
 from onnx_cachefix.mixers.attention.find import find_attention
 from onnx_cachefix.mixers.attention.layouts import CacheLayout, cache_layout
 from onnx_cachefix.mixers.attention.probe import Probe, Reading
-from onnx_cachefix.step.accounting import refusal
 from onnx_cachefix.step.dependence import Dependence
 from onnx_cachefix.step.function import Kind, State, Step
+from onnx_cachefix.step.refusals import EXPORT_UNOPTIMISED, refusal
 
 
 def cache_layouts(source: Step) -> list[tuple[CacheLayout, ...]]:
@@ -24,6 +26,8 @@ def cache_layouts(source: Step) -> list[tuple[CacheLayout, ...]]:
     states = [state for layer in layers for state in layer]
     if len(set(states)) < len(states):
         raise Unsupported(states[0].write, "writes more than the keys or the values of one layer")
+    for state in states:
+        _refuse_lost_choice(state)
     layouts = {state: cache_layout(state, step) for state in states}
     for site in sites:
         _require_sound_mask(Probe(site, step, dependence), layouts[site.states[0]].shape[2])
@@ -40,25 +44,34 @@ def as_cache(state: State, layout: CacheLayout) -> tuple[ir.Value, ir.Value]:
     return past, build.reshape(present, layout.shape)
 
 
+def _refuse_lost_choice(state: State) -> None:
+    """Refuse a choice between the past and itself: an optimiser has merged the empty cache with what replaces it."""
+    nodes = upstream([state.next], {state.update})
+    carried = downstream(nodes, state.past)
+    for node in (node for node in nodes if kind(node) == "Where" and node.outputs[0] in carried):
+        if node.inputs[1] is node.inputs[2]:
+            raise refusal(f"{describe(node)} resets or moves a cache, and the export has lost how", EXPORT_UNOPTIMISED)
+
+
 def _require_sound_mask(probe: Probe, length: int) -> None:
     """Unwritten slots must not matter, and what this call and earlier ones write must."""
     rng = np.random.default_rng(0)
     count = probe.step.count
     data, other = ([_noise(value, rng) for value in probe.data] for _ in range(2))
-    clean, dirty = (probe(data, 0, memory) for memory in (probe.memory(), probe.memory(rng)))
+    clean, dirty = (probe(data, 0, caches) for caches in (probe.caches(), probe.caches(rng)))
     if not np.allclose(clean.output, dirty.output, atol=1e-4):
         raise refusal(f"The attention at {describe(probe.site.mix)} depends on slots that were never written")
 
     def second_call(first: list[Array], second: list[Array], start: int, distance: int) -> Reading:
-        memory = probe(first, start - distance, probe.memory()).memory
-        return probe([data[0], *second[1:]], start, memory)
+        caches = probe(first, start - distance, probe.caches()).caches
+        return probe([data[0], *second[1:]], start, caches)
 
     def sees(start: int, distance: int) -> bool:
         """The earlier keys must matter, and so must the earlier values, even if one write stores both."""
-        plain, changed = (second_call(first, data, start, distance) for first in (data, other))
+        before, changed = (second_call(first, data, start, distance) for first in (data, other))
         singles = ([*data[:index], other[index], *data[index + 1 :]] for index in range(1, len(data)))
-        pairs = [(plain.keys, changed.keys), (plain.values, changed.values)]
-        pairs += [(plain.output, second_call(first, data, start, distance).output) for first in singles]
+        pairs = [(before.keys, changed.keys), (before.values, changed.values)]
+        pairs += [(before.output, second_call(first, data, start, distance).output) for first in singles]
         return not any(np.array_equal(*pair) for pair in pairs)
 
     last = length - count

@@ -7,22 +7,13 @@ import numpy as np
 import onnx_ir as ir
 
 from onnx_cachefix.graph.lower import lower_compounds, lower_einsums
-from onnx_cachefix.graph.nodes import (
-    describe,
-    dims,
-    downstream,
-    is_static,
-    kind,
-    operand,
-    operands,
-    size,
-    subgraphs,
-    upstream,
-)
+from onnx_cachefix.graph.nodes import describe, kind, operand, operands, read_by, subgraphs, upstream
 from onnx_cachefix.graph.operators import REDUCTIONS, SCATTERS
-from onnx_cachefix.step.accounting import EXPORT_AGAIN, refusal, unless_constant
+from onnx_cachefix.graph.paths import downstream
+from onnx_cachefix.graph.values import dims, is_static, size
 from onnx_cachefix.step.dependence import Dependence
 from onnx_cachefix.step.function import Kind, State, Step
+from onnx_cachefix.step.refusals import EXPORT_AGAIN, refusal, unless_constant
 from onnx_cachefix.step.uses import Uses, is_attention
 
 # Where these meet scores and a cache, the cache only shifts or masks the scores.
@@ -30,7 +21,7 @@ BIASES = ("Add", "Sub", "Where")
 
 
 @dataclass(frozen=True)
-class Product:
+class ScoreProduct:
     """The node that multiplies a query by keys."""
 
     node: ir.Node
@@ -42,7 +33,7 @@ class Product:
 class Site:
     """The nodes of one attention layer: `mix` multiplies the weights that come of `product` by `values`."""
 
-    product: Product
+    product: ScoreProduct
     mix: ir.Node
     values: ir.Value
     # The states that the keys and the values come from, and any more that they need. Cross-attention has none.
@@ -55,7 +46,7 @@ class Sites:
 
     layers: list[Site] = field(default_factory=list)
     cached: dict[ir.Value, frozenset[State]] = field(default_factory=dict)
-    scores: dict[ir.Value, Product] = field(default_factory=dict)
+    scores: dict[ir.Value, ScoreProduct] = field(default_factory=dict)
 
     def has_slots(self, value: ir.Value) -> bool:
         return value in self.cached or value in self.scores
@@ -89,10 +80,10 @@ def _trace(step: Step) -> Sites:
             if not _drops_slots(node, scores[0]):
                 sites.scores.update(dict.fromkeys(node.outputs, sites.scores[scores[0]]))
         elif is_attention(node) and fresh and set(node.inputs[1:3]) <= set(caches):
-            product = Product(node, fresh[0], operand(node, 1))
+            product = ScoreProduct(node, fresh[0], operand(node, 1))
             sites.layers.append(_site(step, dependence, sites, product, node, operand(node, 2)))
         elif caches and fresh:
-            sites.scores.update(dict.fromkeys(node.outputs, Product(node, fresh[0], caches[0])))
+            sites.scores.update(dict.fromkeys(node.outputs, ScoreProduct(node, fresh[0], caches[0])))
         elif caches:
             sites.cached.update(dict.fromkeys(node.outputs, states))
     return sites
@@ -105,9 +96,13 @@ def _drops_slots(node: ir.Node, scores: ir.Value) -> bool:
     return not (kind(node) == "ReduceSum" and kind(scores.producer()) == "Mul")
 
 
-def _site(step: Step, dependence: Dependence, sites: Sites, product: Product, mix: ir.Node, values: ir.Value) -> Site:
+def _site(
+    step: Step, dependence: Dependence, sites: Sites, product: ScoreProduct, mix: ir.Node, values: ir.Value
+) -> Site:
     key, value = ([state for state in step.states if state in sites.cached[side]] for side in (product.keys, values))
-    if all(state.frozen is not None for state in (*key, *value)):
+    on_the_way = upstream([product.keys, values], {state.written for state in step.states})
+    is_put_back = any(kind(node) in SCATTERS and node.outputs[0] in sites.cached for node in on_the_way)
+    if not is_put_back and all(state.frozen is not None for state in (*key, *value)):
         return Site(product, mix, values, _keys_and_values_first(key, value))
     # In one buffer for several layers, the earlier layers' writes lie behind each side too.
     states = []
@@ -134,7 +129,7 @@ def cone(
     nodes = upstream(outputs, set(sources))
     inside = downstream(nodes, *sources)
     nodes = [node for node in nodes if node.outputs[0] in inside]
-    read = (value for node in nodes for value in operands(node) if value not in inside)
+    read = (value for value in read_by(nodes) if value not in inside)
     return nodes, list(dict.fromkeys(value for value in read if dependence.is_data(value) or value in dependence.state))
 
 

@@ -9,24 +9,17 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from onnx_cachefix.graph import operators
-from onnx_cachefix.graph.nodes import (
-    Unsupported,
-    attribute,
-    before_views,
-    dims,
-    downstream,
-    is_blank,
-    kind,
-    largest_constant,
-    operand,
-    operands,
-    require_static,
-    size,
-)
+from onnx_cachefix.graph.nodes import Unsupported, attribute, kind, operand, operands
+from onnx_cachefix.graph.paths import before_views, downstream, largest_constant
+from onnx_cachefix.graph.region import Region
 from onnx_cachefix.graph.tensors import FLOATS, uniform_value
+from onnx_cachefix.graph.values import dims, is_blank, require_static, size
 from onnx_cachefix.mixers.attention.find import Site, cone
-from onnx_cachefix.mixers.attention.record import HIDDEN
+from onnx_cachefix.mixers.attention.prefix import prefix_joins
+from onnx_cachefix.ops.attention import HIDDEN
 from onnx_cachefix.step.dependence import Dependence
+from onnx_cachefix.step.function import Step
+from onnx_cachefix.step.moves import unexplained_change
 
 MOVES = operators.VIEWS | {"Cast", "Concat", "Dropout"}
 # From the products to the Softmax. A Concat adds sinks, and a ReduceMax keeps the exponentials small.
@@ -55,28 +48,32 @@ def softmax_of(site: Site, dependence: Dependence) -> ir.Node:
         raise Unsupported(softmax, "does not run over its last axis")
     weights = downstream(between, softmax.outputs[0])
     _check_scores([node for node in between if node.outputs[0] not in weights], product.node.outputs[0], dependence)
-    _check_alike(
-        [node for node in between if node.outputs[0] in weights and node is not softmax],
-        ON_WEIGHTS,
-        weights,
-        dependence,
-    )
+    on_weights = [node for node in between if node.outputs[0] in weights and node is not softmax]
+    _check_alike(on_weights, ON_WEIGHTS, weights, dependence)
     return softmax
 
 
-def works_on_slots(site: Site, dependence: Dependence) -> bool:
+def require_plain_writes(site: Site, step: Step, dependence: Dependence) -> None:
+    """Raise `Unsupported` if more happens to the layer's old slots than a record's write does."""
+    for state in site.states:
+        write = state.next.producer()
+        assert write is not None
+        if node := unexplained_change(state.next, [state.past], write, state.update, step, dependence):
+            raise Unsupported(node, "changes what a cache holds from earlier calls")
+
+
+def works_on_slots(site: Site, step: Step, dependence: Dependence) -> bool:
     """Whether more happens to the keys or the values between their writes and their products than a constant factor."""
     written = [state.written for state in site.states]
     nodes, _ = cone([site.product.keys, site.values], written, dependence)
-    allowed = MOVES - {"Concat"} | {"Mul", "Div", "Add", "IsNaN"}
-    is_shared = any(state.frozen is None for state in site.states)
+    allowed = MOVES - {"Concat"} | {"Mul", "Div", "Add"}
     inside = downstream(nodes, *written)
     # In one buffer for all layers, the later writes lie on the way.
-    own = [
-        node
-        for node in nodes
-        if not (is_shared and kind(node) in (*operators.SCATTERS, "Where")) and not _puts_back(node, inside)
-    ]
+    shared = [state for state in step.states if state.frozen is None]
+    writing = {state.write for state in shared} | {reader for state in shared for reader, _ in state.past.uses()}
+    writing |= prefix_joins(site, dependence).keys()
+    others = (node for node in nodes if node not in writing and not _puts_back(node, inside, dependence))
+    own = [node for node in others if not _adds_nothing(node, inside, step, dependence)]
     try:
         _check_alike(own, allowed, inside, dependence)
     except Unsupported:
@@ -84,9 +81,11 @@ def works_on_slots(site: Site, dependence: Dependence) -> bool:
     return len(written) > 2 or any(value.dtype not in FLOATS for value in written)
 
 
-def _puts_back(node: ir.Node, inside: set[ir.Value]) -> bool:
+def _puts_back(node: ir.Node, inside: set[ir.Value], dependence: Dependence) -> bool:
     """Whether the node puts a written cache into a larger buffer, at a fixed place."""
-    return kind(node) == "ScatterElements" and node.inputs[1] not in inside and node.inputs[2] in inside
+    if kind(node) not in ("ScatterElements", "ScatterND") or attribute(node, "reduction", "none") != "none":
+        return False
+    return not dependence.varies(operand(node, 1)) and not inside.isdisjoint(operands(node))
 
 
 def _check_scores(nodes: Sequence[ir.Node], products: ir.Value, dependence: Dependence) -> None:
@@ -126,7 +125,7 @@ def _check_alike(
             raise Unsupported(node, "does work inside attention that no record holds")
         for value in (value for value in operands(node) if value not in inside):
             is_needed_alike = dependence.varies(value) or kind(node) in operators.ELEMENTWISE
-            if is_needed_alike and not _is_alike(value, dependence) and not _adds_nothing(node, value, dependence):
+            if is_needed_alike and not _is_alike(value, dependence):
                 raise Unsupported(node, "makes attention depend on the position or the slot, beyond a bias or a mask")
 
 
@@ -144,9 +143,12 @@ def _is_alike(value: ir.Value, dependence: Dependence) -> bool:
     return kind(node) in operators.ELEMENTWISE and all(_is_alike(each, dependence) for each in operands(node))
 
 
-def _adds_nothing(node: ir.Node, value: ir.Value, dependence: Dependence) -> bool:
+def _adds_nothing(node: ir.Node, inside: set[ir.Value], step: Step, dependence: Dependence) -> bool:
     """Whether the node adds a blank buffer in which the position has cleared a slot, as `index_fill_` leaves it."""
-    cleared = value.producer()
+    cleared = next((value.producer() for value in operands(node) if value not in inside), None)
     if kind(node) != "Add" or cleared is None or kind(cleared) not in operators.SCATTERS:
         return False
-    return _is_alike(operand(cleared, 0), dependence) and _is_alike(operand(cleared, 2), dependence)
+    parts = operands(cleared)[::2]
+    if not all(_is_alike(part, dependence) for part in parts):
+        return False
+    return not any(array.any() for array in Region([], parts, step.opsets)())

@@ -9,12 +9,11 @@ from onnx_cachefix import progress
 from onnx_cachefix.graph.nodes import Unsupported, describe
 from onnx_cachefix.mixers.attention.confirm import confirm
 from onnx_cachefix.mixers.attention.masks import with_input_masks
-from onnx_cachefix.mixers.attention.measure import measure_scale, measure_slots, measure_wiring
-from onnx_cachefix.mixers.attention.record import Attention, Wiring
+from onnx_cachefix.mixers.attention.measure import Wiring, measure_prefix, measure_scale, measure_slots, measure_wiring
 from onnx_cachefix.mixers.attention.slots import Policy, Slots
 from onnx_cachefix.mixers.attention.view import View
 from onnx_cachefix.mixers.attention.visibility import MaskReader
-from onnx_cachefix.step.function import Step
+from onnx_cachefix.ops.attention import Attend, Attention
 
 # Where every cache rolls, the source has no last position. It is studied for this many turns.
 TURNS = 4
@@ -22,15 +21,13 @@ TURNS = 4
 
 @dataclass(frozen=True)
 class Layer:
-    record: Attention
+    """What measuring found: the Op, and how the source spells it."""
+
+    op: Attend
     wiring: Wiring
     slots: Slots
-    # The number of the cache that the layer reads. The first layer to read a cache writes it.
-    cache: int
     # Why the cache must keep its exported length, if it must.
     length_bound: str | None
-    # From what the caches store to the keys and the values of one slot, if that is any work.
-    slot_work: Step | None = None
 
 
 def exported_length(slots: Sequence[Slots]) -> int | None:
@@ -58,7 +55,7 @@ def describe_layers(views: Sequence[View]) -> list[Layer]:
         number, first_reads = caches.setdefault(site.states, (len(caches), reads))
         if reads != first_reads:
             raise Unsupported(site.mix, "reads other heads of a cache than the layer that writes it")
-        layers.append(Layer(record, wiring, slots[view.fingerprint], number, bound))
+        layers.append(Layer(Attend(record, number), wiring, slots[view.fingerprint], bound))
     return layers
 
 
@@ -69,14 +66,20 @@ def _describe(view: View, slots: Slots, everyone: Sequence[Slots]) -> tuple[Atte
     visibility, bound = MaskReader(view, slots, wiring.head_order, span).measure(is_endless=length is None)
     visibility = with_input_masks(view, slots, visibility)
     scale, softcap = measure_scale(view, slots)
-    record = Attention(view.heads, len(wiring.key_index), view.key_dim, view.value_dim, scale, softcap, visibility)
+    prefix = measure_prefix(view, slots, wiring)
+    if prefix and (visibility.kept or visibility.slopes):
+        raise Unsupported(view.scores.softmax, "has both learned keys and a bias")
+    sizes = view.heads, len(wiring.key_index), view.key_dim, view.value_dim
+    record = Attention(*sizes, scale, softcap, visibility, prefix)
     confirm(view, record, wiring, slots, span)
 
     write = describe(view.probe.site.states[0].write)
     longest = max(each.count for each in everyone)
-    forgets = (visibility.edge or longest) <= slots.count < longest
+    forgets = (visibility.horizon or longest) <= slots.count < longest
     if slots.rolls and length is not None and slots.count >= length:
         bound = f"{write} writes a rolling cache that never fills at the exported length, which hides its window"
     elif not slots.rolls and not forgets and (slots.policy is Policy.CLAMPED or slots.count < longest):
         bound = f"{write} writes a cache of {slots.count} slots, and the file does not show how it makes room when full"
+    elif (change := max(view.probe.turning_points, default=0)) > span + 1:
+        bound = f"{write} may write to other slots from position {change} on"
     return record, wiring, bound

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from onnx_cachefix.graph.nodes import Dims, Unsupported, dims
+from onnx_cachefix.graph.nodes import Unsupported
+from onnx_cachefix.graph.values import Dims, dims
 from onnx_cachefix.step.function import State, Step
 
 

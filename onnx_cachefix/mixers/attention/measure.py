@@ -2,16 +2,18 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
 
-from onnx_cachefix.graph.nodes import Unsupported, dims, size
+from onnx_cachefix.graph.nodes import Unsupported
 from onnx_cachefix.graph.tensors import Array
+from onnx_cachefix.graph.values import dims, size
 from onnx_cachefix.mixers.attention.probe import Reading
-from onnx_cachefix.mixers.attention.record import Wiring
 from onnx_cachefix.mixers.attention.slots import Policy, Slots
 from onnx_cachefix.mixers.attention.view import View
+from onnx_cachefix.ops.attention import Prefix
 
 FIRST_HEAD = np.array([0])
 
@@ -24,7 +26,7 @@ def measure_slots(view: View) -> Slots:
         return found
 
     def written(start: int) -> list[int]:
-        reading = probe(view.filled(1), start, probe.memory())
+        reading = probe(view.filled(1), start, probe.caches())
         return [] if reading.overflows else np.flatnonzero(keys(reading).any(axis=1)).tolist()
 
     first = written(0)
@@ -39,10 +41,21 @@ def measure_slots(view: View) -> Slots:
         return Slots(Policy.PLAIN, count)
     if past_the_end == first:
         return Slots(Policy.RING, count)
-    full = probe(view.filled(1), count - view.tokens, probe.memory(np.random.default_rng(0)))
-    later = probe(view.filled(1), count, full.memory)
+    full = probe(view.filled(1), count - view.tokens, probe.caches(np.random.default_rng(0)))
+    later = probe(view.filled(1), count, full.caches)
     shifts = np.array_equal(keys(full)[view.tokens :], keys(later)[: -view.tokens])
     return Slots(Policy.SHIFT_WHEN_FULL if shifts else Policy.CLAMPED, count)
+
+
+@dataclass(frozen=True, eq=False)
+class Wiring:
+    """Where one token's heads lie in the source's tensors."""
+
+    # For each head of the record, its row in the source's query and output.
+    head_order: Array
+    # [kv_heads, dim]: each cached element's index in the data that the source writes.
+    key_index: Array
+    value_index: Array
 
 
 def measure_wiring(view: View, slots: Slots) -> Wiring:
@@ -50,7 +63,7 @@ def measure_wiring(view: View, slots: Slots) -> Wiring:
     probe, site = view.probe, view.probe.site
     slot, heads = slots.slot_of(0, view.tokens - 1), np.arange(view.heads)
     numbered = [np.arange(1, size(value) + 1).reshape(dims(value)) for value in probe.data]
-    gains, numbers = (view.caches(probe(data, 0, probe.memory()), heads) for data in (view.filled(1), numbered))
+    gains, numbers = (view.caches(probe(data, 0, probe.caches()), heads) for data in (view.filled(1), numbered))
     indices = []
     for state, gain, number in zip(site.states, gains, numbers, strict=True):
         own = view.owned[state.update][0, 0]
@@ -66,9 +79,18 @@ def measure_wiring(view: View, slots: Slots) -> Wiring:
 
 def measure_gains(view: View, slots: Slots) -> tuple[float, float]:
     """The factors on the query and on the keys before their product."""
-    ones = view.probe(view.filled(1), 0, view.probe.memory())
+    ones = view.probe(view.filled(1), 0, view.probe.caches())
     keys, _ = view.caches(ones, FIRST_HEAD)
     return float(ones.query.ravel()[0]), float(keys[0, 0, slots.slot_of(0, view.tokens - 1), 0])
+
+
+def measure_prefix(view: View, slots: Slots, wiring: Wiring) -> Prefix | None:
+    """The learned keys and values as the first row has them, without the factor that all keys get."""
+    if not view.scores.prefix:
+        return None
+    leaders = wiring.head_order[:: view.heads // len(wiring.key_index)]
+    keys, values = view.caches(view.probe(view.filled(1), 0, view.probe.caches()), leaders, learned=True)
+    return Prefix(keys[0] / measure_gains(view, slots)[1], values[0])
 
 
 def measure_scale(view: View, slots: Slots) -> tuple[float, float | None]:

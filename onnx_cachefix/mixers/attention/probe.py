@@ -1,4 +1,4 @@
-"""Run one attention layer of the source alone, with a memory and with chosen inputs."""
+"""Run one attention layer of the source alone, with its caches and with chosen inputs."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,12 +8,14 @@ import onnx_ir as ir
 
 from onnx_cachefix.errors import UnfixableError
 from onnx_cachefix.graph.bounds import clone_clamped
-from onnx_cachefix.graph.nodes import describe, dims, is_static, kind, operand, operands, size, upstream
+from onnx_cachefix.graph.nodes import describe, kind, operand, operands, upstream
 from onnx_cachefix.graph.operators import SCATTERS
-from onnx_cachefix.graph.tensors import Array
+from onnx_cachefix.graph.tensors import INT64, Array
+from onnx_cachefix.graph.values import dims, is_static, size
 from onnx_cachefix.mixers.attention.find import Site, cone
 from onnx_cachefix.step.dependence import Dependence
 from onnx_cachefix.step.function import Step
+from onnx_cachefix.step.moves import turning_points
 
 # Eight times a cache of 128k positions with 8 heads of 128.
 MAX_PROBED_ELEMENTS = 1 << 30
@@ -28,7 +30,7 @@ class Reading:
     query: Array
     keys: Array
     values: Array
-    memory: list[Array]
+    caches: list[Array]
     # Whether a write aimed past the end of its cache.
     overflows: bool
 
@@ -41,14 +43,10 @@ class Probe:
         self.query = before_scaling(site.product.query)
         self.states = list(dict.fromkeys(site.states))
         self.data = list(dict.fromkeys((self.query, *(state.update for state in site.states))))
+        self.turning_points = {point for state in self.states for point in turning_points(state.write, dependence)}
         pasts = [state.past for state in self.states]
-        outputs = [
-            site.mix.outputs[0],
-            site.product.query,
-            site.product.keys,
-            site.values,
-            *(s.next for s in self.states),
-        ]
+        outputs = [site.mix.outputs[0], site.product.query, site.product.keys, site.values]
+        outputs += [state.next for state in self.states]
         _, self._others = cone(outputs, [*self.data, *pasts], dependence)
         inputs = [*self.data, *self._others, *pasts]
         self.nodes = upstream(outputs, set(inputs))
@@ -59,7 +57,7 @@ class Probe:
         ]
         self.region = step.region([*(copies.get(value, value) for value in outputs), *past_the_end], *inputs)
 
-    def memory(self, rng: np.random.Generator | None = None) -> list[Array]:
+    def caches(self, rng: np.random.Generator | None = None) -> list[Array]:
         """What the layer remembers before its first call: zeros, or the noise of an earlier conversation."""
 
         def fill(blank: Array) -> Array:
@@ -68,20 +66,18 @@ class Probe:
         others = [np.zeros(dims(value), np.float32) for value in self._others]
         return [fill(blank) for blank in (*others, *(state.blank() for state in self.states))]
 
-    def __call__(self, data: Sequence[Array], start: int, memory: list[Array]) -> Reading:
+    def __call__(self, data: Sequence[Array], start: int, caches: list[Array]) -> Reading:
         """`data` holds an array for each value in `self.data`."""
-        output, query, keys, values, *rest = self.region(*data, *memory, *self.step.controls_at(start))
+        output, query, keys, values, *rest = self.region(*data, *caches, *self.step.controls_at(start))
         states, excesses = rest[: len(self.states)], rest[len(self.states) :]
-        memory = [*memory[: len(self._others)], *states]
-        return Reading(output, query, keys, values, memory, overflows=any(excess.any() for excess in excesses))
+        caches = [*caches[: len(self._others)], *states]
+        return Reading(output, query, keys, values, caches, overflows=any(excess.any() for excess in excesses))
 
 
 def _picks_slots(node: ir.Node, probe: Probe) -> bool:
     """Whether a table read gives a write its slots, as `arange(length)[start:end]` does."""
     inputs = {*probe.data, *(state.past for state in probe.states)}
-    indices = [
-        value for state in probe.states for value in operands(state.write)[1:] if value.dtype == ir.DataType.INT64
-    ]
+    indices = [value for state in probe.states for value in operands(state.write)[1:] if value.dtype == INT64]
     return node in upstream(indices, inputs)
 
 

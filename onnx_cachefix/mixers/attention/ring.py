@@ -5,11 +5,12 @@ from dataclasses import replace
 import numpy as np
 
 from onnx_cachefix.graph import build
-from onnx_cachefix.graph.nodes import Unsupported, dims, dtype, size, upstream
+from onnx_cachefix.graph.nodes import Unsupported, upstream
 from onnx_cachefix.graph.shapes import Shapes
+from onnx_cachefix.graph.values import dims, dtype, size
 from onnx_cachefix.mixers.attention.slots import Policy, Slots
-from onnx_cachefix.step.accounting.positions import telling_positions
 from onnx_cachefix.step.function import Kind, State, Step
+from onnx_cachefix.step.landmarks import telling_positions
 
 TURNS = 3
 

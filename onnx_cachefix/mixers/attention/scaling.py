@@ -9,7 +9,9 @@ The three projections of BART and Whisper are then alike, and can be packed.
 import onnx_ir as ir
 
 from onnx_cachefix.graph import build
-from onnx_cachefix.graph.nodes import dims, dtype, is_reshape, is_static, kind, operand, operands
+from onnx_cachefix.graph.nodes import kind, operand, operands
+from onnx_cachefix.graph.paths import is_reshape
+from onnx_cachefix.graph.values import dims, dtype, is_static
 from onnx_cachefix.mixers.attention.probe import before_scaling
 from onnx_cachefix.step.function import Step
 from onnx_cachefix.step.uses import Uses

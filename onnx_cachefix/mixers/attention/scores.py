@@ -8,28 +8,35 @@ import onnx_ir as ir
 
 from onnx_cachefix.graph import build
 from onnx_cachefix.graph.bounds import clone_clamped
-from onnx_cachefix.graph.nodes import constant, dims, downstream, dtype, is_static, kind, operand, operands, upstream
+from onnx_cachefix.graph.nodes import Unsupported, kind, operand, operands, read_by, upstream
 from onnx_cachefix.graph.operators import REDUCTIONS, TABLE_READS, VIEWS
+from onnx_cachefix.graph.paths import downstream
 from onnx_cachefix.graph.region import Region
 from onnx_cachefix.graph.shapes import Shapes
-from onnx_cachefix.graph.tensors import FLOATS, INDEX_TYPES, Array
-from onnx_cachefix.step.accounting.positions import landmarks, telling_positions
+from onnx_cachefix.graph.tensors import FLOAT, FLOATS, INDEX_TYPES, INT64, Array
+from onnx_cachefix.graph.values import constant, dims, dtype, is_static
 from onnx_cachefix.step.function import Step
 from onnx_cachefix.step.inputs import CONTROL_ROLES
+from onnx_cachefix.step.landmarks import landmarks, telling_positions
 
-INT64 = ir.DataType.INT64
 # How far from a line float32 leaves a row of numbers that was computed as one.
 LINEAR_ERROR = 1e-6
 
 
 class ScoreProbe:
-    """The constants that count along the slots are made to count from any slot, so it can look past the cache's end."""
+    """The constants that count along the slots are made to count from any slot, so it can look past the cache's end.
 
-    def __init__(self, products: ir.Value, softmax: ir.Node, step: Step) -> None:
-        self.softmax, self.step, self.products, self.shape = softmax, step, products, dims(products)
-        self.logits = _with_slots_unfolded(_before_stabilising(operand(softmax, 0)), products)
+    The first `prefix` columns belong to learned keys. A caller neither gives nor gets them.
+    """
+
+    def __init__(self, products: ir.Value, softmax: ir.Node, step: Step, prefix: int = 0) -> None:
+        self.softmax, self.step, self.products, self.prefix = softmax, step, products, prefix
+        self.shape = (*dims(products)[:-1], dims(products)[-1] - prefix)
+        self.logits = _before_stabilising(operand(softmax, 0))
+        for count in dict.fromkeys((dims(products)[-1], self.shape[-1])):
+            self.logits = _with_slots_unfolded(self.logits, products, count)
         self.nodes = upstream([self.logits], {products})
-        read = {value for node in self.nodes for value in operands(node)}
+        read = set(read_by(self.nodes))
         self.inputs = [each for each in step.with_roles(CONTROL_ROLES) if each.value in read]
         from_products = downstream(self.nodes, products)
         masking = [node for node in self.nodes if node.outputs[0] not in from_products]
@@ -37,7 +44,13 @@ class ScoreProbe:
 
         # The number of the slot that each column of the scores stands for.
         self.columns = build.variable(INT64, (1, self.shape[-1]), "slots")
-        self.counting, tables = counting_constants(self.nodes, self.columns, Shapes(step.opsets))
+        shapes = Shapes(step.opsets)
+        self.counting, tables = counting_constants(self.nodes, self.columns, shapes)
+        if prefix:
+            after = shapes.op("Add", self.columns, prefix)
+            with_prefix = shapes.op("Concat", np.arange(prefix)[None], after, axis=1)
+            counting, more_tables = counting_constants(self.nodes, with_prefix, shapes)
+            self.counting, tables = self.counting | counting, tables or more_tables
         copies, excesses = clone_clamped(self.nodes, downstream(masking, *step.controls, *self.counting), self.counting)
         # Whether the mask is stored and not computed, so that nothing shows how it goes on.
         self.reads_table = tables or any(self._has_slots(operand(node, 0)) for node in excesses)
@@ -55,8 +68,14 @@ class ScoreProbe:
         columns = first_column + np.arange(self.shape[-1])[None]
         controls = zip(self.step.controls, self.step.controls_at(start, first_column), strict=True)
         given = ((masks or {}).get(str(value.name), array) for value, array in controls)
-        (logits,) = self.region(products.reshape(self.shape), columns, *given)
-        return logits.reshape(-1, logits.shape[-1])
+        products = products.reshape(self.shape)
+        if self.prefix:
+            products = np.insert(products, [0] * self.prefix, 0, axis=-1)
+        (logits,) = self.region(products, columns, *given)
+        logits = logits.reshape(-1, logits.shape[-1])
+        if logits[:, : self.prefix].any():
+            raise Unsupported(self.softmax, f"hides or shifts the scores of its learned keys (at position {start})")
+        return logits[:, self.prefix :]
 
 
 def _before_stabilising(logits: ir.Value) -> ir.Value:
@@ -71,9 +90,8 @@ def _before_stabilising(logits: ir.Value) -> ir.Value:
     return logits
 
 
-def _with_slots_unfolded(logits: ir.Value, products: ir.Value) -> ir.Value:
+def _with_slots_unfolded(logits: ir.Value, products: ir.Value, count: int) -> ir.Value:
     """The logits with nodes for what was folded from the slots' numbers: `slots == 50` is all false in 40 slots."""
-    count = dims(products)[-1]
 
     @cache
     def unfolded(value: ir.Value) -> ir.Value:
@@ -109,7 +127,7 @@ def counting_constants(
         if not is_linear or value.dtype not in (*INDEX_TYPES, *FLOATS):
             has_table = True
             continue
-        element = INT64 if value.dtype in INDEX_TYPES else ir.DataType.FLOAT
+        element = INT64 if value.dtype in INDEX_TYPES else FLOAT
         slots = build.cast(build.reshape(columns, tuple(shape)), element)
         if (step != 1).any():
             slots = shapes.op("Mul", slots, build.literal(step, element))

@@ -7,19 +7,10 @@ After: `softmax(concat(scores, sinks))[..., :-1] @ values`.
 import onnx_ir as ir
 
 from onnx_cachefix.graph import build
-from onnx_cachefix.graph.nodes import (
-    attribute,
-    constant,
-    dims,
-    dtype,
-    is_reshape,
-    is_static,
-    kind,
-    operand,
-    operands,
-    size,
-)
+from onnx_cachefix.graph.nodes import attribute, kind, operand, operands
+from onnx_cachefix.graph.paths import is_reshape
 from onnx_cachefix.graph.shapes import Shapes
+from onnx_cachefix.graph.values import constant, dims, dtype, is_static, size
 from onnx_cachefix.step.dependence import Dependence
 from onnx_cachefix.step.function import Step
 
@@ -41,11 +32,8 @@ def sinks_as_logits(step: Step) -> None:
             is_one_for_each_row = dims(gate) == column == (*dims(mixed)[:-1], 1) and size(shifted.outputs[0]) == size(
                 gate
             )
-            if (
-                is_one_for_each_row
-                and _over_last_axis(total, softmax)
-                and _unchanged(operand(total, 0)) is _unchanged(scores)
-            ):
+            is_their_total = is_one_for_each_row and _over_last_axis(total, softmax)
+            if is_their_total and _unchanged(operand(total, 0)) is _unchanged(scores):
                 logits = build.cast(shapes.op("Expand", sinks, dims(shifted.outputs[0])), dtype(scores))
                 weights = shapes.op(
                     "Softmax", shapes.op("Concat", scores, build.reshape(logits, column), axis=-1), axis=-1
@@ -74,10 +62,5 @@ def _behind(value: ir.Value, *operators: str) -> ir.Node | None:
 def _over_last_axis(total: ir.Node, softmax: ir.Node) -> bool:
     axes, last = constant(total.inputs[1]) if len(total.inputs) > 1 else None, (-1, len(dims(operand(softmax, 0))) - 1)
     is_alike = dims(operand(total, 0)) == dims(operand(softmax, 0))
-    return (
-        is_alike
-        and axes is not None
-        and axes.size == 1
-        and axes.item() in last
-        and attribute(softmax, "axis", -1) in last
-    )
+    is_last = axes is not None and axes.size == 1 and axes.item() in last
+    return is_alike and is_last and attribute(softmax, "axis", -1) in last

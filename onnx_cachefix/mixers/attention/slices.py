@@ -9,19 +9,11 @@ import onnx_ir as ir
 
 from onnx_cachefix.graph import build
 from onnx_cachefix.graph.build import op
-from onnx_cachefix.graph.nodes import (
-    Unsupported,
-    constant,
-    dims,
-    downstream,
-    dtype,
-    is_static,
-    kind,
-    operand,
-    optional,
-    upstream,
-)
+from onnx_cachefix.graph.nodes import Unsupported, kind, operand, optional, upstream
+from onnx_cachefix.graph.paths import downstream
 from onnx_cachefix.graph.shapes import InvalidNode
+from onnx_cachefix.graph.tensors import INT64
+from onnx_cachefix.graph.values import constant, dims, dtype, is_static
 from onnx_cachefix.step.dependence import Dependence
 from onnx_cachefix.step.function import Step
 
@@ -33,14 +25,8 @@ def mask_instead_of_slicing(step: Step) -> None:
         softmaxes: dict[ir.Node, ir.Node] = {}
         for cut in cuts:
             reached = downstream(nodes, cut.outputs[0])
-            first = next(
-                (
-                    node
-                    for node in nodes
-                    if kind(node) in ("Softmax", "MatMul") and node.outputs[0] in reached and _is_scored(node)
-                ),
-                None,
-            )
+            readers = (node for node in nodes if kind(node) in ("Softmax", "MatMul") and node.outputs[0] in reached)
+            first = next(filter(_is_scored, readers), None)
             if first is None:
                 raise Unsupported(cut, "cuts a cache at the position, outside attention")
             softmax = first if kind(first) == "Softmax" else _softmax_before(first)
@@ -61,12 +47,8 @@ def mask_instead_of_slicing(step: Step) -> None:
 def _cuts(step: Step) -> list[ir.Node]:
     """The slices along one axis of a known shape whose length depends on the position."""
     position = Dependence.of(step).position
-    return [
-        node
-        for node in step.nodes()
-        if kind(node) == "Slice" and not position.isdisjoint(node.inputs[1:3]) and not is_static(node.outputs[0])
-        if is_static(operand(node, 0)) and _axis(node) is not None
-    ]
+    moving = (node for node in step.nodes() if kind(node) == "Slice" and not position.isdisjoint(node.inputs[1:3]))
+    return [n for n in moving if not is_static(n.outputs[0]) and is_static(operand(n, 0)) and _axis(n) is not None]
 
 
 def _axis(cut: ir.Node) -> int | None:
@@ -98,6 +80,6 @@ def _bounds(cut: ir.Node, step: Step) -> list[list[int]]:
 
 def _hide_outside(softmax: ir.Node, cut: ir.Node) -> None:
     scores, slots = operand(softmax, 0), build.literal(np.arange(dims(operand(cut, 0))[_axis(cut) or 0]))
-    begin, end = (build.cast(operand(cut, index), ir.DataType.INT64) for index in (1, 2))
+    begin, end = (build.cast(operand(cut, index), INT64) for index in (1, 2))
     inside = op("And", op("GreaterOrEqual", slots, begin), op("Less", slots, end))
     softmax.replace_input_with(0, op("Where", inside, scores, build.literal(-np.inf, dtype(scores))))

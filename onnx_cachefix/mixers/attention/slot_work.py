@@ -4,39 +4,32 @@ Such work gives the same whenever it is done. So the layer is measured as if it 
 file does it after the write again, where the cache stays as small as the source's.
 """
 
-from collections.abc import Collection, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx_ir as ir
 
 from onnx_cachefix.graph import build, operators
-from onnx_cachefix.graph.nodes import (
-    PLACEHOLDER,
-    Unsupported,
-    attribute,
-    constant,
-    dims,
-    dtype,
-    is_static,
-    kind,
-    operand,
-    operands,
-    size,
-    upstream,
-)
+from onnx_cachefix.graph.nodes import Unsupported, attribute, kind, made_by, operand, operands, upstream
 from onnx_cachefix.graph.shapes import Shapes
-from onnx_cachefix.graph.tensors import FLOATS, uniform_value
+from onnx_cachefix.graph.tensors import FLOAT, FLOATS, INT64, uniform_value
+from onnx_cachefix.graph.values import constant, dims, dtype, is_static, size
 from onnx_cachefix.mixers.attention.find import Site
 from onnx_cachefix.mixers.attention.layouts import cache_layout
 from onnx_cachefix.mixers.attention.scores import counting_constants
+from onnx_cachefix.ops.attention import Attend
+from onnx_cachefix.ops.op import Op, op_of, placed
 from onnx_cachefix.step.dependence import Dependence
-from onnx_cachefix.step.function import Kind, State, Step
-from onnx_cachefix.step.inputs import Input, Role
+from onnx_cachefix.step.function import Kind, State, Step, slot_input
 from onnx_cachefix.tokens.shrink import shrink_slots
 
-# (new data [heads, dim]) -> the same. It marks what a layer's cache number `part` stores.
-STORED = f"{PLACEHOLDER}.Stored"
+
+@dataclass(frozen=True)
+class Stored(Op):
+    """(new data [heads, dim]) -> the same. It marks what a layer's cache number `part` stores."""
+
+    part: int
 
 
 def with_work_before_writes(step: Step, site: Site) -> Step:
@@ -56,7 +49,7 @@ def with_work_before_writes(step: Step, site: Site) -> Step:
     if any(layout.shape[2] != length for layout in layouts):
         raise Unsupported(site.mix, "reads caches of several lengths")
 
-    columns = build.variable(ir.DataType.INT64, (1, length), "slots")
+    columns = build.variable(INT64, (1, length), "slots")
     counting, _ = counting_constants(
         [node for node in nodes if kind(node) in operators.ELEMENTWISE or not dependence.varies(node.outputs[0])],
         columns,
@@ -66,17 +59,15 @@ def with_work_before_writes(step: Step, site: Site) -> Step:
     caches = [build.variable(dtype(value), dims(value)) for value in written]
     copies = build.clone(nodes, {**counting, **tables, **dict(zip(written, caches, strict=True))})
     axes = {columns: 1, **{cache: layout.order[-2] for cache, layout in zip(caches, layouts, strict=True)}}
-    inputs = (Input(columns, Role.TOKENS), *(Input(cache, Role.EMBEDS) for cache in caches))
-    one, slot_axes = shrink_slots(Step(inputs, tuple(copies[value] for value in results), step.opsets), axes)
+    work = Step((), tuple(copies[value] for value in results), step.opsets, arguments=(columns, *caches))
+    one, slot_axes = shrink_slots(work, axes, length)
 
-    slot = build.cast(build.reshape(step.position, (1, 1)), ir.DataType.INT64)
-    given = {one.inputs[0].value: slot}
-    for part, (state, layout, each) in enumerate(zip(states, layouts, one.inputs[1:], strict=True)):
+    slot = build.cast(build.reshape(step.position, (1, 1)), INT64)
+    given = {one.arguments[0]: slot}
+    for part, (state, layout, each) in enumerate(zip(states, layouts, one.arguments[1:], strict=True)):
         _require_stored_as_given(state, layout.order[-2], step)
         new = build.reshape(state.update, layout.shape[1::2])
-        given[each.value] = build.reshape(
-            build.typed(build.op(STORED, new, part=part), dtype(new), dims(new)), dims(each.value)
-        )
+        given[each] = build.reshape(build.typed(Stored(part).place(new)[0], dtype(new), dims(new)), dims(each))
     spliced = build.clone(one.nodes(), given)
     _compute_tables(upstream([spliced[value] for value in one.outputs], set(given.values())), slot, step, length)
     new_states = [
@@ -120,17 +111,8 @@ def _compute_tables(nodes: Sequence[ir.Node], slot: ir.Value, step: Step, length
     An optimiser folds the angles of all slots into a table, and leaves those of the query as they were.
     """
     dependence = Dependence.of(step)
-    computed = [
-        v
-        for node in step.nodes()
-        for v in node.outputs
-        if v in dependence.position and v.dtype in FLOATS and is_static(v)
-    ]
-    reads = [
-        node
-        for node in nodes
-        if kind(node) == "Gather" and attribute(node, "axis") == -2 and operand(node, 0).const_value
-    ]
+    computed = [v for v in made_by(step.nodes()) if v in dependence.position and v.dtype in FLOATS and is_static(v)]
+    reads = [n for n in nodes if kind(n) == "Gather" and attribute(n, "axis") == -2 and operand(n, 0).const_value]
     for node in reads:
         table, result = constant(node.inputs[0]), node.outputs[0]
         assert table is not None
@@ -138,12 +120,9 @@ def _compute_tables(nodes: Sequence[ir.Node], slot: ir.Value, step: Step, length
         region = step.region(candidates)
         runs = [region(*step.controls_at(position)) for position in range(length)] if candidates else []
         rows = np.moveaxis(table.astype(np.float32), -2, 0).reshape(length, -1)
-        rounding = 1e-5 if result.dtype == ir.DataType.FLOAT else 0.0
-        equal = (
-            value
-            for index, value in enumerate(candidates)
-            if np.allclose([run[index].ravel() for run in runs], rows, 0, rounding)
-        )
+        rounding = 1e-5 if result.dtype == FLOAT else 0.0
+        by_position = ([run[index].ravel() for run in runs] for index in range(len(candidates)))
+        equal = (value for value in candidates if np.allclose(next(by_position), rows, 0, rounding))
         if (value := next(equal, None)) is not None:
             build.replace(result, build.cast(build.reshape(value, dims(result)), dtype(result)))
         else:
@@ -154,10 +133,10 @@ def _require_stored_as_given(state: State, axis: int, step: Step) -> None:
     """The write must put the new data into its slot in the order that it comes in, and must not wrap round."""
     new = np.random.default_rng(0).integers(1, 100, dims(state.update))
     (written,) = step.region([state.next], state.update, state.past)(new, state.blank(), *step.controls_at(0))
-    is_plain = not any(
+    counts_straight = not any(
         kind(node) in ("Mod", "Min", "Clip", "Where") for node in upstream(operands(state.write)[1:2], {state.update})
     )
-    if not is_plain or not np.array_equal(np.take(written, 0, axis).ravel(), new.ravel()):
+    if not counts_straight or not np.array_equal(np.take(written, 0, axis).ravel(), new.ravel()):
         raise Unsupported(state.write, "rolls or reorders a cache whose slots are worked on before attention")
 
 
@@ -171,36 +150,22 @@ def _as_state(old: ir.Value, new: ir.Value, axis: int, slot: ir.Value, shapes: S
     return State(Kind.SLOTS, past, written, written, update, frozen=past)
 
 
-def take_out_slot_work(wired: Sequence[ir.Node], step: Step) -> list[Step | None]:
-    """For each placeholder: the work that leads from what its caches store to its keys and values, if there is any.
-
-    The placeholder then takes the query and what is stored.
-    """
-    cuts = {value for node in step.nodes() if node.domain == PLACEHOLDER for value in node.outputs}
-    return [_take_out(node, step, cuts) for node in wired]
-
-
-def _take_out(node: ir.Node, step: Step, cuts: Collection[ir.Value]) -> Step | None:
-    results = operands(node)[1:]
-    behind = upstream(results, cuts)
-    marks = {
-        mark
-        for each in (node, *behind)
-        for value in operands(each)
-        if (mark := value.producer()) and kind(mark) == STORED
-    }
-    if not marks:
-        return None
-    ordered = sorted(marks, key=lambda mark: attribute(mark, "part"))
-    stored = [operand(mark, 0) for mark in ordered]
-    caches = [build.variable(dtype(value), (1, 1, *dims(value)), f"cache_{part}") for part, value in enumerate(stored)]
-    given = {
-        mark.outputs[0]: build.reshape(cache, dims(mark.outputs[0]))
-        for mark, cache in zip(ordered, caches, strict=True)
-    }
-    copies = build.clone(upstream(results, set(given)), given)
-    inputs = (*(Input(cache, Role.EMBEDS) for cache in caches), Input(step.position, Role.POSITIONS))
-    node.resize_inputs(1 + len(stored))
-    for index, value in enumerate(stored, start=1):
-        node.replace_input_with(index, value)
-    return Step(inputs, tuple(build.handle(copies[value]) for value in results), step.opsets).copy()
+def take_out_slot_work(step: Step) -> None:
+    """Move the work on each layer's slots into its Op, whose node then takes the query and what is stored."""
+    cuts = set(made_by(placed(step, Op)))
+    for node, layer in placed(step, Attend).items():
+        results = operands(node)[1:]
+        producers = (value.producer() for each in (node, *upstream(results, cuts)) for value in operands(each))
+        parts = {found.part: mark for mark in producers if mark and isinstance(found := op_of(mark), Stored)}
+        if not (marks := [mark for _, mark in sorted(parts.items())]):
+            continue
+        node.resize_inputs(1 + len(marks))
+        caches, given = [], {}
+        for index, mark in enumerate(marks, start=1):
+            node.replace_input_with(index, stored := operand(mark, 0))
+            caches.append(build.variable(dtype(stored), (1, 1, *dims(stored))))
+            given[mark.outputs[0]] = build.reshape(caches[-1], dims(mark.outputs[0]))
+        copies = build.clone(upstream(results, set(given)), given)
+        outputs = tuple(build.handle(copies[value]) for value in results)
+        work = Step((slot_input(step.inputs),), outputs, step.opsets, arguments=tuple(caches))
+        replace(layer, slot_work=work.copy()).put_into(node)

@@ -42,8 +42,6 @@ class Slots:
         return int(np.flatnonzero(self.held(newest) == position)[0])
 
     @property
-    def still_until(self) -> int | None:
-        """The position from which a call moves or overwrites earlier slots. Calls before it may be skipped."""
-        if not self.rolls:
-            return None
+    def skippable_until(self) -> int:
+        """For a cache that rolls, the position from which a call moves or overwrites earlier slots."""
         return 0 if self.policy is Policy.SHIFT_ALWAYS else self.count

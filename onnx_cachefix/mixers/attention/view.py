@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import onnx_ir as ir
 
-from onnx_cachefix.graph.nodes import dims
 from onnx_cachefix.graph.tensors import Array
+from onnx_cachefix.graph.values import dims
 from onnx_cachefix.mixers.attention.probe import Probe, Reading
 from onnx_cachefix.mixers.attention.scores import ScoreProbe
 
@@ -18,7 +18,7 @@ class View:
     def __init__(self, probe: Probe, scores: ScoreProbe, owned: Mapping[ir.Value, Array]) -> None:
         site = probe.site
         self.probe, self.scores, self.owned = probe, scores, owned
-        self.key_dim, self.slot_count = dims(site.product.keys)[-2:]
+        self.key_dim, self.slot_count = dims(site.product.keys)[-2], scores.shape[-1]
         self.value_dim = dims(site.values)[-1]
         # For each row, token and head, its row in the query, the scores and the output.
         self.head_rows = owned[probe.query][..., :: self.key_dim] // self.key_dim
@@ -42,8 +42,8 @@ class View:
         picked: Array = reading.output.reshape(-1, self.value_dim)[self.head_rows]
         return picked
 
-    def caches(self, reading: Reading, heads: Array) -> tuple[Array, Array]:
-        """The keys and the values that `heads` read, each [rows, heads, slots, dim]."""
+    def caches(self, reading: Reading, heads: Array, *, learned: bool = False) -> tuple[Array, Array]:
+        """The keys and the values that `heads` read, each [rows, heads, slots, dim]: the cached, or the `learned`."""
 
         def read(matrices: Array, product: ir.Node) -> Array:
             *batch, rows_each, _ = dims(product.outputs[0])
@@ -52,8 +52,9 @@ class View:
             picked: Array = flat[which.ravel()[self.head_rows[:, 0, heads] // rows_each]]
             return picked
 
-        site = self.probe.site
-        return read(reading.keys, site.product.node).swapaxes(-1, -2), read(reading.values, site.mix)
+        site, slots = self.probe.site, slice(self.scores.prefix) if learned else slice(self.scores.prefix, None)
+        keys, values = read(reading.keys, site.product.node).swapaxes(-1, -2), read(reading.values, site.mix)
+        return keys[:, :, slots], values[:, :, slots]
 
     def logits(
         self,

@@ -9,10 +9,10 @@ import numpy as np
 from onnx_cachefix.graph.nodes import Unsupported, describe
 from onnx_cachefix.graph.tensors import Array
 from onnx_cachefix.mixers.attention.bias import KeptBias
-from onnx_cachefix.mixers.attention.record import HIDDEN, Visibility
 from onnx_cachefix.mixers.attention.slots import Policy, Slots
 from onnx_cachefix.mixers.attention.view import View
-from onnx_cachefix.step.accounting.positions import FARTHEST
+from onnx_cachefix.ops.attention import HIDDEN, Visibility
+from onnx_cachefix.step.landmarks import FARTHEST
 
 MAX_PROBES, MIN_PROBES, PROBED_ELEMENTS = 1024, 48, 1 << 27
 
@@ -33,7 +33,7 @@ class MaskReader:
         `is_endless` says that the source works past its span too, since all its caches roll.
         """
         softmax, visibility = self.view.scores.softmax, self._closed_form()
-        inside = [(start, 0) for start in self._starts(visibility.edge)]
+        inside = [(start, 0) for start in self._starts(visibility.horizon)]
         if is_endless:
             inside += [(start, 0) for start in self._affordable(self.view.scores.telling_positions)]
         misfit = self._first_misfit(visibility, inside)
@@ -46,7 +46,7 @@ class MaskReader:
             return self._kept(), None
         except Unsupported:
             # What happens past the exported cache does not matter while the cache keeps its length.
-            if (visibility.edge or 0) > self.last_start:
+            if (visibility.horizon or 0) > self.last_start:
                 visibility = dataclasses.replace(visibility, window=None, chunk=None)
                 misfit = self._first_misfit(visibility, inside)
             if misfit is not None:
@@ -55,17 +55,14 @@ class MaskReader:
         return visibility, f"the mask of {describe(softmax)} fits no known pattern at position {late}"
 
     def _closed_form(self) -> Visibility:
-        edge = self._first_start_that_forgets()
-        window, chunk = (edge, None) if edge is None or self._sees(edge, 1) else (None, edge)
-        slopes = self._slopes(min(self.last_start + self.view.tokens, edge or FARTHEST) - 1)
+        horizon = self._first_start_that_forgets()
+        window, chunk = (horizon, None) if horizon is None or self._sees(horizon, 1) else (None, horizon)
+        slopes = self._slopes(min(self.last_start + self.view.tokens, horizon or FARTHEST) - 1)
         first = self._logits(0)[0, 0]
         sinks = first[:, -1] - first[:, self.slots.slot_of(0, self.view.tokens - 1)]
-        return Visibility(
-            window,
-            chunk,
-            tuple(slopes.astype(np.float32).tolist()) if slopes.any() else None,
-            tuple(sinks.tolist()) if first.shape[-1] == self.slots.count + 1 else None,
-        )
+        own_slopes = tuple(slopes.astype(np.float32).tolist()) if slopes.any() else None
+        has_sinks = first.shape[-1] == self.slots.count + 1
+        return Visibility(window, chunk, own_slopes, tuple(sinks.tolist()) if has_sinks else None)
 
     def _kept(self) -> Visibility:
         """The source's own nodes, if each query sees itself and nothing later, whatever its place in a call."""
@@ -79,20 +76,17 @@ class MaskReader:
             visible = logits > -HIDDEN
             hides_own = (~visible & (held == start + np.arange(tokens)[:, None, None])).any()
             firsts = [self._logits(start + token, column)[0, 0] for token in range(1, tokens)]
-            if (
-                (visible & later).any()
-                or hides_own
-                or not np.array_equal(logits, np.broadcast_to([logits[0, 0], *firsts], logits.shape))
-            ):
+            is_wrong = (visible & later).any() or hides_own
+            if is_wrong or not np.array_equal(logits, np.broadcast_to([logits[0, 0], *firsts], logits.shape)):
                 raise Unsupported(softmax, "has a mask that is not causal")
         return Visibility(kept=bias)
 
     def _beyond(self, visibility: Visibility) -> Iterator[tuple[int, int]]:
         """Starts past the exported cache, each with the slot that the scores' first column is to stand for."""
-        scores, count, edge = self.view.scores, self.slots.count, visibility.edge or 0
-        around_edge = [edge - 1, edge, edge + 1, edge + count // 2, edge + count - 2, 2 * edge]
-        starts = sorted({count, count + 1, *around_edge, *self._affordable(scores.telling_positions)})
-        marks = [mark for mark in {edge, *scores.landmarks[-3:]} if mark > count // 2]
+        scores, count, horizon = self.view.scores, self.slots.count, visibility.horizon or 0
+        around_horizon = [horizon - 1, horizon, horizon + 1, horizon + count // 2, horizon + count - 2, 2 * horizon]
+        starts = sorted({count, count + 1, *around_horizon, *self._affordable(scores.telling_positions)})
+        marks = [mark for mark in {horizon, *scores.landmarks[-3:]} if mark > count // 2]
         for start in (start for start in starts if start >= count):
             # A mask changes near the query, near a landmark, and a landmark's distance before the query or its block.
             centres = {start, *(each for mark in marks for each in (mark, start - mark, start // mark * mark))}
@@ -164,11 +158,11 @@ class MaskReader:
         slopes: Array = (own - logits[:, oldest]) / (newest - held[oldest])
         return slopes
 
-    def _starts(self, edge: int | None) -> list[int]:
+    def _starts(self, horizon: int | None) -> list[int]:
         """Every start, if that is affordable. Each one shows all distances, so a sample misses little."""
         if self.last_start < self._budget:
             return list(range(self.last_start + 1))
-        marks = [0, self.last_start, edge or 0, self.slots.count, *self._far_starts()]
+        marks = [0, self.last_start, horizon or 0, self.slots.count, *self._far_starts()]
         spread = np.random.default_rng(0).integers(self.last_start, size=self._budget).tolist()
         starts = {*spread, *(mark + step for mark in marks for step in (-1, 0, 1))}
         return sorted(start for start in starts if 0 <= start <= self.last_start)

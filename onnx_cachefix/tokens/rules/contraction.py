@@ -7,16 +7,9 @@ import onnx_ir as ir
 from onnx_cachefix.graph import build, operators
 from onnx_cachefix.graph.build import op
 from onnx_cachefix.graph.lower import einsum_terms
-from onnx_cachefix.graph.nodes import (
-    Unsupported,
-    attribute,
-    dims,
-    dtype,
-    operand,
-    operands,
-    optional,
-    transposed_matrix,
-)
+from onnx_cachefix.graph.nodes import Unsupported, attribute, operand, operands, optional
+from onnx_cachefix.graph.paths import transposed_matrix
+from onnx_cachefix.graph.values import dims, dtype
 from onnx_cachefix.tokens.mapper import Core, Mapper, Rule
 
 

@@ -3,7 +3,8 @@
 import onnx_ir as ir
 
 from onnx_cachefix.graph import build, operators
-from onnx_cachefix.graph.nodes import Unsupported, constant, dims, kind, operand, operands, optional, size
+from onnx_cachefix.graph.nodes import Unsupported, kind, operand, operands, optional
+from onnx_cachefix.graph.values import constant, dims, size
 from onnx_cachefix.tokens.mapper import Core, Mapper, Rule
 
 

@@ -7,7 +7,8 @@ import onnx_ir as ir
 
 from onnx_cachefix.graph import build, operators
 from onnx_cachefix.graph.build import op
-from onnx_cachefix.graph.nodes import Unsupported, attribute, dims, kind, operand, operands, size
+from onnx_cachefix.graph.nodes import Unsupported, attribute, kind, operand, operands
+from onnx_cachefix.graph.values import dims, size
 from onnx_cachefix.tokens.mapper import LEAD, Core, Mapper, Rule
 from onnx_cachefix.tokens.rules.layout import gather_rows
 
@@ -87,14 +88,9 @@ def scatter_nd(mapper: Mapper, node: ir.Node) -> None:
     data, indices, updates = operands(node)
     _, indexed, after = _blocks(data, 0, dims(indices)[-1])
     shape = (1, size(updates) // after, after)
-    scattered = op(
-        "ScatterElements",
-        mapper.spread(node, data, (1, indexed, after)),
-        _everywhere(mapper, node, _flat_indices(mapper, node), shape),
-        mapper.spread(node, updates, shape),
-        axis=LEAD + 1,
-        reduction=attribute(node, "reduction"),
-    )
+    buffer, places = mapper.spread(node, data, (1, indexed, after)), _flat_indices(mapper, node)
+    inputs = buffer, _everywhere(mapper, node, places, shape), mapper.spread(node, updates, shape)
+    scattered = op("ScatterElements", *inputs, axis=LEAD + 1, reduction=attribute(node, "reduction"))
     mapper.define(node, scattered, (1, indexed, after))
 
 

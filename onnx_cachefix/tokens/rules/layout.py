@@ -5,19 +5,10 @@ import onnx_ir as ir
 
 from onnx_cachefix.graph import build
 from onnx_cachefix.graph.build import op
-from onnx_cachefix.graph.nodes import (
-    RESHAPES,
-    Unsupported,
-    attribute,
-    dims,
-    integers,
-    operand,
-    operands,
-    optional,
-    permutation,
-    size,
-)
+from onnx_cachefix.graph.nodes import RESHAPES, Unsupported, attribute, operand, operands, optional
+from onnx_cachefix.graph.paths import permutation
 from onnx_cachefix.graph.tensors import INDEX_TYPES
+from onnx_cachefix.graph.values import dims, integers, size
 from onnx_cachefix.tokens.mapper import LEAD, Core, Mapper, Rule
 
 
@@ -64,11 +55,8 @@ def slice_(mapper: Mapper, node: ir.Node) -> None:
     steps = integers(node, 4) or [1] * len(axes)
     if mapper.varies(node.inputs[1]) and steps == [1] and not mapper.varies(source):
         # table[position : position + n]
-        rows = op(
-            "Add",
-            mapper.view(operand(node, 1), (1,)),
-            build.literal(range(dims(result)[axes[0]]), operand(node, 1).dtype),
-        )
+        offsets = build.literal(range(dims(result)[axes[0]]), operand(node, 1).dtype)
+        rows = op("Add", mapper.view(operand(node, 1), (1,)), offsets)
         gather_rows(mapper, node, source, rows, axes[0])
     elif dims(source) == dims(result) and min(steps) > 0:
         mapper.require_fixed(node, node.inputs[1:])

@@ -5,7 +5,9 @@ import onnx_ir as ir
 
 from onnx_cachefix.graph import build
 from onnx_cachefix.graph.build import op
-from onnx_cachefix.graph.nodes import Unsupported, attribute, dims, operand, optional, size
+from onnx_cachefix.graph.nodes import Unsupported, attribute, operand, optional
+from onnx_cachefix.graph.tensors import FLOAT
+from onnx_cachefix.graph.values import dims, size
 from onnx_cachefix.tokens.mapper import LEAD, Core, Mapper, Rule
 from onnx_cachefix.tokens.rules.contraction import on_last_axis
 
@@ -28,9 +30,9 @@ def dynamic(mapper: Mapper, node: ir.Node) -> None:
     Each token gets its own instead, as it did in the source.
     """
     source = operand(node, 0)
-    if (mapper.batch.rows, mapper.batch.count) == (1, 1):
+    if (mapper.axes.rows, mapper.axes.count) == (1, 1):
         raise Unsupported(node, "can stay as it is")
-    zero, top, tiny = (build.literal(value, ir.DataType.FLOAT) for value in (0, 255, np.finfo(np.float32).tiny))
+    zero, top, tiny = (build.literal(value, FLOAT) for value in (0, 255, np.finfo(np.float32).tiny))
     x = mapper.view(source, (size(source),))
     low = op("Min", op("ReduceMin", x, [-1]), zero)
     scale = op("Max", op("Div", op("Sub", op("Max", op("ReduceMax", x, [-1]), zero), low), top), tiny)

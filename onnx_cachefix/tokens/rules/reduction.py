@@ -3,7 +3,8 @@
 import onnx_ir as ir
 
 from onnx_cachefix.graph import build, operators
-from onnx_cachefix.graph.nodes import Unsupported, attribute, dims, integers, kind, operand, operands
+from onnx_cachefix.graph.nodes import Unsupported, attribute, kind, operand, operands
+from onnx_cachefix.graph.values import dims, integers
 from onnx_cachefix.tokens.mapper import Core, Mapper, Rule
 
 

@@ -9,6 +9,7 @@
 #include <sys/mman.h>
 #include <vector_types.h>
 
+#include <cstdint>
 #include <cstdlib>
 #include <cstring>
 #include <map>
@@ -18,6 +19,8 @@
 namespace {
 
 constexpr size_t kAddressSpace = size_t{1} << 38, kPage = 4096;
+// What a download of one int64 reads. It is a Loop's number of turns, which stale memory would make endless.
+constexpr int64_t kTurns = 2;
 constexpr int kVersion = 13000, kMajor = 8, kMinor = 9, kSharedBytes = 48 << 10;  // an RTX 40 under CUDA 13
 
 long Setting(const char* name, long fallback) {
@@ -68,6 +71,7 @@ cudaError_t Copy(void* to, size_t to_pitch, const void* from, size_t from_pitch,
   const char* kind = OnDevice(from) ? (OnDevice(to) ? "copy " : "download ") : (OnDevice(to) ? "upload " : nullptr);
   if (kind) Record(kind + std::to_string(width * rows));
   for (size_t row = 0; row < rows; ++row) std::memmove(Bytes(to) + row * to_pitch, Bytes(from) + row * from_pitch, width);
+  if (OnDevice(from) && !OnDevice(to) && width * rows == sizeof kTurns) std::memcpy(to, &kTurns, sizeof kTurns);
   return cudaSuccess;
 }
 

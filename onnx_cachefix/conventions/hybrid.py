@@ -1,0 +1,53 @@
+"""How the runtimes that keep more than keys and values want the other states named."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import count
+
+from onnx_cachefix.conventions.masked import GrowingCall, RightPaddedCall
+from onnx_cachefix.errors import UnfixableError
+from onnx_cachefix.interface.ports import Port, PortKind
+from onnx_cachefix.ops.op import StateSpec
+
+# The two states of a layer, each with the most axes that one row of it may have.
+PAIR = {"conv_state": 2, "recurrent_state": 3}
+UNPAIRED = "its runtime keeps at most two shapes of state beside keys and values, of up to three and four axes"
+
+
+def fit_a_pair(ranks: Sequence[int]) -> bool:
+    """Return whether states of so many axes a row, one for each shape, can be a layer's two."""
+    return len(ranks) <= len(PAIR) and min(ranks, default=0) <= 2 and max(ranks, default=0) <= 3
+
+
+class PairedStatesCall(RightPaddedCall):
+    """The other states come in pairs, and all pairs are alike. A state that has no partner gets a spare one."""
+
+    def ports(self, specs: Sequence[StateSpec]) -> list[Port]:
+        caches = iter(super().ports([spec for spec in specs if spec.kind is not PortKind.OTHER]))
+        others = [replace(spec, initial=0) for spec in specs if spec.kind is PortKind.OTHER]
+        forms = sorted(dict.fromkeys(others), key=lambda spec: len(spec.shape))
+        if len(forms) == 1:
+            is_small = len(forms[0].shape) <= PAIR["conv_state"]
+            forms.insert(is_small, replace(forms[0], shape=(1,) * (2 + is_small)))
+        if not fit_a_pair([len(form.shape) for form in forms]):
+            raise UnfixableError(f"The folder cannot be written: {UNPAIRED}. Use --target onnx or onnxruntime.")
+        layers = range(max(map(others.count, forms), default=0))
+        free = {
+            form: [self.state_port(form, f"past_key_values.{n}.{name}", f"present.{n}.{name}") for n in layers]
+            for form, name in zip(forms, PAIR, strict=False)
+        }
+        own = [free[replace(s, initial=0)].pop(0) if s.kind is PortKind.OTHER else next(caches) for s in specs]
+        return [*own, *(port for spare in free.values() for port in spare)]
+
+
+class ConvLayersCall(GrowingCall):
+    """Each other state passes for that of a convolution, in a layer of its own after those with keys."""
+
+    def ports(self, specs: Sequence[StateSpec]) -> list[Port]:
+        caches = super().ports([spec for spec in specs if spec.kind is not PortKind.OTHER])
+        numbers, remaining = count(len(caches) // 2), iter(caches)
+
+        def conv(spec: StateSpec, number: int) -> Port:
+            return replace(self.state_port(spec, f"past_conv.{number}", f"present_conv.{number}"), in_place=False)
+
+        return [conv(spec, next(numbers)) if spec.kind is PortKind.OTHER else next(remaining) for spec in specs]

@@ -1,0 +1,1 @@
+"""A front end for each form of a source. Each makes a `Step`, and knows nothing about attention."""

@@ -1,0 +1,1 @@
+"""The front end for an export whose state is frozen into constants."""

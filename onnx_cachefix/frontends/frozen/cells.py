@@ -1,0 +1,120 @@
+"""Give LSTM, GRU and RNN operators their memory back. An operator's own final states are the next initial ones."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+
+import onnx_ir as ir
+
+from onnx_cachefix.frontends.frozen.signature import Signature
+from onnx_cachefix.graph import build
+from onnx_cachefix.graph.nodes import attribute, describe, kind, operand, optional, upstream
+from onnx_cachefix.graph.operators import CELLS
+from onnx_cachefix.graph.paths import before_views, largest_constant
+from onnx_cachefix.graph.shapes import Shapes
+from onnx_cachefix.graph.tensors import uniform_value
+from onnx_cachefix.graph.values import constant, dims, dtype, is_static
+from onnx_cachefix.step.dependence import Dependence
+from onnx_cachefix.step.function import Kind, State, Step
+from onnx_cachefix.step.moves import SELECTING
+from onnx_cachefix.step.refusals import START_EMPTY, refusal, unless_constant
+from onnx_cachefix.step.uses import Uses
+
+# Where these operators take the rows' lengths, and the first of their initial states.
+LENGTHS, INITIAL = 4, 5
+
+
+def has_frozen_cell(uses: Uses, signature: Signature | None) -> bool:
+    starts = (initial_states(node) for node in uses.nodes if kind(node) in CELLS)
+    return _may_remember(signature) and any(each and not any(map(uses.sources, each)) for each in starts)
+
+
+def with_cells(step: Step, signature: Signature | None, assumed: Collection[str]) -> Step:
+    """Return the step with the states of each such operator that runs over the tokens. Rewires the nodes in place."""
+    cells = [node for node in step.nodes() if kind(node) in CELLS and initial_states(node) and _may_remember(signature)]
+    for node in cells:
+        dependence, tokens, starts = Dependence.of(step), operand(node, 0), initial_states(node)
+        if tokens not in dependence.token or any(map(dependence.varies, starts)) or not is_static(tokens):
+            continue
+        # Over another axis, such as the bands of one frame, it starts afresh for each token. A signature shows that.
+        if (_is_over_time(node, step) or signature is None) and not any(
+            largest_constant(each).name in assumed for each in starts
+        ):
+            _require_steppable(node, step)
+            step = _opened(node, step)
+    return step
+
+
+def later_layers(step: Step) -> list[State]:
+    """Return the states of the operators that directly follow one of their kind. torch keeps those in one buffer."""
+    cells = [state for state in step.states if state.is_cell]
+    return [each for each in cells if kind(before_views(operand(each.write, 0)).producer()) == kind(each.write)]
+
+
+def _may_remember(signature: Signature | None) -> bool:
+    return signature is None or bool(signature.mutations or signature.attributes)
+
+
+def initial_states(node: ir.Node) -> Sequence[ir.Value]:
+    """The initial states, if all are given."""
+    given = [value for index in range(CELLS[kind(node)]) if (value := optional(node, INITIAL + index)) is not None]
+    return given if len(given) == CELLS[kind(node)] else []
+
+
+def _is_over_time(node: ir.Node, step: Step) -> bool:
+    """Whether the operator has a step for each token, or takes all of a row's tokens at another rate."""
+    steps, rows, _ = dims(operand(node, 0))
+    return steps == step.count or (step.count > 1 and rows == step.rows)
+
+
+def _require_steppable(node: ir.Node, step: Step) -> None:
+    if (direction := attribute(node, "direction", "forward")) != "forward" and _is_over_time(node, step):
+        raise refusal(
+            f"{describe(node)} has the direction '{direction}', so a token's result depends on later tokens",
+            "Such a model cannot be run in steps: give the export the whole sequence in one call",
+        )
+    lengths, steps = optional(node, LENGTHS), dims(operand(node, 0))[0]
+    runs_to_the_end = lengths is None or ((given := constant(lengths)) is not None and (given == steps).all())
+    is_by_row = _is_over_time(node, step) and dims(operand(node, 0))[1] == step.rows
+    if attribute(node, "layout", 0) or not runs_to_the_end or not is_by_row:
+        raise refusal(
+            f"{describe(node)} starts from a constant, and does not run once over all tokens of each row",
+            unless_constant(largest_constant(initial_states(node)[0]).name),
+        )
+
+
+def _initial(start: ir.Value, node: ir.Node) -> float:
+    frozen = largest_constant(start)
+    initial = None if frozen.const_value is None else uniform_value(frozen.const_value)
+    if initial is None or any(kind(each) not in SELECTING for each in upstream([start])):
+        raise refusal(
+            f"{describe(node)} starts from '{frozen.name}', which holds data, perhaps from an example, or is changed",
+            START_EMPTY,
+        )
+    return initial
+
+
+def _opened(node: ir.Node, step: Step) -> Step:
+    """The step with a copy of the operator that starts from pasts of [rows, hidden], and gives its final states."""
+    starts, shapes = initial_states(node), Shapes(step.opsets)
+    pasts = [build.variable(dtype(start), dims(start)[1:]) for start in starts]
+    opened = (build.reshape(past, dims(start)) for past, start in zip(pasts, starts, strict=True))
+    inputs = [*node.inputs[:LENGTHS], None, *opened, *node.inputs[INITIAL + len(starts) :]]
+    cell = ir.Node("", node.op_type, inputs, node.attributes.values(), num_outputs=1 + len(starts), name=node.name)
+    shapes.infer(cell)
+    copies = dict(zip(node.outputs, cell.outputs, strict=False))
+    for old, new in copies.items():
+        new.name = old.name or None
+        build.replace(old, new)
+    states = (
+        State(
+            Kind.RECURRENT,
+            past,
+            build.reshape(last, dims(past)),
+            last,
+            last,
+            largest_constant(start),
+            _initial(start, node),
+        )
+        for past, start, last in zip(pasts, starts, cell.outputs[1:], strict=True)
+    )
+    return replace(step.on(copies), states=(*step.states, *states))

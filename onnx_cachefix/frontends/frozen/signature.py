@@ -1,0 +1,43 @@
+"""Read the note that torch leaves of each buffer that the module changes."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from onnx_cachefix.files.read import Model
+from onnx_cachefix.graph.paths import stored_constants
+
+FOLDED_FROM = "pkg.onnxscript.optimizer.folded_from"
+KEY = "pkg.torch.export.ExportedProgram.graph_signature"
+
+
+@dataclass(frozen=True)
+class Mutation:
+    buffer: str
+    # The name of the buffer's next value. It is in the graph only if the outputs read it.
+    value: str
+
+    @property
+    def operator(self) -> str:
+        """torch names a value after the operator that makes it, and numbers it."""
+        return re.sub(r"_\d+$", "", self.value)
+
+
+@dataclass(frozen=True)
+class Signature:
+    mutations: tuple[Mutation, ...]
+    # Tensors that the module holds as plain attributes. torch does not note when those are replaced.
+    attributes: frozenset[str]
+    # For a constant that the optimiser computed, the names of those that it was computed from.
+    folded_from: Mapping[str, frozenset[str]]
+
+
+def read_signature(model: Model) -> Signature | None:
+    if KEY not in model.graph_metadata:
+        return None
+    text = str(model.graph_metadata[KEY])
+    changed = re.findall(r"(\S+): (?:BUFFER|PARAMETER|USER_INPUT)_MUTATION target='([^']*)'", text)
+    attributes = re.findall(r"CONSTANT_TENSOR target='([^']*)'", text)
+    notes = {str(value.name): value.metadata_props.get(FOLDED_FROM, "") for value in stored_constants(model.outputs)}
+    folded_from = {name: frozenset(re.findall(r"'([^']*)'", str(note))) for name, note in notes.items() if note}
+    return Signature(tuple(Mutation(buffer, value) for value, buffer in changed), frozenset(attributes), folded_from)

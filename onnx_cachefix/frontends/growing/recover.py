@@ -1,0 +1,162 @@
+"""Give an export with a growing past a step whose caches are buffers."""
+
+import contextlib
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+
+import onnx_ir as ir
+
+from onnx_cachefix.files.read import Model
+from onnx_cachefix.frontends.growing.branches import branches
+from onnx_cachefix.frontends.growing.pasts import Past, find_pasts
+from onnx_cachefix.frontends.sizes import has_symbol, size_guesses
+from onnx_cachefix.frontends.source import Hints, Source
+from onnx_cachefix.frontends.whole.inputs import Sizing, text_roles
+from onnx_cachefix.frontends.whole.recover import require_no_buffers, rewrite_whole, whole_texts
+from onnx_cachefix.frontends.whole.step import CACHE_RANK, NOT_BY_TOKEN, Rewritten, rewrite
+from onnx_cachefix.frontends.whole.study import LENGTHS, Folded
+from onnx_cachefix.frontends.whole.witnesses import KEEP, OwnPast, WholeTexts, shares_a_scale
+from onnx_cachefix.graph.nodes import Unsupported, describe
+from onnx_cachefix.graph.shapes import InvalidNode
+from onnx_cachefix.graph.values import dims, is_static
+from onnx_cachefix.step.function import Kind, State, Step
+from onnx_cachefix.step.inputs import Input, Role
+from onnx_cachefix.step.refusals import refusal
+from onnx_cachefix.step.uses import Uses
+
+WITHOUT_PAST = "Give the tool the export of the same model without a past"
+# Enough tokens for a first, a last and one between.
+SEVERAL = 3
+
+
+def recover_growing(model: Model, hints: Hints) -> Source | None:
+    """Returns None if the export has no past that grows."""
+    found = sorted(((branch, find_pasts(branch)) for branch in branches(model)), key=lambda each: len(each[1]))
+    (first, own), (later, pasts) = found[0], found[-1]
+    # A past that is cut back to its own size is a buffer, which the front end for given state takes.
+    if not pasts or all(past.axis is None and past.cut for past in pasts):
+        return None
+    _require_growing(pasts)
+    require_no_buffers(model, hints)
+    try:
+        return _from_past(model, later, pasts, hints) if own else _from_both(model, first, later, pasts, hints)
+    except Unsupported as problem:
+        raise refusal(str(problem), KEEP) from problem
+
+
+def _from_past(model: Model, later: Model, pasts: Sequence[Past], hints: Hints) -> Source:
+    export = _without_presents(later, pasts, hints.roles)
+    rewritten, takes_prompts = _rewrite_growing(export, _axes(pasts))
+    inputs = export.inputs[: -len(pasts)]
+    shown = _stepped(
+        later, inputs, [export.outputs[index] for index in rewritten.kept], {p.value: p.present for p in pasts}
+    )
+    stepped = OwnPast(first=shown, later=shown, sizing=rewritten.sizing, needs_counting=bool(rewritten.counting))
+    return rewritten.source("growing", model, [stepped, *(_prompts(shown, rewritten) if takes_prompts else ())])
+
+
+def _from_both(model: Model, first: Model, later: Model, pasts: Sequence[Past], hints: Hints) -> Source:
+    """The branch with no past is a whole export, and alone shows how a context's keys and values are made."""
+    uses, grown = (
+        Uses(first.inputs, first.outputs),
+        {later.inputs.index(p.value): later.outputs.index(p.present) for p in pasts},
+    )
+    kept_once = [
+        index
+        for index, value in enumerate(first.inputs)
+        if index not in grown and len(value.shape or ()) >= CACHE_RANK and not uses.is_read(value)
+    ]
+    own = [value for index, value in enumerate(first.inputs) if index not in grown and index not in kept_once]
+    inputs = text_roles(Uses(own, first.outputs), hints.roles)
+    rewritten = rewrite_whole(Step(inputs, first.outputs, first.opsets))
+    made_once = [index for index in range(len(first.outputs)) if index not in (*rewritten.kept, *grown.values())]
+    if len(made_once) != len(kept_once) or not set(grown.values()).isdisjoint(rewritten.kept):
+        raise Unsupported(None, "The branch with no past does not return the keys and values that the other one takes")
+    pairs = grown | dict(zip(kept_once, made_once, strict=True))
+    starting, going_on = (
+        _stepped(
+            branch,
+            inputs,
+            [branch.outputs[index] for index in rewritten.kept],
+            {
+                branch.inputs[i]: branch.inputs[i] if branch is later and i in kept_once else branch.outputs[o]
+                for i, o in pairs.items()
+            },
+        )
+        for branch in (first, later)
+    )
+    sizing = replace(rewritten.sizing, pasts=_axes(pasts))
+    stepped = OwnPast(first=starting, later=going_on, sizing=sizing, needs_counting=bool(rewritten.counting))
+    return rewritten.source("growing", model, [stepped, *_prompts(starting, replace(rewritten, sizing=sizing))])
+
+
+def _prompts(first: Step, rewritten: Rewritten) -> list[WholeTexts]:
+    """A source that quantises a call's tokens together rounds a prompt otherwise than it does its own steps."""
+    return [] if shares_a_scale(first) else whole_texts(first, rewritten)
+
+
+def _axes(pasts: Sequence[Past]) -> dict[str, int]:
+    return {str(past.value.name): past.axis or 0 for past in pasts}
+
+
+def _stepped(
+    branch: Model, inputs: Sequence[Input], outputs: Sequence[ir.Value], pairs: Mapping[ir.Value, ir.Value]
+) -> Step:
+    """A branch as a step that feeds each of `pairs` back."""
+    named = {value.name: value for value in branch.inputs}
+    states = tuple(State(Kind.RECURRENT, past, new, new, new, past) for past, new in pairs.items())
+    return Step(tuple(replace(each, value=named[each.name]) for each in inputs), tuple(outputs), branch.opsets, states)
+
+
+def _require_growing(pasts: Sequence[Past]) -> None:
+    for past in pasts:
+        if past.axis is None:
+            raise refusal(
+                f"The past '{past.value.name}' has a fixed length, so the file shows the model at one position only",
+                "Export it again with that length as a dynamic axis, or without a past",
+            )
+        if past.cut is not None:
+            raise refusal(
+                f"{describe(past.cut)} cuts the oldest tokens off '{past.present.name}', so its length is no position",
+                WITHOUT_PAST,
+            )
+
+
+def _without_presents(model: Model, pasts: Sequence[Past], roles: Mapping[str, Role]) -> Step:
+    """The export with a role for each input. Refuses one that holds other state, which would pass for a context."""
+    taken = {value for past in pasts for value in (past.value, past.present)}
+    outputs = tuple(value for value in model.outputs if value not in taken)
+    uses = Uses([value for value in model.inputs if value not in taken], outputs)
+    inputs = text_roles(uses, roles)
+    for each in (each for each in inputs if each.role is Role.CONTEXT and each.name not in roles):
+        comes_back = any(each.value in uses.sources(v) and len(v.shape or ()) == each.rank for v in outputs[1:])
+        if each.rank >= CACHE_RANK or comes_back:
+            raise refusal(
+                f"The input '{each.name}' looks like a state that does not grow, or like a context's keys and values",
+                f"{WITHOUT_PAST}, or pass --role {each.name}=context if it is the same in every call",
+            )
+    return Step((*inputs, *(Input(past.value, Role.UNUSED) for past in pasts)), outputs, model.opsets)
+
+
+def _rewrite_growing(export: Step, axes: Mapping[str, int]) -> tuple[Rewritten, bool]:
+    """The rewrite, and whether the export takes several tokens in a call."""
+    rows, count = size_guesses(export)[0]
+    if count > 1:
+        raise refusal(f"The export takes exactly {count} tokens in each call", "Export it again with a dynamic length")
+    sizing = Sizing(export.tokens, rows, pasts=axes)
+    rewritten = rewrite(export, sizing, LENGTHS)
+    step, several = rewritten.step, None
+    if has_symbol(export.tokens, 1):
+        with contextlib.suppress(InvalidNode):  # tracing may have fixed it
+            several = Folded.at(export, partial(sizing, count=SEVERAL), LENGTHS[0]).step.outputs
+    last_only = set()
+    for number, (index, one) in enumerate(zip(rewritten.kept, step.outputs, strict=True)):
+        if not is_static(one) or (several is not None and not is_static(several[index])):
+            continue
+        shape = dims(one if several is None else several[index])
+        if (shape[1:2] != (1,)) if several is None else shape == dims(one):
+            last_only.add(number)
+        elif several is not None and shape != (rows, SEVERAL, *dims(one)[2:]):
+            raise Unsupported(None, f"The output '{one.name}' {NOT_BY_TOKEN}")
+    return replace(rewritten, step=replace(step, last_token_outputs=frozenset(last_only))), several is not None

@@ -1,0 +1,75 @@
+"""What a front end is told, and what it makes."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from onnx_cachefix.errors import NoCacheError, UnfixableError, UsageError
+from onnx_cachefix.files.read import Model
+from onnx_cachefix.frontends.witness import Witness
+from onnx_cachefix.interface.metadata import Metadata
+from onnx_cachefix.options import SourceOptions, VerifyOptions, choose
+from onnx_cachefix.step.function import Step, main_input
+from onnx_cachefix.step.inputs import Role
+from onnx_cachefix.step.layout import TokenLayout
+from onnx_cachefix.step.outputs import OutputRole
+from onnx_cachefix.step.samples import vocabulary
+
+
+@dataclass(frozen=True)
+class Hints:
+    """What the user knows and the file does not show."""
+
+    roles: Mapping[str, Role] = field(default_factory=dict)
+    # The names of the outputs that were called the logits.
+    logits: Sequence[str] = ()
+    constants: Collection[str] = ()
+    # Whether the user's own logits will test the result, so that an update may be guessed without a signature.
+    has_reference: bool = False
+
+    @classmethod
+    def of(cls, options: SourceOptions) -> "Hints":
+        given, constants = (
+            [each] if isinstance(each, str) else each for each in (options.role, options.assume_constant)
+        )
+        if not isinstance(given, Mapping):
+            if malformed := [each for each in given if "=" not in each]:
+                raise UsageError(f"--role takes NAME=ROLE, not '{malformed[0]}'.")
+            given = dict(each.rsplit("=", 1) for each in given)
+        logits = [name for name, role in given.items() if role == OutputRole.LOGITS]
+        roles = {name: choose(Role, role, "role") for name, role in given.items() if name not in logits}
+        return cls(roles, logits, set(constants), isinstance(options, VerifyOptions) and options.reference is not None)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Source:
+    # The name of the front end.
+    form: str
+    model: Model
+    # At the sizes that the export was made for, with its state recovered.
+    step: Step
+    # The strongest first.
+    witnesses: tuple[Witness, ...]
+    # The names of the contexts that the export takes at any length, and the step for a long one.
+    free_contexts: Sequence[str] = ()
+    with_long_context: Step | None = None
+    # The inputs of positions that a caller may mean as a start: an export for one token cannot show it.
+    possible_starts: frozenset[str] = frozenset()
+    # The likely cause, if attention turns out not to work as it is.
+    diagnosis: UnfixableError | None = None
+    warnings: tuple[str, ...] = ()
+    # By name, each input and output of the model that does not begin with the rows and the tokens, as the step's do.
+    layouts: Mapping[str, TokenLayout] = field(default_factory=dict)
+    # What an earlier run of this tool did to the model, and found.
+    inherited: Metadata = field(default_factory=Metadata)
+
+    @property
+    def vocabulary(self) -> int:
+        return vocabulary(self.step, main_input(self.step.inputs))
+
+
+def no_cache(path: Path) -> NoCacheError:
+    return NoCacheError(
+        f"'{path}' has no frozen KV cache: nothing in it writes keys and values into a buffer by position. "
+        "Nor does it have causal attention over the tokens of a call, to which a cache could be given."
+    )

@@ -1,0 +1,35 @@
+"""The front ends, in the order that they are asked."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from onnx_cachefix.errors import UsageError
+from onnx_cachefix.files.read import Model
+from onnx_cachefix.frontends.frozen.recover import recover_frozen
+from onnx_cachefix.frontends.given import recover_given
+from onnx_cachefix.frontends.growing.recover import recover_growing
+from onnx_cachefix.frontends.own.recover import recover_own
+from onnx_cachefix.frontends.source import Hints, Source, no_cache
+from onnx_cachefix.frontends.whole.recover import recover_whole
+from onnx_cachefix.step.outputs import logits_first
+
+# Each returns None for a model of another form.
+FRONT_ENDS: list[Callable[[Model, Hints], Source | None]] = [
+    recover_own,
+    recover_growing,
+    recover_whole,
+    recover_given,
+    recover_frozen,
+]
+
+
+def recover(model: Model, hints: Hints) -> Source:
+    """The model's step function, with everything that could be state accounted for."""
+    names = [str(value.name) for value in model.outputs]
+    if len(hints.logits) > 1 or not set(hints.logits) <= set(names):
+        raise UsageError(f"--role NAME=logits takes one output. The outputs are: {', '.join(names)}.")
+    ordered = replace(model, outputs=logits_first(model.inputs, model.outputs, *hints.logits))
+    for front_end in FRONT_ENDS:
+        if source := front_end(ordered, hints):
+            return replace(source, model=replace(source.model, inputs=model.inputs, outputs=model.outputs))
+    raise no_cache(model.path)

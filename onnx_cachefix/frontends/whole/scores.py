@@ -1,0 +1,82 @@
+"""The way from a product of queries and keys to its Softmax, where a node may work along the slots."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import onnx_ir as ir
+
+from onnx_cachefix.frontends.whole.axes import COMBINED, terms
+from onnx_cachefix.frontends.whole.flow import Flow, ScoreStage
+from onnx_cachefix.frontends.whole.numbers import Numbers
+from onnx_cachefix.frontends.whole.picks import Index, along
+from onnx_cachefix.frontends.whole.reader import MIXES, Reader
+from onnx_cachefix.graph import build
+from onnx_cachefix.graph.nodes import Unsupported, kind, operand, operands
+from onnx_cachefix.graph.tensors import INT64
+from onnx_cachefix.graph.values import dims, dtype, integers, size
+
+# These do not notice a score of minus infinity.
+NORMALISING = ("Softmax", "ReduceMax", "ReduceLogSumExp")
+
+
+@dataclass(frozen=True)
+class LayerScores:
+    """One layer's scores in the step, after its own mask and before the unwritten slots are hidden."""
+
+    softmax: ir.Node
+    value: ir.Value
+    # The axis of the slots.
+    axis: int
+
+    def of_written_slots(self, numbers: Numbers) -> ir.Value:
+        is_written = numbers.along(numbers.op("LessOrEqual", numbers.slots, numbers.position), self.value, self.axis)
+        return numbers.op("Where", is_written, self.value, build.literal(-np.inf, dtype(self.value)))
+
+
+def before_normalising(softmax: ir.Node) -> ir.Value:
+    """A Softmax's input before it is cast, lowered by its maximum, or joined by sinks."""
+    scores = operand(softmax, 0)
+    while (node := scores.producer()) is not None:
+        lowers = kind(node) == "Sub" and kind(operand(node, 1).producer()) == "ReduceMax"
+        if not lowers and kind(node) not in ("Cast", "Concat"):
+            break
+        scores = operand(node, 0)
+    return scores
+
+
+def note_stage(node: ir.Node, flow: Flow) -> None:
+    """Scores begin where the slots meet the token's own data."""
+    if flow.slots_in(node.outputs[0]) is None:
+        return
+    stages = [flow.stages[value] for value in operands(node) if value in flow.stages]
+    if stages or any(value in flow.picks and flow.slots_in(value) is None for value in operands(node)):
+        flow.stages.update(dict.fromkeys(node.outputs, stages[0] if stages else ScoreStage.SCORES))
+
+
+def rebuild_along_slots(node: ir.Node, flow: Flow, reader: Reader) -> bool:
+    """Rebuild the node if it normalises masked scores, or adds or drops sinks after them. Returns whether it did."""
+    source, result, name = operand(node, 0), node.outputs[0], kind(node)
+    slots, stage = flow.slots_in(source), flow.stages.get(source, ScoreStage.SCORES)
+    if slots is None or stage is ScoreStage.SCORES:
+        return False
+    others, count, inputs = flow.picks[source] - {slots}, size(flow.numbers.slots), {0: flow.own_part(source)}
+    if name in NORMALISING and stage is ScoreStage.MASKED:
+        term = terms(node)[0]
+        if [axis for axis, lined_up in enumerate(term) if lined_up == COMBINED] != [slots.axis]:
+            raise Unsupported(node, MIXES)
+        picks = flow.picks[source] if name == "Softmax" else frozenset(replace(p, axis=term[p.axis]) for p in others)
+    elif name in ("Concat", "Slice") and dims(result)[slots.axis] != slots.extent:
+        sinks = dims(result)[slots.axis] - flow.study.length
+        drops_sinks = name == "Slice" and not sinks and integers(node, 1) == [0]
+        if flow.study.growth(result) != flow.study.growth(source) or (name == "Slice" and not drops_sinks):
+            raise Unsupported(node, MIXES)
+        if drops_sinks:
+            inputs[2] = build.literal([count], operand(node, 2).dtype)
+        columns = build.variable(INT64, (count + sinks,)) if sinks else flow.numbers.slots
+        picks = others | {along(result, slots.axis, Index(columns))}
+    else:
+        return False
+    flow.define(result, picks, reader.clone(node, picks, inputs)[0])
+    if flow.slots_in(result) is not None:
+        flow.stages[result] = ScoreStage.WEIGHTS if name == "Softmax" else stage
+    return True

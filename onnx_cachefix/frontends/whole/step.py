@@ -1,0 +1,136 @@
+"""Make the step for one token, with its states, out of an export that reads a whole text or a growing past."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import onnx_ir as ir
+
+from onnx_cachefix.files.read import Model
+from onnx_cachefix.frontends.sizes import LONG_CONTEXT, free_contexts
+from onnx_cachefix.frontends.source import Source
+from onnx_cachefix.frontends.whole.causality import ON_LENGTH, require_causal
+from onnx_cachefix.frontends.whole.inputs import Sizing
+from onnx_cachefix.frontends.whole.picks import ALL, Index, along
+from onnx_cachefix.frontends.whole.study import Study
+from onnx_cachefix.frontends.whole.tokens import Tokens
+from onnx_cachefix.frontends.witness import Forgetful, Witness
+from onnx_cachefix.graph import build
+from onnx_cachefix.graph.nodes import Unsupported, kind, operand, operands, upstream
+from onnx_cachefix.graph.operators import VIEWS
+from onnx_cachefix.graph.values import dims, dtype, is_static, size
+from onnx_cachefix.ops.stages import show_stage
+from onnx_cachefix.step.function import Step
+from onnx_cachefix.step.inputs import Role
+from onnx_cachefix.step.uses import Uses
+
+# The length of the step's caches where the export sets none. No model has a dimension of this size.
+SLOTS = 67
+CACHE_RANK = 4
+NOT_BY_TOKEN = "does not begin with an axis for the rows and one for the tokens"
+
+
+@dataclass(frozen=True)
+class Rewritten:
+    # It gives what the export gives for the last token of a text, once it has been given the earlier ones.
+    step: Step
+    # The indices of the export's outputs that the step has. The others are keys and values.
+    kept: Sequence[int]
+    # The inputs of positions that a mask reads, where they are taken to count up by one.
+    counting: Sequence[str]
+    sizing: Sizing
+    # The export's number of tokens, if it takes no other.
+    fixed_length: int | None
+    # The contexts that the export takes at any length, and the step for a long one.
+    free_contexts: Sequence[str] = ()
+    with_long_context: Step | None = None
+
+    def source(self, form: str, model: Model, witnesses: Sequence[Witness]) -> Source:
+        show_stage("step", self.step)
+        return Source(
+            form=form,
+            model=model,
+            step=self.step,
+            witnesses=(*witnesses, Forgetful()),
+            free_contexts=self.free_contexts,
+            with_long_context=self.with_long_context,
+            warnings=tuple(
+                f"the source's mask reads '{name}', which the fixed file's takes to count up by one: "
+                "do not pack several texts into one row"
+                for name in self.counting
+            ),
+        )
+
+
+def rewrite(export: Step, sizing: Sizing, lengths: Sequence[int]) -> Rewritten:
+    """The export for one token, from a study at `lengths`. Raises `Unsupported` where no state would do."""
+    own = _rewrite(Study(export, sizing, lengths), sizing)
+    if not (free := [each.name for each in free_contexts(export)]):
+        return own
+    long = replace(sizing, context_length=LONG_CONTEXT)
+    return replace(own, free_contexts=free, with_long_context=_rewrite(Study(export, long, lengths), long).step)
+
+
+def _rewrite(study: Study, sizing: Sizing) -> Rewritten:
+    tokens = Tokens(study, study.length if study.is_fixed else min(SLOTS, study.end), sizing.pasts)
+    if (stored := min(tokens.mask_reader.table_ends, default=0)) > SLOTS:  # all of a stored mask must be looked at
+        tokens = Tokens(study, stored, sizing.pasts)
+    if not tokens.scores:
+        raise Unsupported(None, "No attention runs over the tokens")
+    for node in study.decided:
+        if tokens.reader.steady(node, operand(node, 0))[0].any():
+            raise Unsupported(node, ON_LENGTH)
+    kept = {n: value for n, value in enumerate(study.step.outputs) if not (n and _is_present(value, tokens))}
+    outputs = tuple(_output(value, tokens) for value in kept.values())
+    require_causal(tokens, outputs)
+
+    inputs, position = tokens.inputs.of_step()
+    build.replace(tokens.numbers.position, position)
+    build.replace(tokens.numbers.last, position)
+    build.replace(tokens.numbers.slots, build.literal(np.arange(size(tokens.numbers.slots))))
+    order = {node: number for number, node in enumerate(upstream(outputs))}
+    states = sorted((each for each in tokens.flow.states if each.write in order), key=lambda each: order[each.write])
+    last_only = frozenset(number for number, value in enumerate(kept.values()) if value in tokens.last_only)
+    step = Step(inputs, outputs, study.step.opsets, tuple(states), last_only).copy()
+    step.fold()
+    return Rewritten(step, list(kept), list(tokens.inputs.counting), sizing, study.length if study.is_fixed else None)
+
+
+def _is_by_token(output: ir.Value, tokens: Tokens) -> bool:
+    """Whether an output's second axis is the text's."""
+    study = tokens.flow.study
+    if not is_static(output) or len(dims(output)) < 2:
+        return False
+    is_text = tokens.reader.extent(output, 1) == ((0, study.length) if study.is_fixed else (1, 1))
+    return is_text and tokens.flow.picks[output] == {along(output, 1, Index(tokens.numbers.position))}
+
+
+def _output(value: ir.Value, tokens: Tokens) -> ir.Value:
+    picks, node = tokens.flow.picks.get(value, ALL), value.producer()
+    if node is None or (picks and not _is_by_token(value, tokens)):
+        raise Unsupported(None, f"The output '{value.name}' {NOT_BY_TOKEN}")
+    result = build.op("Identity", tokens.reader.part_for(node, value, picks))
+    result.name = value.name
+    return build.typed(result, dtype(value), None)
+
+
+def _is_present(output: ir.Value, tokens: Tokens) -> bool:
+    """Whether an output holds only keys and values for a later call, of the text or of the context."""
+    step = tokens.flow.study.step
+    if not is_static(output) or (len(dims(output)) < CACHE_RANK and output not in tokens.flow.picks):
+        return False
+    if output in tokens.flow.picks:
+        return bool(tokens.flow.picks[output]) and _moved_from([output]) <= _moved_from(tokens.cached)
+    return bool(Uses([each.value for each in step.with_roles([Role.CONTEXT])], [output]).sources(output))
+
+
+def _moved_from(values: Sequence[ir.Value]) -> set[ir.Value]:
+    """The values that `values` are only rearranged from."""
+    found, pending = set(), list(values)
+    while pending:
+        node = (value := pending.pop()).producer()
+        if node is not None and kind(node) in {*VIEWS, "Cast", "Concat"}:
+            pending += operands(node) if kind(node) == "Concat" else [operand(node, 0)]
+        else:
+            found.add(value)
+    return found

@@ -1,0 +1,85 @@
+"""What a fixed file says about itself, in its metadata_props."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
+from typing import Any
+
+from onnx_cachefix.errors import UsageError
+
+PREFIX = "onnx_cachefix."
+# Both a file and its context file hold this hash of the latter.
+CONTEXT_DIGEST = f"{PREFIX}context_digest"
+# Both a file and its encoder hold this hash of the encoder's export.
+ENCODER_DIGEST = f"{PREFIX}encoder_digest"
+FORMAT_VERSION = 3
+DAMAGED = f"The file's {PREFIX}* metadata is damaged. Fix the original export again."
+
+
+def marks_fixed_file(props: Mapping[str, str]) -> bool:
+    return any(key.startswith(PREFIX) for key in props)
+
+
+@dataclass(frozen=True)
+class Metadata:
+    """Each field is a key. Its value is JSON, unless it is text. A file fixed by hand has the defaults."""
+
+    format_version: int = 1
+    version: str | None = None
+    target: str = "onnx"
+    # "all" or "last"
+    logits: str = "all"
+    converted_to: str | None = None
+    quantized_to: str | None = None
+    max_positions: int | None = None
+    min_onnxruntime: str | None = None
+    # Each input's role, by its name.
+    roles: Mapping[str, str] | None = None
+    cache_length: int | None = None
+    # Given where the file would be wrong with a longer cache.
+    max_cache_length: int | None = None
+    # "split" if there is a context file, and "encoder" if the encoder does that work.
+    context: str | None = None
+    context_digest: str | None = None
+    encoder_digest: str | None = None
+    warnings: Sequence[str] = ()
+    # What `Interface.describe` gives.
+    interface: Mapping[str, Any] | None = None
+
+    @property
+    def cache_bound(self) -> int | None:
+        """Formats 1 and 2 tell such a bound from a pin by their warning alone."""
+        is_bound = any("cache_length stays" in warning for warning in self.warnings)
+        return self.max_cache_length or (self.cache_length if is_bound else None)
+
+    @property
+    def lossy_flags(self) -> list[str]:
+        """The flags whose effect no later run can undo."""
+        given = {"--dtype": self.converted_to, "--quantize": self.quantized_to}
+        return [
+            *(f"{name} {value}" for name, value in given.items() if value),
+            *["--last-token-logits"] * (self.logits == "last"),
+        ]
+
+    def to_props(self) -> dict[str, str]:
+        entries = {PREFIX + key: value for key, value in vars(self).items() if value}
+        return {key: str(value) if isinstance(value, str) else json.dumps(value) for key, value in entries.items()}
+
+    @classmethod
+    def from_props(cls, props: Mapping[str, str]) -> "Metadata":
+        own: dict[str, Any] = {each.name: props[key] for each in fields(cls) if (key := PREFIX + each.name) in props}
+        try:
+            own |= {
+                key: int(own[key])
+                for key in own.keys() & {"format_version", "max_positions", "cache_length", "max_cache_length"}
+            }
+            if own.get("format_version", 1) > FORMAT_VERSION:
+                raise UsageError(
+                    f"The file has format version {own['format_version']}, and this release reads up to "
+                    f"{FORMAT_VERSION}. Upgrade onnx-cachefix."
+                )
+            own |= {key: dict(json.loads(own[key])) for key in own.keys() & {"roles", "interface"}}
+            own["warnings"] = tuple(map(str, json.loads(own.get("warnings", "[]"))))
+            return cls(**own)
+        except (ValueError, TypeError) as error:
+            raise UsageError(DAMAGED) from error

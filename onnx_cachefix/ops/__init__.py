@@ -1,0 +1,1 @@
+"""The Ops: what each recognised piece computes and keeps. Definitions only."""

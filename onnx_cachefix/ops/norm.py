@@ -1,0 +1,18 @@
+"""RMS norms."""
+
+from dataclasses import dataclass
+
+from onnx_cachefix.ops.op import Narrowing, Op
+
+
+@dataclass(frozen=True)
+class RmsNorm(Op):
+    """(x, weight) -> x / sqrt(mean(x^2) + epsilon) over the last axis, computed in float32, then times the weight."""
+
+    narrowing = Narrowing.WITH_ITS_DATA
+    epsilon: float
+
+
+@dataclass(frozen=True)
+class AddRmsNorm(RmsNorm):
+    """(a, b, weight) -> (the norm of a + b, a + b)"""

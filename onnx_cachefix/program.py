@@ -1,0 +1,62 @@
+"""What analysis makes of a source: a program of Ops, or else the source's own step as a fallback."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from onnx_cachefix.frontends.source import Source
+from onnx_cachefix.interface.encoder import Encoder
+from onnx_cachefix.mixers.attention.layouts import CacheLayout
+from onnx_cachefix.ops.attention import Attend
+from onnx_cachefix.step.function import Step
+from onnx_cachefix.tokens.positions import PositionLimit
+
+
+@dataclass(frozen=True)
+class Bound:
+    """Why a dimension cannot be free."""
+
+    size: int
+    reason: str
+    # Whether a smaller size works too.
+    at_most: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Analysis:
+    source: Source
+    # The number of positions that the source works for, if it has an end.
+    length: int | None
+    # Each attention layer, in the order that they run.
+    layers: tuple[Attend, ...] = ()
+    # The end of the shortest position table.
+    limit: PositionLimit | None = None
+    # The source may skip calls up to this position. From here a cache moves or overwrites earlier slots.
+    skippable_until: int | None = None
+    # The export that makes the source's context, if the user named it.
+    encoder: Encoder | None = None
+
+    @property
+    def max_positions(self) -> int | None:
+        return self.limit.count if self.limit else None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Program(Analysis):
+    # For one token of one row, with an Op for each mixer.
+    step: Step
+    # By the dimension's name.
+    bounds: Mapping[str, Bound]
+    # The names of the inputs that cross-attention reads. Each has one element in `step`, and any number in the file.
+    attended: frozenset[str]
+    # Why the context keeps its exported length, if it must.
+    context_bound: str | None = None
+    warnings: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Fallback(Analysis):
+    """The source's step is written as it is, at its exported sizes."""
+
+    caches: Sequence[tuple[CacheLayout, ...]]
+    # Why it is no program.
+    reason: str

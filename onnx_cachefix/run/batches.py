@@ -1,0 +1,82 @@
+"""Generate from prompts of different lengths in shared calls.
+
+Where each row has its own positions, the prompts are padded on the right, and the answers overwrite the padding.
+Elsewhere the rows go in step: one that still has prompt left reads it while the others answer.
+"""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+
+import numpy as np
+
+from onnx_cachefix.graph.tensors import Array
+from onnx_cachefix.interface.fixed import FixedModel
+from onnx_cachefix.run.arguments import can_go_back, padding_obstacle
+from onnx_cachefix.run.feeder import CHUNK_TOKENS, Feeder
+from onnx_cachefix.run.sampling import Sampling
+from onnx_cachefix.step.inputs import BATCH, CONTEXT_ROLES, CONTROL_ROLES
+
+# Each row has a cache of its own, and more rows than this gain little.
+SHARED_ROWS = 16
+# About how many tokens of a prompt take as long as one step of an answer.
+TOKENS_PER_STEP = 8
+# The most tokens in one call, for a file that takes all of a batch's prompts at once.
+UNCHUNKED_TOKENS = 1024
+
+
+def takes_ragged_rows(fixed: FixedModel) -> bool:
+    """Whether each row can be at a position of its own, and padding leaves no trace."""
+    rows, controls = fixed.batch_size or BATCH, fixed.with_roles(CONTROL_ROLES)
+    has_rows = all(each.rank > 1 and each.shape[each.axis(BATCH) or 0] == rows for each in controls)
+    can_pad = fixed.sequence_length in (None, 1) or padding_obstacle(fixed) is None
+    return fixed.per_row and has_rows and can_pad and fixed.padding is None and can_go_back(fixed)
+
+
+def grouped(fixed: FixedModel, lengths: Sequence[int], count: int, rows: int) -> Iterator[list[int]]:
+    """Yield the numbers of prompts whose lengths are near enough for shared calls to save time."""
+    spread = max(CHUNK_TOKENS, TOKENS_PER_STEP * count) if takes_ragged_rows(fixed) else count
+    group: list[int] = []
+    for index in sorted(range(len(lengths)), key=lengths.__getitem__):
+        most = fixed.batch_size or max(rows, SHARED_ROWS)
+        if not fixed.takes_batched_chunks:
+            most = min(most, UNCHUNKED_TOKENS // lengths[index])
+        if group and (len(group) >= most or lengths[index] - lengths[group[0]] > spread):
+            yield group
+            group = []
+        group.append(index)
+    yield group
+
+
+def differs_by_row(fixed: FixedModel, context: Mapping[str, Array]) -> bool:
+    by_row = (each.name for each in fixed.with_roles(CONTEXT_ROLES) if each.shape[:1] == [fixed.batch_size or BATCH])
+    return any((context[name] != context[name][:1]).any() for name in by_row)
+
+
+def context_for(fixed: FixedModel, context: Mapping[str, Array], rows: int) -> dict[str, Array]:
+    """Return a context whose rows are all alike, for another number of rows."""
+    free = (each.name for each in fixed.with_roles(CONTEXT_ROLES) if each.shape[:1] == [BATCH])
+    return {**context, **{name: context[name][:1].repeat(rows, 0) for name in free}}
+
+
+def answer_together(
+    feeder: Feeder, prompts: Sequence[list[int]], count: int, stops: Collection[int], sampling: Sampling
+) -> list[list[int]]:
+    """Return each prompt's answer. The feeder may have more rows than there are prompts."""
+    texts = [list(prompts[row % len(prompts)]) for row in range(feeder.rows)]
+    lengths, is_live = np.array([len(text) for text in texts]), np.arange(feeder.rows) < len(prompts)
+    rngs = [np.random.default_rng(sampling.seed) for _ in prompts]
+    is_ragged = lengths.min() < lengths.max() and takes_ragged_rows(feeder.fixed)
+    # How many tokens of each row have been fed.
+    fed = lengths - 1 if is_ragged else np.full(feeder.rows, lengths.min())
+    output = feeder.run(np.array([(text + [0] * fed.max())[: fed.max()] for text in texts]), 0)
+    while True:
+        for row in np.flatnonzero(is_live):
+            if fed[row] == len(texts[row]):
+                token = sampling.choose(output[row], rngs[row])
+                texts[row] += [] if token in stops else [token]
+                is_live[row] = token not in stops and len(texts[row]) < lengths[row] + count
+        if not is_live.any():
+            return [text[len(prompt) :] for text, prompt in zip(texts, prompts, strict=False)]
+        tokens = np.array([[text[at] if live else 0] for text, at, live in zip(texts, fed, is_live, strict=True)])
+        # A row that has ended must not be the one to run out of room.
+        output = feeder.run(tokens, fed * is_live if is_ragged else fed)
+        fed += 1

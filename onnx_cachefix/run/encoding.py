@@ -1,0 +1,79 @@
+"""Make a context from an encoder's inputs."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from onnx_cachefix.errors import UsageError, brief
+from onnx_cachefix.graph.ort import ERRORS, quiet_options
+from onnx_cachefix.graph.region import EvaluationError
+from onnx_cachefix.graph.tensors import Array
+from onnx_cachefix.graph.values import declared_shape, dtype
+from onnx_cachefix.interface.encoder import Encoder, Evaluate
+from onnx_cachefix.interface.ports import Interface
+from onnx_cachefix.run.arguments import as_array
+from onnx_cachefix.run.backends import HOST, Backend, host_value
+from onnx_cachefix.step.inputs import Role
+
+
+def load_encoder(encoder: Encoder, backend: Backend, threads: int | None = None) -> Evaluate:
+    """Return the written encoder as a user loads it, or widened if the provider lacks its types."""
+    model = encoder.model
+    if not backend.missing_types.isdisjoint(tensor.dtype for tensor in model.weights()):
+        return encoder.widened()
+    options = quiet_options()
+    options.intra_op_num_threads = threads or 0
+    try:
+        with backend.quiet():
+            session = backend.open_session(str(model.path), options)
+    except ERRORS as error:
+        raise EvaluationError(brief(error)) from error
+
+    def evaluate(*arrays: Array) -> list[Array]:
+        typed = {
+            value: np.require(array, dtype(value).numpy(), "C")
+            for value, array in zip(model.inputs, arrays, strict=True)
+        }
+        try:
+            with backend.quiet():
+                feeds = {value.name: host_value(array, dtype(value)) for value, array in typed.items()}
+                (states,) = session.run_with_ort_values([encoder.states.name], feeds)
+                return [HOST.download(states, dtype(encoder.states)).astype(np.float32)]
+        except ERRORS as error:
+            raise EvaluationError(brief(error)) from error
+
+    return evaluate
+
+
+def context_from(encoder: Encoder, taker: Interface, inputs: Sequence[Array], states: Array) -> dict[str, Array]:
+    """Return a decoder's context by name: the states that `inputs` gave, and their padding where it has a mask."""
+    context = encoder.context_among(taker.inputs)
+    assert context is not None
+    has_mask = len(inputs) > 1 and inputs[1].shape == states.shape[:2]
+    seen = inputs[1] != 0 if has_mask else np.ones(states.shape[:2], bool)
+    masks = taker.with_roles([Role.CONTEXT_MASK])
+    if not masks and not seen.all():
+        raise UsageError("The decoder takes no mask, so it would attend to the padding. Give it one text at a time.")
+    spread = {each.name: each.encode(np.expand_dims(seen, tuple(range(1, each.rank - 1)))) for each in masks}
+    return {context.name: states, **spread}
+
+
+def is_for_encoder(encoder: Encoder | None, context: object) -> bool:
+    return encoder is not None and isinstance(context, Mapping) and encoder.data.name in context
+
+
+def checked_inputs(encoder: Encoder, given: Mapping[str, ArrayLike]) -> list[Array]:
+    """Return the encoder's inputs from a user's context. A mask that is left out shows all."""
+    name, declared = str(encoder.data.name), declared_shape(encoder.data)[1:]
+    data = as_array(given[name], f"'{name}'")
+    fits = all(size == dim for size, dim in zip(data.shape[1:], declared, strict=False) if isinstance(dim, int))
+    if data.ndim != 1 + len(declared) or not (fits and data.size) or (data.dtype.kind in "iu") != encoder.takes_tokens:
+        what, shape = "integers" if encoder.takes_tokens else "floats", ", ".join(map(str, ("rows", *declared)))
+        raise UsageError(f"The encoder's '{name}' must be {what} of the shape [{shape}], not {list(data.shape)}.")
+    if encoder.takes_tokens and not 0 <= data.min() <= data.max() < (encoder.vocabulary or np.inf):
+        raise UsageError(f"A token id lies outside the encoder's vocabulary of {encoder.vocabulary}.")
+    if encoder.mask is None:
+        return [data]
+    shown = np.ones((len(data), data.shape[1]), np.int64)
+    return [data, as_array(given.get(str(encoder.mask.name), shown), f"'{encoder.mask.name}'")]

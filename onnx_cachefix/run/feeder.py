@@ -1,0 +1,99 @@
+"""Cut tokens into the calls that a file takes, and grow a free cache as they fill it."""
+
+import contextlib
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from onnx_cachefix.errors import UsageError, brief
+from onnx_cachefix.graph.region import EvaluationError
+from onnx_cachefix.graph.tensors import Array
+from onnx_cachefix.interface.fixed import FixedModel
+from onnx_cachefix.run.arguments import has_each_token, own_positions, padded_count, picks_its_token
+from onnx_cachefix.run.backends import Backend
+from onnx_cachefix.run.choice import blame_machine
+from onnx_cachefix.run.conversation import Conversation
+from onnx_cachefix.run.engines import Engine
+from onnx_cachefix.step.inputs import Placement
+
+# A prompt goes in this many tokens at a time, over all rows. Scores and logits take memory for each token of a call.
+CHUNK_TOKENS = 128
+# A free cache grows by whole pages of this many slots, and at least by this factor, since growing copies it.
+PAGE_SLOTS, GROWTH = 128, 1.25
+
+
+class Feeder:
+    """Starts from empty states, which take the place of those that the engine held."""
+
+    def __init__(
+        self,
+        fixed: FixedModel,
+        engine: Engine,
+        backend: Backend,
+        capacity: int,
+        rows: int,
+        context: Mapping[str, Array] | None,
+    ) -> None:
+        self.fixed, self.rows, self._backend, self._capacity = fixed, rows, backend, capacity
+        length = fixed.cache_length or self._room_for(fixed.sequence_length or 1)
+        with self._running():
+            self.conversation = Conversation(fixed, engine, rows, length, context=context)
+
+    def run(self, tokens: Array, start: int | Array, own: Array | None = None, *, each_token: bool = False) -> Array:
+        """Return the first output for the last token, [rows, width], or for each token, [rows, tokens, width].
+
+        `start` is the first slot, or each row's. `own` are positions that differ from the slots.
+        """
+        count, starts = tokens.shape[1], np.broadcast_to(start, self.rows)[:, None]
+        padded = padded_count(self.fixed, int(starts.max()), count, self._capacity)
+        tokens = np.pad(tokens, [(0, padded - count if axis == 1 else 0) for axis in range(tokens.ndim)])
+        own = None if own is None else np.pad(own, [(0, 0), (0, 0), (0, padded - count)])
+        slots, chunk = starts + np.arange(padded), self._chunk_size(count, bool(starts.any()), each_token)
+        outputs = []
+        for first in range(0, padded, chunk):
+            part = slice(first, first + chunk)
+            output = self._call(tokens[:, part], slots[:, part], None if own is None else own[..., part])
+            outputs += [output] if each_token else []
+        return np.concatenate(outputs, axis=1)[:, :count] if each_token else output[:, count - padded - 1].copy()
+
+    def go_back(self, position: int) -> None:
+        with self._running():
+            self.conversation.go_back(position)
+
+    def _chunk_size(self, count: int, has_past: bool, each_token: bool) -> int:
+        """Return the most tokens of a row that one call takes, out of `count`."""
+        fixed = self.fixed
+        if each_token and not has_each_token(fixed):
+            return 1
+        if self.rows > 1 and not fixed.takes_batched_chunks:
+            return 1 if has_past else count
+        return fixed.sequence_length or max(1, CHUNK_TOKENS // self.rows)
+
+    def _call(self, tokens: Array, slots: Array, own: Array | None) -> Array:
+        conversation, end = self.conversation, int(slots.max()) + 1
+        with self._running():
+            if end > conversation.length and self.fixed.in_place:
+                conversation.lengthen(self._room_for(max(end, GROWTH * conversation.length)))
+            given = {}
+            if own is not None:
+                placement = replace(Placement.of(slots, 0), positions=own)
+                given = {each.name: each.control(placement) for each in own_positions(self.fixed)}
+            output = conversation.feed(tokens, slots, given=given)[0]
+        if output.ndim > 3 and math.prod(output.shape[2:-1]) > 1:  # logits for each codebook
+            return output
+        return output.reshape(self.rows, -1, 1 if picks_its_token(self.fixed) else output.shape[-1])
+
+    def _room_for(self, positions: float) -> int:
+        return min(self._capacity, PAGE_SLOTS * math.ceil(positions / PAGE_SLOTS))
+
+    @contextlib.contextmanager
+    def _running(self) -> Iterator[None]:
+        try:
+            yield
+        except EvaluationError as error:
+            blame_machine(self._backend, str(error))
+            raise UsageError(f"The model does not run on these tokens: {error}") from error
+        except MemoryError as error:
+            raise UsageError(f"Memory ran out ({brief(error)}). Use fewer rows or a shorter cache.") from error

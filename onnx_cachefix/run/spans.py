@@ -1,0 +1,40 @@
+"""A conversation's tokens, kept so that they can be fed again."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from onnx_cachefix.graph.tensors import Array
+
+
+@dataclass(frozen=True)
+class Span:
+    """Tokens that joined the conversation together, from the position `start`."""
+
+    start: int
+    tokens: Array
+    own_positions: Array | None = None
+
+    @property
+    def end(self) -> int:
+        return self.start + int(self.tokens.shape[1])
+
+    def between(self, start: int, end: int) -> "Span":
+        part, own = slice(max(0, start - self.start), end - self.start), self.own_positions
+        return Span(max(start, self.start), self.tokens[:, part], None if own is None else own[..., part])
+
+
+def joined_from(spans: Sequence[Span], start: int) -> Iterator[Span]:
+    """Yield all from the position `start`, with neighbours joined, so that an answer goes in as a prompt does."""
+    first = len(spans)
+    while first and spans[first - 1].end > start:
+        first -= 1
+    runs: list[list[Span]] = []
+    for span in spans[first:]:
+        last = runs[-1][-1] if runs else None
+        if not (last and last.end == span.start and last.own_positions is None and span.own_positions is None):
+            runs.append([])
+        runs[-1].append(span.between(start, span.end))
+    for run in runs:
+        yield Span(run[0].start, np.concatenate([span.tokens for span in run], axis=1), run[0].own_positions)

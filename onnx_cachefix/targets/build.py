@@ -1,0 +1,90 @@
+"""Build a target's model: run its passes, declare its interface, and lower each Op."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from onnx_cachefix.analysis import fall_back
+from onnx_cachefix.conventions.call import Call
+from onnx_cachefix.conventions.outputs import last_token_nodes, mapped_outputs, output_bounds
+from onnx_cachefix.conventions.sizes import Sizes, decide
+from onnx_cachefix.errors import UnfixableError
+from onnx_cachefix.files.configuration import Configuration
+from onnx_cachefix.graph.nodes import Unsupported
+from onnx_cachefix.interface.fixed import FixedModel
+from onnx_cachefix.lowering.emitter import Emitter
+from onnx_cachefix.lowering.standard import LLM_OPSET
+from onnx_cachefix.ops.stages import show_stage
+from onnx_cachefix.options import Options
+from onnx_cachefix.program import Analysis, Bound, Fallback, Program
+from onnx_cachefix.step.inputs import BATCH, CACHE, SEQUENCE
+from onnx_cachefix.targets.fallback import draft_fallback, fallback_bounds
+from onnx_cachefix.targets.finish import Draft, finish
+from onnx_cachefix.targets.target import Target
+from onnx_cachefix.tokens.vmap import vmap
+
+# These changed their meaning between opset 18 and `LLM_OPSET`.
+VERSION_BOUND = ("GridSample", "DFT", "GroupNormalization")
+
+
+def build_model(analysis: Analysis, target: Target, options: Options, configuration: Configuration) -> FixedModel:
+    """A program that cannot be mapped over tokens is written as its source's fallback."""
+    if isinstance(analysis, Program):
+        try:
+            return finish(analysis.source, options, _draft(analysis, target, options, configuration))
+        except Unsupported as problem:
+            analysis = fall_back(analysis.source, str(problem))
+    assert isinstance(analysis, Fallback)
+    sizes = _sizes(fallback_bounds(analysis), target, options)
+    return finish(analysis.source, options, draft_fallback(analysis, sizes, options))
+
+
+def _sizes(bounds: Mapping[str, Bound], target: Target, options: Options) -> Sizes:
+    sizes = decide(options, bounds)
+    if sizes.warnings and target.needs_free_sizes:
+        raise UnfixableError(f"--target {options.target} needs free sizes, but {sizes.warnings[0]}. Use --target onnx.")
+    if sizes.warnings and options.strict:
+        raise UnfixableError(f"{sizes.warnings[0]}. Pin that size, or drop --strict.")
+    return sizes
+
+
+def _draft(program: Program, target: Target, options: Options, configuration: Configuration) -> Draft:
+    if program.context_bound is not None:
+        if options.strict:
+            raise UnfixableError(f"The context keeps its exported length: {program.context_bound}. Drop --strict.")
+        program = replace(program, warnings=(f"the context keeps its exported length: {program.context_bound}",))
+    program = replace(program, step=program.step.copy())
+    for rewrite in target.passes:
+        program = rewrite(program, options)
+    show_stage("fused", program.step)
+
+    def lower(more: Mapping[str, Bound]) -> Draft:
+        sizes = _sizes({**output_bounds(program.step), **program.bounds, **more}, target, options)
+        return _lower(program, target, target.convention(program, sizes, options, configuration), options)
+
+    try:
+        return lower({})
+    except Unsupported as problem:
+        if (program.source.step.rows, program.source.step.count) != (1, 1):
+            raise
+        # For one token any operator can stay as it is. The cache length lives only inside attention, so it stays free.
+        return lower(dict.fromkeys((BATCH, SEQUENCE), Bound(1, str(problem))))
+
+
+def _lower(program: Program, target: Target, call: Call, options: Options) -> Draft:
+    step, limit, interface = program.step, program.limit, call.interface
+    moves = target.wants_llm_opset(step) and not any(node.op_type in VERSION_BOUND for node in step.nodes())
+    emitter = Emitter(program, call, target.lowerings, max(step.opsets[""], LLM_OPSET if moves else 0))
+    mapper = vmap(step, call.axes, emitter.lower, last_token_nodes(step))
+    computed = dict(zip(interface.results, mapped_outputs(step, mapper), strict=True))
+    splits = options.split_context or bool(program.attended and target.encoder and target.encoder.holds_context)
+    limited = [f"positions must stay below {limit.count}: {limit.reason}"] if limit else []
+    return Draft(
+        interface,
+        computed | {port.present: emitter.presents[port] for port in interface.all_ports},
+        {**step.opsets, "": emitter.opset},
+        warnings=[*call.sizes.warnings, *limited, *program.warnings, *emitter.warnings],
+        max_positions=program.max_positions,
+        max_cache_length=program.bounds[CACHE].size if CACHE in program.bounds else None,
+        needs=emitter.needs,
+        context=emitter.context.split(mapper) if splits else None,
+    )

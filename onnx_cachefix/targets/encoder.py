@@ -1,0 +1,73 @@
+"""Bring an encoder along with a fixed model, under the names that the target's runtime wants."""
+
+from dataclasses import replace
+
+import onnx_ir as ir
+
+from onnx_cachefix.frontends.encoder import require_length
+from onnx_cachefix.graph import build
+from onnx_cachefix.graph.assemble import assemble
+from onnx_cachefix.graph.nodes import upstream
+from onnx_cachefix.graph.tensors import FLOAT, FLOATS, HALF, INT64
+from onnx_cachefix.graph.values import declared_shape, dtype
+from onnx_cachefix.interface.encoder import Encoder
+from onnx_cachefix.interface.fixed import FixedModel
+from onnx_cachefix.interface.metadata import ENCODER_DIGEST
+from onnx_cachefix.options import Options
+from onnx_cachefix.step.inputs import BATCH, CONTEXT
+from onnx_cachefix.targets.finish import digest_of
+from onnx_cachefix.targets.target import EncoderForm, Target
+from onnx_cachefix.weights.encoder import encoder_step
+
+
+def with_encoder(fixed: FixedModel, source: Encoder | None, target: Target, options: Options) -> FixedModel:
+    """Return the model with the encoder to write beside it. That keeps its own names, unless the target has any."""
+    if source is None:
+        return fixed
+    context = source.context_among(fixed.inputs)
+    assert context is not None
+    require_length(source, context.name, context.shape)
+    (step, warnings), form = encoder_step(source, options), target.encoder
+    names = (form.tokens if source.takes_tokens else form.features, form.mask) if form else (None, None)
+    inputs = [_declared(value, name) for value, name in zip(step.arguments, names, strict=False)]
+    shape = [BATCH, CONTEXT, context.shape[2]] if form else declared_shape(source.states)
+    states = build.cast(step.outputs[0], dtype(context.value))
+    results = {build.variable(dtype(context.value), shape, form.states if form else source.states.name): states}
+    metadata, opsets, version = fixed.metadata, dict(step.opsets), source.model.ir_version
+    if form and form.holds_context and (first := fixed.context):
+        copies = build.clone(upstream(first.outputs), {first.inputs[0]: states})
+        results |= {build.twin(value): copies[value] for value in first.outputs}
+        opsets[""], version = max(opsets[""], first.opsets[""]), max(version, first.ir_version)
+        metadata = replace(metadata, context="encoder", context_digest=None)
+    if form:
+        pinned = {"rows": source.pinned(0), "tokens": source.takes_tokens and source.pinned(1)}
+        warnings += [
+            f"the encoder was exported for a fixed number of {what}, {size}, and takes no other"
+            for what, size in pinned.items()
+            if size
+        ]
+    digest = digest_of(source.model)
+    metadata = replace(metadata, encoder_digest=digest, warnings=(*metadata.warnings, *warnings))
+    encoder = replace(
+        source.model,
+        inputs=tuple(inputs),
+        outputs=assemble(inputs, results),
+        opsets=opsets,
+        ir_version=version,
+        metadata={ENCODER_DIGEST: digest},
+    )
+    model = replace(fixed.model, metadata={**fixed.model.metadata, **metadata.to_props()})
+    return replace(fixed, model=model, metadata=metadata, encoder=Encoder(encoder))
+
+
+def _declared(own: ir.Value, name: str | None) -> ir.Value:
+    """The input that stands for `own`. A runtime feeds int64 or float32."""
+    if name is None:
+        return own
+    element = (
+        INT64 if name == EncoderForm.mask or own.dtype not in FLOATS else FLOAT if own.dtype in HALF else dtype(own)
+    )
+    declared = build.variable(element, None, name)
+    declared.shape = own.shape
+    build.replace(own, build.cast(declared, dtype(own)))
+    return declared

@@ -1,0 +1,144 @@
+"""The fixed model around its nodes: inputs, versions and metadata."""
+
+import hashlib
+import math
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import onnx_ir as ir
+
+from onnx_cachefix.errors import UnfixableError
+from onnx_cachefix.files.read import Model
+from onnx_cachefix.frontends.source import Source
+from onnx_cachefix.graph.assemble import assemble
+from onnx_cachefix.graph.fold import MAX_ELEMENTS
+from onnx_cachefix.graph.nodes import Opsets, upstream
+from onnx_cachefix.graph.ort import version_tuple
+from onnx_cachefix.graph.paths import readers
+from onnx_cachefix.graph.tensors import blocks, load, shape_of
+from onnx_cachefix.graph.values import declared_shape, dtype
+from onnx_cachefix.interface.fixed import FixedModel, as_fixed
+from onnx_cachefix.interface.metadata import CONTEXT_DIGEST, FORMAT_VERSION, Metadata
+from onnx_cachefix.interface.ports import Interface
+from onnx_cachefix.lowering.context import ContextPart
+from onnx_cachefix.lowering.standard import LLM_OPSET
+from onnx_cachefix.options import Options
+from onnx_cachefix.step.inputs import BATCH, CONTEXT, CONTEXT_ROLES, Role
+from onnx_cachefix.targets.layouts import with_layouts
+from onnx_cachefix.version import __version__
+from onnx_cachefix.weights.quantise import PACKED_VERSION
+
+# The first onnxruntime that loads each opset, from the first that was not widely supported.
+OPSET_VERSIONS = {23: "1.23.2", 24: "1.24.4", 25: "1.24.4", 26: "1.25.1"}
+LATER_OPSETS_VERSION = "1.32.0"
+
+
+@dataclass(frozen=True)
+class Draft:
+    """A fixed model's interface and nodes, before they are assembled."""
+
+    interface: Interface
+    # Each declared output, with the value that computes it.
+    computed: Mapping[ir.Value, ir.Value]
+    opsets: Opsets
+    warnings: Sequence[str]
+    max_positions: int | None = None
+    max_cache_length: int | None = None
+    # The oldest onnxruntime that has each of its operators, beyond their opset.
+    needs: Collection[str] = ()
+    context: ContextPart | None = None
+
+
+def finish(source: Source, options: Options, draft: Draft) -> FixedModel:
+    if source.layouts and draft.interface.padding is None:
+        interface, computed = with_layouts(draft.interface, draft.computed, source.layouts)
+        draft = replace(draft, interface=interface, computed=computed)
+    interface, part, opset = draft.interface, draft.context, draft.opsets[""]
+    defaults, lost = _defaults(source, interface)
+
+    def assembled(inputs: Sequence[ir.Value], computed: Mapping[ir.Value, ir.Value]) -> Model:
+        own = {name: defaults[name] for value in inputs if (name := str(value.name)) in defaults}
+        version = max(source.model.ir_version, 11 if opset >= LLM_OPSET else 8)
+        return Model(source.model.path, tuple(inputs), assemble(inputs, computed), draft.opsets, version, defaults=own)
+
+    context = assembled([each.value for each in part.inputs], part.results) if part else None
+    context = replace(context, metadata={CONTEXT_DIGEST: digest_of(context)}) if context else None
+    main = assembled(_inputs(draft), _in_source_order(draft, source))
+    needs = [*draft.needs, *([OPSET_VERSIONS.get(opset, LATER_OPSETS_VERSION)] if opset >= LLM_OPSET else [])]
+    needs += [PACKED_VERSION] if source.inherited.quantized_to else []
+    metadata = Metadata(
+        format_version=FORMAT_VERSION,
+        version=__version__,
+        target=str(options.target),
+        logits="last" if options.last_token_logits else "all",
+        converted_to=options.precision or source.inherited.converted_to,
+        quantized_to=source.inherited.quantized_to,
+        max_positions=draft.max_positions,
+        max_cache_length=draft.max_cache_length,
+        min_onnxruntime=max(needs, key=version_tuple, default=None),
+        roles=interface.describe()["inputs"],
+        cache_length=interface.cache_length,
+        context="split" if context else None,
+        context_digest=context.metadata[CONTEXT_DIGEST] if context else None,
+        warnings=list(dict.fromkeys([*source.warnings, *draft.warnings, *_idle_flags(draft, options), *lost])),
+        interface=interface.describe(),
+    )
+    return as_fixed(replace(main, metadata={**source.model.metadata, **metadata.to_props()}), context)
+
+
+def _inputs(draft: Draft) -> list[ir.Value]:
+    """The main graph's inputs. Refuses those that cannot be."""
+    inputs, pasts = [each.value for each in draft.interface.inputs], [port.past for port in draft.interface.all_ports]
+    if draft.context is not None:
+        moved, read = {each.name for each in draft.context.inputs}, readers(upstream(draft.computed.values()))
+        inputs = [*(value for value in inputs if value in read or value.name not in moved), *draft.context.handed_on]
+    names = Counter(value.name for value in (*inputs, *pasts, *draft.computed))
+    if clash := next((name for name, count in names.items() if count > 1), None):
+        raise UnfixableError(
+            f"The name '{clash}' would stand twice among the inputs and outputs. Rename it in the export."
+        )
+    for past in pasts:
+        if (elements := math.prod(dim for dim in declared_shape(past) if isinstance(dim, int))) > MAX_ELEMENTS:
+            raise UnfixableError(
+                f"'{past.name}' would hold {elements:,} numbers, which no runtime can allocate. Pin smaller sizes."
+            )
+    return [*inputs, *pasts]
+
+
+def _in_source_order(draft: Draft, source: Source) -> Mapping[ir.Value, ir.Value]:
+    """The outputs, with the logits back in their place, unless a runtime places the tokens and wants them first."""
+    results = {value.name: value for value in draft.interface.results if draft.interface.padding is None}
+    own = (results[value.name] for value in source.model.outputs if value.name in results)
+    return {**{value: draft.computed[value] for value in own}, **draft.computed}
+
+
+def _idle_flags(draft: Draft, options: Options) -> Iterator[str]:
+    if options.window_caches and not any(port.window for port in draft.interface.ports):
+        yield "--window-caches changed nothing: no fused layer has a window shorter than its own cache"
+    if options.split_context and draft.context is None:
+        yield "--split-context changed nothing: no work depends on a context alone"
+
+
+def _defaults(source: Source, interface: Interface) -> tuple[dict[str, ir.TensorProtocol], list[str]]:
+    """The defaults that stay, in their inputs' types, and a warning for each that cannot."""
+    kept: dict[str, ir.TensorProtocol] = {}
+    given = {each: source.model.defaults[each.name] for each in interface.inputs if each.name in source.model.defaults}
+    for each, tensor in given.items():
+        sizes = zip(each.shape, shape_of(tensor), strict=False)
+        fits = all(dim in (size, CONTEXT) or (dim, size) == (BATCH, 1) for dim, size in sizes)
+        if each.role is Role.UNUSED or (fits and each.role in CONTEXT_ROLES):
+            kept[each.name] = ir.Tensor(load(tensor).astype(dtype(each.value).numpy()))
+    lost = (each.name for each in given if each.name not in kept)
+    return kept, [f"the input '{name}' must now be fed: its default suits the exported sizes alone" for name in lost]
+
+
+def digest_of(model: Model) -> str:
+    """A hash of a model's nodes and weights."""
+    digest = hashlib.sha256()
+    for node in upstream(model.outputs):
+        digest.update(ir.serde.serialize_node(node).SerializeToString(deterministic=True))
+    for tensor in model.weights():
+        for block in blocks(tensor) if tensor.dtype.itemsize >= 1 else [load(tensor)]:
+            digest.update(block.tobytes())
+    return digest.hexdigest()

@@ -1,0 +1,88 @@
+"""A folder for onnxruntime-genai."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from onnx_cachefix.conventions.hybrid import UNPAIRED, fit_a_pair
+from onnx_cachefix.graph.nodes import kind
+from onnx_cachefix.graph.values import dims
+from onnx_cachefix.interface.fixed import FixedModel, encoder_file
+from onnx_cachefix.lowering.microsoft import GQA
+from onnx_cachefix.ops.attention import Attend, FusedAttend
+from onnx_cachefix.ops.op import placed
+from onnx_cachefix.options import Options
+from onnx_cachefix.program import Program
+from onnx_cachefix.step.outputs import width
+from onnx_cachefix.targets.encoded import NO_ENCODER, encoded_obstacle, is_encoded
+from onnx_cachefix.targets.folder import FolderPackager
+from onnx_cachefix.targets.genai_config import (
+    DEFAULT_LENGTH,
+    GENAI_CONFIG,
+    LENGTH_SETTINGS,
+    conversation_length,
+    genai_config,
+)
+from onnx_cachefix.targets.text_only import text_only_obstacle
+from onnx_cachefix.targets.whisper_config import AUDIO_CONFIG, FRAMES, audio_config, is_whisper, whisper_settings
+
+
+def genai_obstacle(program: Program) -> str | None:
+    if is_encoded(program):
+        if program.encoder and not is_whisper(program.encoder):
+            return f"the only encoder that its runtime runs is Whisper's, of {FRAMES} frames of audio"
+        if any(layer.record.visibility.window for layer in program.layers):
+            return "its runtime has no windows in a decoder that follows an encoder"
+        obstacle = encoded_obstacle(program)
+        return f"{obstacle}, and takes only Whisper's" if obstacle and obstacle.endswith(NO_ENCODER) else obstacle
+    forms = {(state.kind, dims(state.past), state.past.dtype) for state in program.step.states}
+    if not fit_a_pair([len(shape) - (shape[:1] == (1,)) for _, shape, _ in forms]):
+        return UNPAIRED
+    return text_only_obstacle(program)
+
+
+def keep_one_window(program: Program, options: Options) -> Program:
+    """The configuration has one window, so caches of any other than the commonest keep their full length."""
+    evicting = {node: layer for node, layer in placed(program.step, FusedAttend).items() if layer.evicts}
+    windows = Counter(layer.record.visibility.window for layer in evicting.values())
+    for node, layer in evicting.items():
+        replace(layer, evicts=layer.record.visibility.window == windows.most_common(1)[0][0]).put_into(node)
+    return program
+
+
+class GenaiPackager(FolderPackager):
+    def companions(self, fixed: FixedModel, layers: Sequence[Attend], data_files: int) -> dict[str, bytes]:
+        files = super().companions(fixed, layers, data_files)
+        kv_heads, head_size = self.cache_shape(layers) if layers else (1, 1)
+        decoder: dict[str, Any] = {
+            "filename": self.graph.name,
+            "head_size": head_size,
+            "num_attention_heads": layers[0].record.heads if layers else 1,
+            "num_hidden_layers": len(fixed.caches) // 2,
+            "num_key_value_heads": kv_heads,
+        }
+        if windows := {number: port.window for number, port in enumerate(fixed.caches[::2]) if port.window}:
+            decoder["sliding_window"] = {
+                "window_size": max(windows.values()),
+                "layers": list(windows),
+                # GroupQueryAttention does the sliding.
+                "slide_key_value_cache": False,
+                "slide_inputs": False,
+            }
+        if conversation_length(self.configuration, fixed.metadata) is None:
+            self.warnings.append(
+                f"config.json has no {LENGTH_SETTINGS[0]}, so conversations end at {DEFAULT_LENGTH} tokens: "
+                "add it there, or change context_length and max_length in genai_config.json"
+            )
+        # For beam search, the runtime shares no buffers and starts with an empty past.
+        if fixed.has_other_state:
+            self.warnings.append("leave num_beams at 1: genai's beam search does not reorder this model's other states")
+        elif fixed.in_place and (windows or any(kind(port.present.producer()) != GQA for port in fixed.caches)):
+            self.warnings.append("beam search fails in genai with window caches or a layer in standard operators")
+        more: dict[str, Any] = {}
+        if fixed.encoder is not None:
+            more = whisper_settings(fixed.encoder, encoder_file(self.graph).name, decoder)
+            files[AUDIO_CONFIG] = audio_config(fixed.encoder)
+        settings = genai_config(self.configuration, fixed.metadata, decoder, width(fixed.results[0]), more)
+        return files | {GENAI_CONFIG: settings}

@@ -1,0 +1,94 @@
+"""Write a fixed model's files out of sight, and put them in place once they are accepted."""
+
+import contextlib
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import ClassVar
+
+from onnx_cachefix.errors import UsageError
+from onnx_cachefix.files.configuration import Configuration
+from onnx_cachefix.files.staging import refuse_overwriting, staged
+from onnx_cachefix.files.write import plan_data_files, write
+from onnx_cachefix.interface.fixed import FixedModel, context_file, encoder_path
+from onnx_cachefix.ops.attention import Attend
+from onnx_cachefix.options import Options, PathLike
+from onnx_cachefix.program import Analysis
+from onnx_cachefix.targets.leftovers import RECORD, Output
+
+
+class Packager:
+    """For a file. Names are relative to `root`."""
+
+    is_folder: ClassVar[bool] = False
+    # Whether the weights are split into files that a browser can load.
+    is_chunked: ClassVar[bool] = False
+
+    def __init__(self, output: PathLike, options: Options) -> None:
+        self.output, self.options, self.configuration = output, options, Configuration({})
+        try:
+            str(Path(output).absolute()).encode()
+        except UnicodeEncodeError:
+            raise UsageError(
+                f"The path '{output}' is not UTF-8, which onnxruntime needs. Choose another output."
+            ) from None
+        self.root, self.graph, self.data_name = self.locate(Path(output))
+        # The files that the run reads, and must not change. The configuration's may be written again as they are.
+        self.sources: list[Path] = [] if options.reference is None else [Path(options.reference)]
+        self.settings: list[Path] = []
+        self.warnings: list[str] = []
+        self.encoder_data_files = 0
+
+    def locate(self, path: Path) -> tuple[Path, Path, str]:
+        """Return the folder that receives the files, the graph's path in it, and its data file's name."""
+        if os.path.isdir(path) or not path.name or os.fspath(self.output).endswith(("/", os.sep)):  # noqa: PTH112
+            raise UsageError(f"The output '{self.output}' is a folder. Name a file, such as '{path / 'fixed.onnx'}'.")
+        return path.parent, Path(path.name), f"{path.name}.data"
+
+    def encoder_data_name(self, encoder: Path) -> str:
+        return f"{encoder.name}.data"
+
+    def companions(self, fixed: FixedModel, layers: Sequence[Attend], data_files: int) -> dict[str, bytes]:
+        """Return the other files that the runtime needs, by name."""
+        return {}
+
+    @contextlib.contextmanager
+    def staging(self, analysis: Analysis) -> Iterator[Path]:
+        """Yield where to write the graph. If the block ends well, all that it wrote takes the old output's place."""
+        for source in filter(None, (analysis.source.model, analysis.encoder.model if analysis.encoder else None)):
+            self.sources += [source.path, *source.data_files]
+        place = Output(self.root, self.graph, self.is_folder, [*self.sources, *self.settings])
+        try:
+            with staged(self.root, self.graph, beside=self.is_folder) as stage:
+                yield stage.files / self.graph
+                place.write_record(stage.files)
+                names = [path.relative_to(stage.files) for path in stage.files.rglob("*")]
+                stage.commit(place.leftovers)
+        except OSError as error:
+            advice = "Check the free space, the path and its permissions"
+            raise UsageError(f"Cannot write '{self.output}': {error.strerror or error}. {advice}.") from error
+        self.warnings += place.warnings(names)
+
+    def write(self, fixed: FixedModel, analysis: Analysis, path: Path) -> None:
+        """Write all files, with the graph at `path`. Whatever is refused is refused before any weight is written."""
+        has_data = bool(analysis.source.model.data_files)
+        graphs = {path: (fixed.model, self.data_name, has_data)}
+        if fixed.context is not None and fixed.has_context_file:
+            graphs[context_file(path)] = fixed.context, f"{context_file(path).name}.data", has_data
+        encoder = encoder_path(path, fixed.metadata)
+        if fixed.encoder is not None:
+            graphs[encoder] = fixed.encoder.model, self.encoder_data_name(encoder), bool(fixed.encoder.model.data_files)
+        plans = {
+            place: plan_data_files(model, data, source_had_one=had_one, chunked=self.is_chunked)
+            for place, (model, data, had_one) in graphs.items()
+        }
+        self.encoder_data_files = len(plans.get(encoder, ()))
+        companions = self.companions(fixed, analysis.layers, len(plans[path]))
+        beside = [name for place, (_, data, _) in graphs.items() for name in (place.name, data, *plans[place])]
+        names = [*map(self.graph.with_name, beside), *map(Path, companions), *[RECORD] * self.is_folder]
+        changed = (each for each in self.settings if companions[each.name] != self.configuration.files[each.name])
+        refuse_overwriting([self.root / name for name in names], [*self.sources, *changed])
+        for place, (model, _, _) in graphs.items():
+            write(model, place, plans[place])
+        for name, content in companions.items():
+            (path.parents[len(self.graph.parts) - 1] / name).write_bytes(content)

@@ -1,0 +1,48 @@
+"""All that tells one target from another."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from onnx_cachefix.conventions.call import Call
+from onnx_cachefix.conventions.sizes import Sizes
+from onnx_cachefix.files.configuration import Configuration
+from onnx_cachefix.lowering.emitter import Lowerings
+from onnx_cachefix.options import Options
+from onnx_cachefix.program import Program
+from onnx_cachefix.step.function import Step
+from onnx_cachefix.targets.packager import Packager
+
+# Rewrites the program's step in place, and returns the program.
+Pass = Callable[[Program, Options], Program]
+Convention = Callable[[Program, Sizes, Options, Configuration], Call]
+
+
+@dataclass(frozen=True)
+class EncoderForm:
+    """What a runtime calls an encoder's inputs and its states."""
+
+    features: str
+    states: str
+    tokens: str = "input_ids"
+    mask: str = "attention_mask"
+    # Whether the encoder also computes cross-attention's keys and values.
+    holds_context: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Target:
+    passes: Sequence[Pass]
+    convention: Convention
+    lowerings: Lowerings
+    packager: type[Packager] = Packager
+    # Why its runtime cannot run a program, if it cannot.
+    obstacle: Callable[[Program], str | None] = lambda _: None
+    # What its runtime calls an encoder's values, if it has names for them.
+    encoder: EncoderForm | None = None
+    # Whether a step gains by `LLM_OPSET`.
+    wants_llm_opset: Callable[[Step], bool] = lambda _: False
+    needs_free_sizes: bool = False
+    # The options that it sets itself, and those that it refuses, each with the end of the sentence that says so.
+    implies: Mapping[str, Any] = field(default_factory=dict)
+    refuses: Mapping[str, str] = field(default_factory=dict)

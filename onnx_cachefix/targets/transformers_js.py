@@ -1,0 +1,63 @@
+"""A folder for transformers.js."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from onnx_cachefix.files.configuration import dump
+from onnx_cachefix.files.write import exceeds_a_chunk
+from onnx_cachefix.interface.fixed import ENCODER_MODEL, MERGED_DECODER, FixedModel
+from onnx_cachefix.ops.attention import Attend
+from onnx_cachefix.program import Program
+from onnx_cachefix.targets.encoded import encoded_obstacle, is_encoded
+from onnx_cachefix.targets.folder import FolderPackager
+from onnx_cachefix.targets.text_only import text_only_obstacle
+
+
+def transformers_js_obstacle(program: Program) -> str | None:
+    if is_encoded(program):
+        return encoded_obstacle(program)
+    if not program.layers:
+        return "its runtime counts the tokens so far by a cache of keys, and this model has none"
+    return text_only_obstacle(program)
+
+
+class TransformersJsPackager(FolderPackager):
+    graph, is_chunked = Path("onnx/model.onnx"), True
+    decoder_graph = Path("onnx", MERGED_DECODER)
+
+    def companions(self, fixed: FixedModel, layers: Sequence[Attend], data_files: int) -> dict[str, bytes]:
+        """Return files that say where the weights lie, and by which type of model to feed the graph."""
+        files, config = super().companions(fixed, layers, data_files), self.configuration
+        settings = config.parse("config.json")
+        settings.pop("multi_query", None)  # it would feed keys and values as one input
+        chunks: int | dict[str, int] = data_files
+        if fixed.encoder is None:
+            settings |= _disguise(fixed, len(layers)) | {"original_model_type": settings.get("model_type")}
+        else:
+            chunks = {MERGED_DECODER: data_files, ENCODER_MODEL: self.encoder_data_files}
+        # fp32 means that the graphs' names have no suffix.
+        settings["transformers.js_config"] = {"dtype": "fp32", "use_external_data_format": chunks}
+        files["config.json"] = dump(settings)
+        if config.chat_template is not None:
+            files["tokenizer_config.json"] = dump(
+                {**config.parse("tokenizer_config.json"), "chat_template": config.chat_template}
+            )
+        for name in exceeds_a_chunk(fixed.model):
+            self.warnings.append(f"the weight '{name}' is too large for a browser to load, though Node can")
+        return files
+
+
+def _disguise(fixed: FixedModel, layers: int) -> dict[str, object]:
+    """Settings that pass a decoder off as a Llama or an LFM2, which transformers.js feeds as our interface asks.
+
+    By the model's own type it might refuse the folder, look for other graphs, feed other states or count from 1.
+    """
+    if not fixed.has_other_state:
+        return {"model_type": "llama", "architectures": ["LlamaForCausalLM"], "num_hidden_layers": layers}
+    kinds = ["full_attention"] * (len(fixed.caches) // 2) + ["conv"] * (len(fixed.ports) - len(fixed.caches))
+    return {
+        "model_type": "lfm2",
+        "architectures": ["Lfm2ForCausalLM"],
+        "num_hidden_layers": len(kinds),
+        "layer_types": kinds,
+    }

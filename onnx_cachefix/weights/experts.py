@@ -1,0 +1,96 @@
+"""Quantise the stacks of each mixture of experts, every expert by the tokens that went to it."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+import onnx_ir as ir
+
+from onnx_cachefix.files.read import Model
+from onnx_cachefix.graph import build
+from onnx_cachefix.graph.nodes import upstream
+from onnx_cachefix.graph.tensors import Array
+from onnx_cachefix.ops.experts import Mixture, Stack, WrittenExperts, written_experts
+from onnx_cachefix.weights.packed import packed_stack
+from onnx_cachefix.weights.rounding import GROUP, Grid, block_for, unit_rows
+
+# An expert sees few tokens. With this many, its correlations count by half, and its inputs' mean squares do.
+TOKENS_FOR_CORRELATIONS, TOKENS_FOR_SQUARES = 128, 4
+
+
+@dataclass(frozen=True)
+class Routed:
+    """The tokens that a mixture met. They take less memory than each expert's moments would."""
+
+    # [tokens, width]
+    x: Array
+    # [tokens, k]
+    chosen: Array
+
+
+class Routing:
+    """The values that show which tokens go to which expert, and what they have held."""
+
+    def __init__(self, model: Model) -> None:
+        self._mixtures = {each.name: each.mixture for each in written_experts(upstream(model.outputs)).values()}
+        self.values = [value for each in self._mixtures.values() for value in (each.x, each.chosen)]
+        self.bytes_per_token = sum(4 * each.stacks[0].shape[1] for each in self._mixtures.values())
+        self._calls: list[Sequence[Array]] = []
+
+    def add(self, arrays: Sequence[Array]) -> None:
+        """Keep what `values` held in one call."""
+        self._calls.append(arrays)
+
+    def routed(self) -> dict[str, Routed]:
+        """Return each mixture's tokens, by its name."""
+        joined = [np.concatenate(each) for each in zip(*self._calls, strict=True)]
+        return dict(zip(self._mixtures, map(Routed, joined[::2], joined[1::2]), strict=False))
+
+
+def quantise_mixture(
+    written: WrittenExperts, routed: Routed | None, bits: int, block_size: int | None
+) -> ir.Value | None:
+    """Return the mixture's result from packed stacks, or None if no block divides their inputs."""
+    mixture = written.mixture
+    # QMoE has one block size for both products.
+    if (block := block_for(math.gcd(*(each.shape[1] for each in mixture.stacks)), block_size)) is None:
+        return None
+    grid, stacks = Grid(bits, mixture.element, block), []
+    for stack in mixture.stacks:
+        name = str(stack.weights.name)
+        tensors = packed_stack(name, stack.shape, partial(_experts, mixture, stack, routed), grid)
+        levels, scales = build.weight(tensors[0], f"{name}.levels"), build.weight(tensors[1], f"{name}.scales")
+        stacks.append(Stack(levels, stack.bias, is_flipped=True, scales=scales, bits=bits))
+    return written.write(replace(mixture, stacks=tuple(stacks)))
+
+
+def _experts(mixture: Mixture, stack: Stack, routed: Routed | None) -> Iterator[tuple[Array, Sequence[Array] | None]]:
+    """Yield each expert's matrix in the stack, with the moments of its inputs."""
+    if routed is None:
+        return ((matrix, None) for matrix in stack.matrices())
+    inputs: Iterator[Array] = (routed.x[(routed.chosen == number).any(axis=1)] for number in range(stack.shape[0]))
+    *firsts, last = mixture.stacks
+    if stack is last:
+        activation, experts = mixture.activation.region(len(firsts)), (each.products() for each in firsts)
+        inputs = (
+            activation(*(each(x) for each in own))[0] if len(x) else x for x, *own in zip(inputs, *experts, strict=True)
+        )
+    return zip(stack.matrices(), map(shrunk_moments, inputs), strict=True)
+
+
+def shrunk_moments(inputs: Array) -> list[Array] | None:
+    """Return the second moments of each group of inputs, trusted by how many tokens there are. No token gives None."""
+    count = len(unit := unit_rows(inputs))
+    if not count:
+        return None
+    moments = []
+    for start in range(0, unit.shape[1], GROUP):
+        group = unit[:, start : start + GROUP]
+        total = group.T.copy() @ group
+        squares = np.diag(total) + np.diag(total).mean() * TOKENS_FOR_SQUARES / count
+        total *= count / (count + TOKENS_FOR_CORRELATIONS)
+        np.fill_diagonal(total, squares)
+        moments.append(total)
+    return moments

@@ -1,0 +1,136 @@
+"""Inputs and outputs that look like others: starts, adapters' numbers, defaults, hidden states."""
+
+import json
+
+import numpy as np
+import onnx
+import pytest
+import synthetic
+from onnx import TensorProto, helper, numpy_helper
+from support import FUSED, Driver, assert_refused, open_session, run, save
+from synthetic import VOCABULARY, Effect, Spec
+
+import onnx_cachefix
+from onnx_cachefix import Decoder
+
+ADAPTERS = np.random.default_rng(2).standard_normal((3, 16, 16)) / 4
+SPEAKERS = np.random.default_rng(3).standard_normal((3, 16))
+
+
+def exported(out, spec, **inputs):
+    """The decoder with further inputs, each given as its type and shape."""
+    model = synthetic.build(spec)
+    model.graph.input.extend(helper.make_tensor_value_info(name, *form) for name, form in inputs.items())
+    return save(onnx.shape_inference.infer_shapes(model), out.with_name("model.onnx"))
+
+
+def assert_last_logits(decoder, spec):
+    ids, logits, tolerance = synthetic.reference(spec, 20)
+    np.testing.assert_allclose(decoder.feed(ids), logits[:, -1], atol=tolerance)
+
+
+@pytest.mark.parametrize("target", ["onnx", FUSED])
+def test_one_exported_position_may_be_a_start_or_each_tokens(target, out):
+    onnx_cachefix.fix(exported(out, Spec()), out, target=target, verify=False)
+    ids, logits, tolerance = synthetic.reference(Spec(), 20)
+    driver = Driver(out, 3, 20)
+
+    for span, given in ((range(7), [0]), (range(7, 12), range(7, 12)), (range(12, 20), [12])):
+        np.testing.assert_allclose(driver(ids[:, span], given), logits[:, span], atol=tolerance)
+
+
+@pytest.mark.parametrize("shape", [[1], [1, 1]])
+def test_an_adapters_number_is_no_position(shape, out):
+    def adapt(g, x, _):
+        return g.MatMul(x, g.Gather(ADAPTERS, g.Reshape("adapter", [1])))
+
+    spec = Spec(effects=(Effect("x", adapt, lambda x: x @ ADAPTERS[[2, 0, 1]]),))
+
+    report = onnx_cachefix.fix(exported(out, spec, adapter=(TensorProto.INT64, shape)), out, strict=True)
+
+    assert report["roles"]["adapter"] == "context" and report["max_positions"] is None
+    assert_last_logits(Decoder(out, batch_size=3, context={"adapter": np.reshape([2, 0, 1], [3, *shape[1:]])}), spec)
+
+
+def test_all_unclear_roles_are_asked_for_at_once(out):
+    def add(g, x, _):
+        return g.Add(g.Add(x, g.Gather(SPEAKERS, "speaker")), g.Gather(SPEAKERS[:2], "segment"))
+
+    ids = (TensorProto.INT64, [1, 1])
+    source = exported(out, Spec(effects=(Effect("x", add, None),)), speaker=ids, segment=ids)
+    assert_refused(run(source, "-o", out), 4, "--role speaker=context", "--role segment=tokens")
+
+    report = json.loads(run(source, "-o", out, "--role=speaker=context", "--role=segment=tokens", "--json").stdout)
+
+    assert list(report["roles"].values()) == ["tokens", "positions", "context", "tokens"]
+    assert report["verified"] and report["max_positions"] is None
+
+
+def adapted(matrix):
+    return Spec(effects=(Effect("x", lambda g, x, _: g.Add(x, g.MatMul(x, "lora")), lambda x: x + x @ matrix),))
+
+
+def with_default(out, matrix):
+    model = onnx.load(exported(out, adapted(matrix), lora=(TensorProto.FLOAT, matrix.shape)))
+    model.graph.initializer.append(numpy_helper.from_array(matrix.astype("f"), "lora"))
+    return save(model, out.with_name("model.onnx"))
+
+
+@pytest.mark.parametrize("default", [ADAPTERS[0], ADAPTERS[:1]], ids=["for all rows", "for each row"])
+@pytest.mark.parametrize("target", ["onnx", "optimum"])
+def test_an_input_with_a_default_stays_optional(default, target, out, tmp_path):
+    (tmp_path / "config.json").write_text("{}")
+    folder = {"config": tmp_path} if target == "optimum" else {}
+    onnx_cachefix.fix(with_default(out, default), out, target=target, strict=True, **folder)
+
+    session = open_session(out / "model.onnx" if folder else out)
+    assert [each.name for each in session.get_overridable_initializers()] == ["lora"]
+    assert_last_logits(Decoder(out, batch_size=3), adapted(default))
+    other = ADAPTERS if default.ndim == 3 else ADAPTERS[1]
+    assert_last_logits(Decoder(out, batch_size=3, context={"lora": other}), adapted(other))
+
+
+def test_a_default_for_one_row_serves_a_batch(out):
+    onnx_cachefix.fix(with_default(out, ADAPTERS[:1]), out, verify=False)
+    ids, logits, tolerance = synthetic.reference(adapted(ADAPTERS[:1]), 9)
+
+    np.testing.assert_allclose(Driver(out, 3, 9)(ids, range(9)), logits, atol=tolerance)
+
+
+def test_weights_that_are_all_listed_as_inputs_stay_weights(out):
+    model = synthetic.build(Spec())
+    model.graph.input.extend(
+        helper.make_tensor_value_info(t.name, t.data_type, t.dims) for t in model.graph.initializer
+    )
+
+    report = onnx_cachefix.fix(save(model, out.with_name("model.onnx")), out, verify=False, strict=True)
+
+    assert list(report["roles"]) == ["ids", "position"]
+
+
+@pytest.mark.parametrize("width", [16, VOCABULARY])
+def test_the_logits_need_not_come_first(width, out):
+    spec = Spec(width=width)
+    model = synthetic.build(spec)
+    hidden = model.graph.node[-1].input[0]
+    model.graph.output.insert(0, helper.make_tensor_value_info(hidden, TensorProto.FLOAT, [1, 1, width]))
+
+    report = onnx_cachefix.fix(save(model, out.with_name("model.onnx")), out, last_token_logits=True)
+
+    assert [(each["name"], each["shape"][1]) for each in report["after"]["outputs"][:2]] == [
+        (hidden, "sequence_length"),
+        ("logits", 1),
+    ]
+    assert_last_logits(Decoder(out, batch_size=3), spec)
+
+
+def test_the_user_may_name_the_logits(out):
+    model = synthetic.build(Spec())
+    model.graph.node.append(helper.make_node("Neg", ["logits"], ["draft"]))
+    model.graph.output.insert(0, helper.make_tensor_value_info("draft", TensorProto.FLOAT, [1, 1, VOCABULARY]))
+    source = save(model, out.with_name("model.onnx"))
+    assert_refused(run(source, "-o", out, "--role", "ids=logits"), 2, "The outputs are: draft, logits")
+
+    onnx_cachefix.fix(source, out, role="logits=logits", verify=False)
+
+    assert_last_logits(Decoder(out, batch_size=3), Spec())

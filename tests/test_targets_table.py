@@ -1,0 +1,52 @@
+"""The manual's table of kinds against targets, held to what `inspect --target` says."""
+
+import pytest
+from support import FIXTURES, ROOT, assert_refused, run
+
+import onnx_cachefix
+
+# By the start of the row's title.
+EXAMPLES = {
+    "keys and values": "cases/tf5.27-llama",
+    "attention and convolutions": "state/tf5.27-lfm2-merged",
+    "attention and recurrences": "state/tf5.27-qwen3.5",
+    "no attention": "state/tf5.27-mamba",
+    "a latent cache": "state/tf5.27-deepseek-v3",
+    "an int8 cache": "state/int8-token-scales",
+    "text encoder-decoders": "pairs/pair-t5",
+    "Whisper": "pairs/pair-whisper",
+    "embeddings as input": "inputs/tf5.27-qwen2-vl-mrope",
+}
+TABLE = (ROOT / "docs" / "targets.md").read_text().split("\n\n| kind of model")[1].split("\n\n")[0].splitlines()
+(_, *TARGETS), _, *ROWS = (
+    [cell.strip(" `") for cell in line.split("|")[index > 0 : -1]] for index, line in enumerate(TABLE)
+)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("row", ROWS, ids=lambda row: row[0])
+def test_the_table_says_what_is_written(row):
+    case = FIXTURES / EXAMPLES[row[0].split(" (")[0]]
+    flags = {"encoder": next(case.glob("encoder.onnx"), None)}
+    *able, last = (target for target, cell in zip(TARGETS, row[1:], strict=True) if cell == "yes")
+
+    for target in TARGETS:
+        if target in (*able, last):
+            assert onnx_cachefix.inspect(case / "model.onnx", target=target, **flags)["target"] == target
+        else:
+            with pytest.raises(onnx_cachefix.UnfixableError, match=rf"Use --target {', '.join(able)} or {last}\.$"):
+                onnx_cachefix.inspect(case / "model.onnx", target=target, **flags)
+
+
+def test_a_refusal_gives_the_reason_and_what_would_work():
+    model = FIXTURES / "pairs" / "pair-t5" / "model.onnx"
+
+    assert_refused(
+        run("inspect", model, "--target", "optimum"),
+        4,
+        "--encoder FILE",
+        "or with --encoder optimum or transformers-js.",
+    )
+    assert_refused(
+        run("inspect", model, "--target", "genai", "--encoder", model.with_name("encoder.onnx")), 4, "Whisper's"
+    )
