@@ -13,10 +13,10 @@ from timing import THREADS, Times, over_loads, ratio, take_turns
 PROMPT, NEW_TOKENS, LOADS, ROUNDS = list(range(1000, 1064)), 64, 10, 5
 
 
-def load(folder: Path) -> og.Model:
+def load(folder: Path, graphs: tuple[str, ...] = ("decoder",)) -> og.Model:
     config = og.Config(str(folder))
     options = {"intra_op_num_threads": THREADS}
-    config.overlay(json.dumps({"model": {"decoder": {"session_options": options}}}))
+    config.overlay(json.dumps({"model": {graph: {"session_options": options} for graph in graphs}}))
     return og.Model(config)
 
 

@@ -36,15 +36,23 @@ def pretrained(model: str, environment: str, timeout: float | None = None) -> Pa
 
 
 def builder(
-    provider: str = "cpu", *, pruned: bool = False, precision: str | None = None, checkpoint: Path | None = None
+    provider: str = "cpu",
+    *,
+    pruned: bool = False,
+    precision: str | None = None,
+    block_size: int | None = None,
+    checkpoint: Path | None = None,
 ) -> Path:
     """The graph that onnxruntime-genai's builder writes: by default from `MODEL`, in float32 or for CUDA float16."""
     parent, source = (checkpoint.parent, ["-i", checkpoint]) if checkpoint else (WORK, ["-m", MODEL])
-    folder = parent / f"builder-{provider}{'-pruned' * pruned}{f'-{precision}' if precision else ''}"
+    folder = parent / "-".join(
+        map(str, filter(None, ("builder", provider, pruned and "pruned", precision, block_size)))
+    )
     if not (folder / "genai_config.json").exists():
         command = [python("tf5.27"), "-m", "onnxruntime_genai.models.builder", *source, "-o", folder, "-e", provider]
         command += ["-p", precision or ("fp16" if provider == "cuda" else "fp32"), "-c", WORK / "builder-cache"]
         options = ["--extra_options", "hf_token=false", "exclude_embeds=false", f"prune_lm_head={str(pruned).lower()}"]
+        options += [f"block_size={block_size}"] if block_size else []
         subprocess.run([*command, *options], check=True, stdout=sys.stderr)
     return folder / "model.onnx"
 
@@ -53,6 +61,10 @@ def fixed(source: Path, name: str, **options: object) -> Path:
     """Made afresh each time, since it is what is being measured."""
     onnx_cachefix.fix(source, WORK / name, verify=False, **options)
     return WORK / name
+
+
+def megabytes(path: Path) -> float:
+    return sum(each.stat().st_size for each in (path, path.with_name(f"{path.name}.data"))) / 1e6
 
 
 def settle() -> None:

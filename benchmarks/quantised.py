@@ -9,11 +9,13 @@ from pathlib import Path
 import english
 import matplotlib.pyplot as plt
 import peers
+from peers import megabytes
 from size import row
 from timing import Job, Work, load, over_loads, ratio
 
 WIDTHS = ("int4", "int8")
 FLOAT, CONTROL = "builder float32", "builder int4 again"
+LARGER_BLOCKS = "builder int4, blocks of 64"
 DECODE, PROMPT = Work(128), Work(0, tokens=128)
 OURS, THEIRS = "#1f6fb2", "#9a9a9a"
 
@@ -25,17 +27,13 @@ class Figures:
     loss: float
 
 
-def megabytes(path: Path) -> float:
-    return sum(each.stat().st_size for each in (path, path.with_name(f"{path.name}.data"))) / 1e6
-
-
 def draw(figures: dict[str, Figures], path: Path) -> None:
     panels = {
         "megabytes": ("size, MB", "{:.0f}"),
         "decode_ms": ("ms for each token", "{:.1f}"),
         "loss": ("KL divergence from float32", "{:.2g}"),
     }
-    figure, axes = plt.subplots(1, len(panels), figsize=(8, 2.5), sharey=True, layout="constrained")
+    figure, axes = plt.subplots(1, len(panels), figsize=(8, 3), sharey=True, layout="constrained")
     colours = [THEIRS if name.startswith("builder") else OURS for name in figures]
     for each, (field, (title, form)) in zip(axes, panels.items(), strict=True):
         bars = each.barh(list(figures), [getattr(found, field) for found in figures.values()], color=colours)
@@ -59,6 +57,8 @@ def main() -> None:
     for width in reversed(WIDTHS):
         files[f"builder {width}"] = peers.builder(precision=width)
         files[f"--quantize {width}"] = fixing(f"{width}.onnx", quantize=width)
+    files[LARGER_BLOCKS] = peers.builder(precision="int4", block_size=64)
+    files["--quantize int4 --block-size 64"] = fixing("int4-64.onnx", quantize="int4", block_size=64)
     passages = english.tokens()
     exact = english.log_probabilities(files[FLOAT], passages)
     losses = {name: english.loss(exact, english.log_probabilities(path, passages)) for name, path in files.items()}

@@ -29,6 +29,7 @@ class Work:
     cache: int = 1024
     # The builder leaves it a symbol.
     head_size: int = HEAD_SIZE
+    vocabulary: int = 30000
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,7 @@ def feeds_for(work: Work) -> dict[str, np.ndarray]:
     """The inputs that are no state, for our interface and the builder's."""
     positions = work.position + np.arange(work.tokens)
     return {
-        "input_ids": np.random.default_rng(0).integers(30000, size=(work.batch, work.tokens)),
+        "input_ids": np.random.default_rng(0).integers(work.vocabulary, size=(work.batch, work.tokens)),
         "cache_position": positions,
         # Of the builder's graphs here only Qwen3.5's takes these, in three parts.
         "position_ids": np.tile(positions, (3, work.batch, 1)),
@@ -73,16 +74,19 @@ def state_shape(declared: ort.NodeArg, work: Work) -> list[int]:
     return [dim if isinstance(dim, int) else sizes.get(dim, work.cache) for dim in declared.shape]
 
 
-def bind(session: ort.InferenceSession, work: Work, provider: str) -> Callable[[], None]:
-    """One call, ready to repeat."""
-    rng, binding = np.random.default_rng(0), session.io_binding()
-    feeds, kept = feeds_for(work), []
+def bind(
+    session: ort.InferenceSession, work: Work, provider: str, given: Mapping[str, np.ndarray] | None = None
+) -> Callable[[], None]:
+    """One call, ready to repeat. `given` takes the place of the usual inputs."""
+    binding = session.io_binding()
+    feeds, kept = given or feeds_for(work), []
     for declared in session.get_inputs():
         name = declared.name
         if name in feeds:
             kept.append(ort.OrtValue.ortvalue_from_numpy(feeds[name], provider, 0))
         else:
-            cache = rng.standard_normal(state_shape(declared, work), np.float32)
+            # The same in whatever order a file lists its states, since a mixture's time depends on the experts chosen.
+            cache = np.random.default_rng(0).standard_normal(state_shape(declared, work), np.float32)
             kept.append(ort.OrtValue.ortvalue_from_numpy(cache.astype(TYPES[declared.type]), provider, 0))
             present = re.sub("^past(_key_values)?", "present", name) if "." in name else f"present_{name}"
             binding.bind_ortvalue_output(present, kept[-1])
