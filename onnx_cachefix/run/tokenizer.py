@@ -24,12 +24,15 @@ class Tokenizer:
         config = self._config = Configuration(hub.fetch(source, (*hub.TOKENIZER_FILES, *hub.CONFIG_FILES)))
         if "tokenizer.json" not in config.files:
             raise UsageError(f"'{source}' has no tokenizer.json. Name the folder or the id of a model that has one.")
-        definition = json.dumps({**config.parse("tokenizer.json"), "padding": None, "truncation": None})
+        definition = config.parse("tokenizer.json")
+        unpadded = json.dumps({**definition, "padding": None, "truncation": None})
         try:
-            loaded = tokenizers.Tokenizer.from_str(definition)
+            loaded = tokenizers.Tokenizer.from_str(unpadded)
             self._backend = loaded.compile() if hasattr(loaded, "compile") else loaded  # from tokenizers 1.0
         except Exception as error:  # tokenizers raises nothing more specific
             raise UsageError(f"Cannot read tokenizer.json in '{source}': {brief(error)}. Copy it again.") from error
+        added = (token["id"] + 1 for token in definition.get("added_tokens") or ())
+        self._size = max(len(definition["model"].get("vocab", ())), *added, 0)
         named_end = self._backend.token_to_id(config.special_tokens.get("eos_token", ""))
         self.end_tokens = {*config.token_ids("eos_token_id"), *([] if named_end is None else [named_end])}
 
@@ -46,10 +49,7 @@ class Tokenizer:
 
     def mismatch(self, vocabulary: int) -> str | None:
         """Return what shows that a model with this many logits has another tokenizer, if anything does."""
-        definition = self._config.parse("tokenizer.json")
-        added = (token["id"] + 1 for token in definition.get("added_tokens") or ())
-        size = max(len(definition["model"].get("vocab", ())), *added, 0)
-        stated = self._config.model.get("vocab_size")
+        size, stated = self._size, self._config.model.get("vocab_size")
         if isinstance(stated, int) and stated != vocabulary:
             return f"its config.json says that vocab_size is {stated}"
         # A model may round its vocabulary up, and a tokenizer may have a few tokens that the model lacks.

@@ -108,8 +108,9 @@ class Verifier:
         is_quantised = fixed.metadata.quantized_to != facts.source.inherited.quantized_to and bool(
             packed_matrices(fixed.model)
         )
+        exact = unrounded() if is_quantised else fixed
         reached = reference and check_reference(
-            replace(reference, by_row=expected.samples.by_row), facts, unrounded() if is_quantised else fixed, tolerance
+            replace(reference, by_row=expected.samples.by_row), facts, exact, tolerance
         )
         found = Verification(
             provider=choice.backend.name,
@@ -129,7 +130,7 @@ class Verifier:
             loss=None,
         )
         if is_quantised:
-            add_loss(found, unrounded(), fixed, facts.vocabulary)
+            add_loss(found, exact, fixed, facts.vocabulary)
         return found
 
 
