@@ -67,7 +67,7 @@ class Verification(TypedDict):
 class Report(TypedDict):
     source: str | None
     output: str | None
-    # Where the source keeps its state: "frozen" or "given".
+    # Where the source keeps its state: "frozen", "given", "growing", or nowhere if it is "whole".
     form: str | None
     target: str
     caches: int

@@ -1,4 +1,4 @@
-"""Check the encoder that was written against its export, and take the decoder's sampled contexts from that."""
+"""Check the encoder that was written against its export."""
 
 from dataclasses import replace
 

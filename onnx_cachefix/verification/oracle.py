@@ -55,7 +55,7 @@ class Expected:
 
 
 def run_oracle(facts: SourceFacts, plan: Plan, rounding: Rounding, *, unpadded: bool) -> Expected:
-    """Step the source through the plan. `is_plain` says that the fixed file's runtime builds masks and padding itself.
+    """Step the source through the plan. `unpadded` says that the fixed file's runtime builds masks and padding itself.
 
     Otherwise tokens that give NaN are left out, as a padding token does once an optimiser drops a tiny epsilon.
     """
