@@ -15,11 +15,10 @@ from onnx_cachefix.graph.nodes import kind, operands
 from onnx_cachefix.graph.operators import SCATTERS, VIEWS
 from onnx_cachefix.graph.tensors import FLOATS, zeros
 from onnx_cachefix.graph.values import dims, dtype, is_static
-from onnx_cachefix.step.function import Kind, State, Step
+from onnx_cachefix.step.function import State, Step
+from onnx_cachefix.step.inputs import CACHE_RANK
 from onnx_cachefix.step.parts import Parts
 from onnx_cachefix.step.uses import Uses, is_attention
-
-CACHE_RANK = 4
 
 
 def recover_given(model: Model, hints: Hints) -> Source | None:
@@ -46,7 +45,7 @@ def recover_given(model: Model, hints: Hints) -> Source | None:
     if len(source.step.states) == len(pairs) and len(source.step.inputs) == len(frozen.inputs):
         own = {value.name: value for value in model.inputs}
         inputs = tuple(replace(each, value=own[each.name]) for each in source.step.inputs)
-        states = tuple(State(Kind.RECURRENT, past, new, new, new, past) for past, new in pairs.items())
+        states = tuple(State.fed_back(past, new) for past, new in pairs.items())
         stepped = Stepped(Step(inputs, outputs, model.opsets, states))
         source = replace(source, witnesses=(stepped, *source.witnesses))
     return replace(source, form="given")

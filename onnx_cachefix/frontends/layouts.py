@@ -19,7 +19,6 @@ from onnx_cachefix.graph.shapes import InvalidNode
 from onnx_cachefix.graph.tensors import INDEX_TYPES
 from onnx_cachefix.graph.values import declared_shape, dims, is_static, size
 from onnx_cachefix.step.function import Step
-from onnx_cachefix.step.inputs import Input, Role
 from onnx_cachefix.step.layout import USUAL, TokenLayout
 from onnx_cachefix.step.uses import Uses
 
@@ -28,7 +27,7 @@ def find_layouts(model: Model, data: Sequence[ir.Value]) -> dict[str, TokenLayou
     """Return the unusual layouts by name, among the outputs and the inputs that hold `data`, the main one first."""
     if _is_plainly_usual(model, data):
         return {}
-    step = _copy(model)
+    step = Step.without_roles(model).copy()
     inputs = {each.name: each.value for each in step.inputs}
     for value in inputs.values():
         value.shape = ir.Shape([dim if isinstance(dim, int) and dim > 0 else 1 for dim in value.shape or ()])
@@ -50,7 +49,7 @@ def with_usual_layouts(model: Model, layouts: Mapping[str, TokenLayout]) -> Mode
     """Return a model with the same names, whose inputs and outputs begin with the rows and the tokens."""
     if not layouts:
         return model
-    step, moved = _copy(model), {}
+    step, moved = Step.without_roles(model).copy(), {}
     for old in (each.value for each in step.inputs if each.name in layouts):
         moved[old] = new = _in_step(build.twin(old), old, layout := layouts[str(old.name)])
         own = build.op("Transpose", new, perm=layout.from_step(len(declared_shape(old))))
@@ -62,10 +61,6 @@ def with_usual_layouts(model: Model, layouts: Mapping[str, TokenLayout]) -> Mode
         old.name = f"{old.name}_as_exported"
     step = step.on(moved)
     return replace(model, inputs=tuple(each.value for each in step.inputs), outputs=step.outputs)
-
-
-def _copy(model: Model) -> Step:
-    return Step(tuple(Input(value, Role.UNUSED) for value in model.inputs), model.outputs, model.opsets).copy()
 
 
 def _in_step(new: ir.Value, old: ir.Value, layout: TokenLayout) -> ir.Value:

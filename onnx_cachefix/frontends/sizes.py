@@ -71,7 +71,7 @@ def _static_shape(given: Input, sizes: Mapping[str, int], symbols: Mapping[str, 
 
 def _slots_behind(mask: Input, step: Step) -> int:
     """The cache's length, as the attention that a mask reaches declares it."""
-    uses = Uses([each.value for each in step.inputs], step.outputs)
+    uses = Uses.of(step)
     if count := uses.slot_count(uses.attentions_masked_by(mask.value)):
         return count
     raise UnfixableError(

@@ -36,6 +36,14 @@ class Testimony:
     # Whether the fixed file is also given one token at a time.
     is_fed_singly: bool
 
+    def require_failure(self, control: str) -> None:
+        """Raise if what the `control` saw passes too, in a trial of more than one call."""
+        if self.error <= self.limit and len(self.trial.positions) > self.trial.step.count:
+            raise CannotVerifyError(
+                f"{control} is within the tolerance too (off by {self.error:.2g}), so the check would "
+                "prove nothing. Fixing with --no-verify writes the file unchecked."
+            )
+
 
 class Witness(ABC):
     # Whether it shows what a file with no memory would give, which each check must be able to fail.
@@ -68,8 +76,4 @@ class Forgetful(Witness):
         return {at: seen for start in trial.late_starts for at, seen in run(0, start, blank)[0].items()}
 
     def judge(self, testimony: Testimony) -> None:
-        if testimony.error <= testimony.limit and len(testimony.trial.positions) > testimony.trial.step.count:
-            raise CannotVerifyError(
-                f"A model with no memory is within the tolerance too (off by {testimony.error:.2g}), so the check "
-                "would prove nothing. Fixing with --no-verify writes the file unchecked."
-            )
+        testimony.require_failure("A model with no memory")

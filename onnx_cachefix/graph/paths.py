@@ -26,6 +26,12 @@ def stored_constants(values: Iterable[ir.Value]) -> list[ir.Value]:
     return [value for value in behind if value.const_value is not None]
 
 
+def leaves(value: ir.Value) -> set[ir.Value]:
+    """The variables that a value is computed from."""
+    behind = (value, *read_by(upstream([value])))
+    return {each for each in behind if each.producer() is None and each.const_value is None}
+
+
 def largest_constant(value: ir.Value) -> ir.Value:
     """The largest constant in the file that `value` comes from, or else `value`."""
     return max(stored_constants([value]), key=size, default=value)

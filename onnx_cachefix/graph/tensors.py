@@ -16,6 +16,8 @@ FLOATS = (*HALF, FLOAT, ir.DataType.DOUBLE)
 INDEX_TYPES = (INT64, ir.DataType.INT32)
 # Where a Slice ends that takes all the rest.
 END = np.iinfo(np.int64).max
+# How far from a line float32 leaves a row of numbers that was computed as one.
+LINEAR_ERROR = 1e-6
 BLOCK_ELEMENTS = 1 << 21
 
 

@@ -9,7 +9,8 @@ import onnx_ir as ir
 
 from onnx_cachefix.errors import UsageError
 from onnx_cachefix.files.read import Model, read
-from onnx_cachefix.graph.nodes import MICROSOFT, kind, operand, operands, upstream
+from onnx_cachefix.graph.nodes import kind, operand, operands, upstream
+from onnx_cachefix.graph.operators import GATHERS
 from onnx_cachefix.graph.region import Region
 from onnx_cachefix.graph.tensors import FLOATS, INDEX_TYPES, Array
 from onnx_cachefix.graph.values import declared_shape, dims
@@ -110,6 +111,6 @@ def _table_length(model: Model, ids: ir.Value) -> int | None:
     for node in upstream(model.outputs):
         if kind(node) in ("Reshape", "Cast", "Identity", "Flatten", "Unsqueeze") and operand(node, 0) in reached:
             reached.update(node.outputs)
-        elif kind(node) in ("Gather", f"{MICROSOFT}.GatherBlockQuantized") and operand(node, 1) in reached:
+        elif kind(node) in GATHERS and operand(node, 1) in reached:
             lengths += [dims(each)[0] for each in operands(node)[:3] if each.const_value is not None]
     return max(lengths, default=None)

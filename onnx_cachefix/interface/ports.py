@@ -1,6 +1,6 @@
 """A fixed file's inputs and outputs with their roles, a port for each state, and how a call places its tokens."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 from itertools import chain, repeat
@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from onnx_cachefix.graph.tensors import FLOAT, FLOAT16
 from onnx_cachefix.graph.values import declared_shape
-from onnx_cachefix.step.function import main_input, slot_input
+from onnx_cachefix.step.function import WithInputs, slot_input
 from onnx_cachefix.step.inputs import DATA_ROLES, Input, Role
 from onnx_cachefix.step.layout import USUAL, TokenLayout
 from onnx_cachefix.step.outputs import OutputRole
@@ -55,9 +55,9 @@ class Port:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Interface:
-    # All that a caller feeds, to the file or to its context file.
-    inputs: tuple[Input, ...]
+class Interface(WithInputs):
+    """Its inputs are all that a caller feeds, to the file or to its context file."""
+
     # The logits, and then the source's other outputs.
     results: tuple[ir.Value, ...]
     ports: tuple[Port, ...]
@@ -77,14 +77,6 @@ class Interface:
     def usual_shape(self, value: ir.Value) -> list[int | str]:
         """The declared shape of an input or an output, with the rows and the tokens brought to the front."""
         return self.layout_of(value).shape_in_step(declared_shape(value))
-
-    def with_roles(self, roles: Collection[Role]) -> list[Input]:
-        return [each for each in self.inputs if each.role in roles]
-
-    @property
-    def tokens(self) -> ir.Value:
-        """The token ids, or else the embeddings."""
-        return main_input(self.inputs).value
 
     @property
     def takes_tokens(self) -> bool:

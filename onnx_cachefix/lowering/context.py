@@ -11,7 +11,7 @@ from onnx_cachefix.conventions.inputs import extent
 from onnx_cachefix.graph import build
 from onnx_cachefix.graph.build import op
 from onnx_cachefix.graph.nodes import operands, read_by, upstream
-from onnx_cachefix.graph.paths import before_views
+from onnx_cachefix.graph.paths import before_views, leaves
 from onnx_cachefix.graph.tensors import FLOAT
 from onnx_cachefix.graph.values import dims, dtype
 from onnx_cachefix.lowering.masks import Mask, input_mask
@@ -106,8 +106,7 @@ class Context:
             found = mapper.mapped.get(one)
             if found is None or found.stored is None or not found.per_row or before_views(one).producer() is None:
                 continue
-            leaves = {v for v in read_by(upstream([found.value])) if v.producer() is None and v.const_value is None}
-            if leaves <= inputs:
+            if leaves(found.value) <= inputs:
                 shape = [self._call.sizes.batch, 1, *found.stored]
                 shared[found.value] = build.variable(dtype(one), shape, f"context_{len(shared)}")
         return shared

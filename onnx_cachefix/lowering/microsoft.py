@@ -14,7 +14,7 @@ from onnx_cachefix.lowering.moe import fused_experts
 from onnx_cachefix.lowering.recurrence import before_padding, history_input, narrowed, spread_in_float32
 from onnx_cachefix.lowering.standard import LLM_OPSET, STANDARD, declare_norm, rms_norm, rotary_operator
 from onnx_cachefix.lowering.tables import rotary_tables
-from onnx_cachefix.ops.attention import FusedAttend
+from onnx_cachefix.ops.attention import BIAS, COS, GQA, HEAD_SINK, QUERY_SEQLENS, SIN, FusedAttend
 from onnx_cachefix.ops.experts import FusedExperts
 from onnx_cachefix.ops.norm import AddRmsNorm, RmsNorm
 from onnx_cachefix.ops.op import placed
@@ -24,7 +24,7 @@ from onnx_cachefix.step.function import Step
 from onnx_cachefix.tokens.mapper import Core, Mapper, shape_tensor
 
 INT32 = ir.DataType.INT32
-GQA, ROTARY_EMBEDDING = f"{MICROSOFT}.GroupQueryAttention", f"{MICROSOFT}.RotaryEmbedding"
+ROTARY_EMBEDDING = f"{MICROSOFT}.RotaryEmbedding"
 # From here `local_window_size` counts the query's own position. Nothing older was tried.
 GQA_VERSION = "1.24.4"
 # The oldest on which its bias was tried.
@@ -32,8 +32,6 @@ BIAS_VERSION = "1.25.1"
 # From here there is `query_seqlens`, a cache that holds only its window takes calls of any length, and the
 # convolution takes `channels_last`.
 LATEST_VERSION = "1.32.0"
-# Where GroupQueryAttention takes its optional inputs.
-COS, SIN, BIAS, HEAD_SINK, QUERY_SEQLENS = 7, 8, 10, 11, 16
 # By whether there is a decay, and whether there is a rate.
 UPDATE_RULES = {(False, False): "linear", (True, False): "gated", (False, True): "delta", (True, True): "gated_delta"}
 # Their only kernel takes each sink for 0. They refuse bfloat16, and leave float32 to the CPU.

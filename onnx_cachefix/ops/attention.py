@@ -8,7 +8,7 @@ from typing import Protocol, Self
 import numpy as np
 import onnx_ir as ir
 
-from onnx_cachefix.graph.nodes import operands
+from onnx_cachefix.graph.nodes import MICROSOFT, operands
 from onnx_cachefix.graph.tensors import Array
 from onnx_cachefix.graph.values import dims, dtype
 from onnx_cachefix.interface.ports import PortKind
@@ -17,6 +17,9 @@ from onnx_cachefix.step.function import Step
 
 # A logit this far below the others has no weight at all. The mildest masks in use add -10,000.
 HIDDEN = 1000.0
+GQA = f"{MICROSOFT}.GroupQueryAttention"
+# Where it takes its optional inputs.
+COS, SIN, BIAS, HEAD_SINK, QUERY_SEQLENS = 7, 8, 10, 11, 16
 
 
 class Bias(Protocol):

@@ -7,6 +7,7 @@ from enum import Enum, auto
 import numpy as np
 import onnx_ir as ir
 
+from onnx_cachefix.files.read import Model
 from onnx_cachefix.graph import build
 from onnx_cachefix.graph.fold import Spelling, fold
 from onnx_cachefix.graph.nodes import Opsets, kind, read_by, upstream
@@ -41,6 +42,11 @@ class State:
     frozen: ir.Value | None
     initial: float = 0.0
 
+    @classmethod
+    def fed_back(cls, past: ir.Value, present: ir.Value) -> "State":
+        """An output that the next call takes as an input, whatever happens between the two."""
+        return cls(Kind.RECURRENT, past, present, present, present, past)
+
     @property
     def write(self) -> ir.Node:
         node = self.written.producer()
@@ -67,23 +73,8 @@ class State:
 
 
 @dataclass(frozen=True)
-class Step:
-    """Its nodes are whatever the outputs and the next states depend on."""
-
+class WithInputs:
     inputs: tuple[Input, ...]
-    outputs: tuple[ir.Value, ...]
-    opsets: Opsets
-    states: tuple[State, ...] = ()
-    # The indices of the outputs that belong to each row's last token alone.
-    last_token_outputs: frozenset[int] = frozenset()
-    # A step inside an Op takes its data through these, which have no role.
-    arguments: tuple[ir.Value, ...] = ()
-
-    def nodes(self) -> list[ir.Node]:
-        return upstream([*self.outputs, *(state.next for state in self.states)])
-
-    def states_of(self, *kinds: Kind) -> list[State]:
-        return [state for state in self.states if state.kind in kinds]
 
     def with_roles(self, roles: Collection[Role]) -> list[Input]:
         return [each for each in self.inputs if each.role in roles]
@@ -92,6 +83,30 @@ class Step:
     def tokens(self) -> ir.Value:
         """The token ids, or else the embeddings."""
         return main_input(self.inputs).value
+
+
+@dataclass(frozen=True)
+class Step(WithInputs):
+    """Its nodes are whatever the outputs and the next states depend on."""
+
+    outputs: tuple[ir.Value, ...]
+    opsets: Opsets
+    states: tuple[State, ...] = ()
+    # The indices of the outputs that belong to each row's last token alone.
+    last_token_outputs: frozenset[int] = frozenset()
+    # A step inside an Op takes its data through these, which have no role.
+    arguments: tuple[ir.Value, ...] = ()
+
+    @classmethod
+    def without_roles(cls, model: Model) -> "Step":
+        """A model as a step, before it is known what its inputs mean."""
+        return cls(tuple(Input(value, Role.UNUSED) for value in model.inputs), model.outputs, model.opsets)
+
+    def nodes(self) -> list[ir.Node]:
+        return upstream([*self.outputs, *(state.next for state in self.states)])
+
+    def states_of(self, *kinds: Kind) -> list[State]:
+        return [state for state in self.states if state.kind in kinds]
 
     @property
     def rows(self) -> int:

@@ -12,6 +12,10 @@ from onnx_cachefix.graph.values import declared_shape
 BATCH, SEQUENCE, CACHE, CONTEXT = "batch_size", "sequence_length", "cache_length", "context_length"
 # The most negative number that every float type holds.
 HIDDEN_SCORE = -65504.0
+# The name of the input for the slots, where a source has none.
+ADDED_INPUT = "cache_position"
+# Rows, heads, slots and the head size.
+CACHE_RANK = 4
 
 
 class Role(StrEnum):

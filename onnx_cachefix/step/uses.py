@@ -11,6 +11,7 @@ from onnx_cachefix.graph.nodes import attribute, kind, operand, operands, option
 from onnx_cachefix.graph.paths import stored_constants
 from onnx_cachefix.graph.tensors import INDEX_TYPES, shape_of
 from onnx_cachefix.graph.values import Dims
+from onnx_cachefix.step.function import Step
 
 # These turn whole numbers into other whole numbers.
 INDEX_ARITHMETIC = operators.VIEWS | {
@@ -32,6 +33,10 @@ def is_attention(node: ir.Node) -> bool:
 class Uses:
     def __init__(self, inputs: Sequence[ir.Value], outputs: Sequence[ir.Value]) -> None:
         self.inputs, self.outputs, self.nodes = inputs, outputs, upstream(outputs)
+
+    @classmethod
+    def of(cls, step: Step) -> "Uses":
+        return cls([each.value for each in step.inputs], step.outputs)
 
     @cached_property
     def _sources(self) -> dict[ir.Value, frozenset[ir.Value]]:

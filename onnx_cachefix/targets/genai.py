@@ -9,8 +9,7 @@ from onnx_cachefix.conventions.hybrid import UNPAIRED, fit_a_pair
 from onnx_cachefix.graph.nodes import kind
 from onnx_cachefix.graph.values import dims
 from onnx_cachefix.interface.fixed import FixedModel, encoder_file
-from onnx_cachefix.lowering.microsoft import GQA
-from onnx_cachefix.ops.attention import Attend, FusedAttend
+from onnx_cachefix.ops.attention import GQA, Attend, FusedAttend
 from onnx_cachefix.ops.op import placed
 from onnx_cachefix.options import Options
 from onnx_cachefix.program import Program

@@ -43,12 +43,11 @@ from onnx_cachefix.graph.tensors import INT64
 from onnx_cachefix.graph.values import declared_shape, dims, is_static, size
 from onnx_cachefix.ops.stages import show_stage
 from onnx_cachefix.step.function import Kind, Step
-from onnx_cachefix.step.inputs import MASK_ROLES, POSITION_ROLES, Input, Role
+from onnx_cachefix.step.inputs import ADDED_INPUT, MASK_ROLES, POSITION_ROLES, Input, Role
 from onnx_cachefix.step.layout import TokenLayout
 from onnx_cachefix.step.refusals import refusal
 from onnx_cachefix.step.uses import Uses
 
-ADDED_INPUT = "cache_position"
 # Enough tokens for a first, a last and one between.
 SEVERAL_TOKENS = 3
 

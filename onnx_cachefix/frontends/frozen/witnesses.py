@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from onnx_cachefix.errors import CannotVerifyError, VerificationError
+from onnx_cachefix.errors import VerificationError
 from onnx_cachefix.frontends.witness import Testimony, Trial, Witness
 from onnx_cachefix.step.function import Step
 from onnx_cachefix.step.parts import Parts
@@ -58,11 +58,7 @@ class LaterCalls(Untouched):
         return {at: seen for start in trial.late_starts for at, seen in run(0, start)[0].items()}
 
     def judge(self, testimony: Testimony) -> None:
-        if testimony.error <= testimony.limit and len(testimony.trial.positions) > testimony.trial.step.count:
-            raise CannotVerifyError(
-                f"The frozen source is within the tolerance too (off by {testimony.error:.2g}), so the check would "
-                "prove nothing. Fixing with --no-verify writes the file unchecked."
-            )
+        testimony.require_failure("The frozen source")
 
 
 class WholePrompt(Untouched):

@@ -10,7 +10,6 @@ from onnx_cachefix.graph.fold import take_branch
 from onnx_cachefix.graph.nodes import kind, operand, upstream
 from onnx_cachefix.graph.paths import before_views
 from onnx_cachefix.step.function import Step
-from onnx_cachefix.step.inputs import Input, Role
 
 
 def branches(model: Model) -> list[Model]:
@@ -26,7 +25,7 @@ def _choice(model: Model) -> ir.Node | None:
 
 
 def _taken(model: Model, condition: bool) -> Model:
-    copy = Step(tuple(Input(value, Role.UNUSED) for value in model.inputs), model.outputs, model.opsets).copy()
+    copy = Step.without_roles(model).copy()
     model = replace(model, inputs=tuple(each.value for each in copy.inputs), outputs=copy.outputs)
     choice = _choice(model)
     assert choice is not None

@@ -14,14 +14,14 @@ from onnx_cachefix.frontends.sizes import has_symbol, size_guesses
 from onnx_cachefix.frontends.source import Hints, Source
 from onnx_cachefix.frontends.whole.inputs import Sizing, text_roles
 from onnx_cachefix.frontends.whole.recover import require_no_buffers, rewrite_whole, whole_texts
-from onnx_cachefix.frontends.whole.step import CACHE_RANK, NOT_BY_TOKEN, Rewritten, rewrite
+from onnx_cachefix.frontends.whole.step import NOT_BY_TOKEN, Rewritten, rewrite
 from onnx_cachefix.frontends.whole.study import LENGTHS, Folded
 from onnx_cachefix.frontends.whole.witnesses import KEEP, OwnPast, WholeTexts, shares_a_scale
 from onnx_cachefix.graph.nodes import Unsupported, describe
 from onnx_cachefix.graph.shapes import InvalidNode
 from onnx_cachefix.graph.values import dims, is_static
-from onnx_cachefix.step.function import Kind, State, Step
-from onnx_cachefix.step.inputs import Input, Role
+from onnx_cachefix.step.function import State, Step
+from onnx_cachefix.step.inputs import CACHE_RANK, Input, Role
 from onnx_cachefix.step.refusals import refusal
 from onnx_cachefix.step.uses import Uses
 
@@ -105,7 +105,7 @@ def _stepped(
 ) -> Step:
     """A branch as a step that feeds each of `pairs` back."""
     named = {value.name: value for value in branch.inputs}
-    states = tuple(State(Kind.RECURRENT, past, new, new, new, past) for past, new in pairs.items())
+    states = tuple(State.fed_back(past, new) for past, new in pairs.items())
     return Step(tuple(replace(each, value=named[each.name]) for each in inputs), tuple(outputs), branch.opsets, states)
 
 

@@ -10,7 +10,7 @@ from onnx_cachefix.frontends.frozen.writes import find_writes, with_states
 from onnx_cachefix.frontends.layouts import with_usual_layouts
 from onnx_cachefix.frontends.own.experts import spell_experts
 from onnx_cachefix.frontends.own.slots import by_position, write_slots
-from onnx_cachefix.frontends.own.spell import GQA, Speller, take_rotary_rows
+from onnx_cachefix.frontends.own.spell import Speller, take_rotary_rows
 from onnx_cachefix.frontends.own.states import as_state, open_state
 from onnx_cachefix.frontends.own.witness import OwnInterface
 from onnx_cachefix.frontends.sizes import SHORT_CONTEXT
@@ -27,6 +27,7 @@ from onnx_cachefix.graph.values import Dims, declared_shape, dims, dtype
 from onnx_cachefix.interface.fixed import FixedModel, as_fixed
 from onnx_cachefix.interface.metadata import PREFIX, Metadata, marks_fixed_file
 from onnx_cachefix.interface.ports import Padding, PortKind
+from onnx_cachefix.ops.attention import GQA
 from onnx_cachefix.ops.stages import show_stage
 from onnx_cachefix.step.function import Kind, State, Step
 from onnx_cachefix.step.inputs import BATCH, CACHE, CONTEXT, POSITION_ROLES, SEQUENCE, Role

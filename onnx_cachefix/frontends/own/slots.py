@@ -11,9 +11,7 @@ from onnx_cachefix.graph.nodes import attribute, kind, operand, optional
 from onnx_cachefix.graph.tensors import INT64
 from onnx_cachefix.graph.values import dims, dtype
 from onnx_cachefix.step.function import Step, slot_input
-from onnx_cachefix.step.inputs import Input, Role
-
-ADDED_INPUT = "cache_position"
+from onnx_cachefix.step.inputs import ADDED_INPUT, Input, Role
 
 
 def by_position(step: Step, length: int, *, is_masked: bool) -> Step:

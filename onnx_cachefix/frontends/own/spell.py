@@ -15,11 +15,8 @@ from onnx_cachefix.graph.paths import permutation
 from onnx_cachefix.graph.shapes import Shapes
 from onnx_cachefix.graph.tensors import END, FLOAT
 from onnx_cachefix.graph.values import dims, dtype, size
+from onnx_cachefix.ops.attention import BIAS, COS, GQA, HEAD_SINK, QUERY_SEQLENS, SIN
 from onnx_cachefix.step.function import Step
-
-GQA = f"{MICROSOFT}.GroupQueryAttention"
-# Where it takes its optional inputs.
-COS, SIN, BIAS, HEAD_SINK = 7, 8, 10, 11
 
 
 def take_rotary_rows(step: Step) -> None:
@@ -65,7 +62,7 @@ class Speller:
     def _attention(self, node: ir.Node) -> list[ir.Value]:
         rows, kv_heads, _, width = dims(operand(node, 3))
         heads, count, element = attribute(node, "num_heads"), self._step.count, dtype(operand(node, 0))
-        if any(node.inputs[HEAD_SINK + 1 : 16]) or attribute(node, "smooth_softmax", 0) > 0:
+        if any(node.inputs[HEAD_SINK + 1 : QUERY_SEQLENS]) or attribute(node, "smooth_softmax", 0) > 0:
             raise Unsupported(node, "has inputs that this tool never writes")
         data: Sequence[ir.Value] = operands(node)[:3]
         if optional(node, 1) is None:

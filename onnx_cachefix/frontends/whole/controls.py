@@ -3,16 +3,15 @@
 import numpy as np
 import onnx_ir as ir
 
-from onnx_cachefix.frontends.whole.numbers import Numbers, leaves
+from onnx_cachefix.frontends.whole.numbers import Numbers
 from onnx_cachefix.frontends.whole.picks import Index, Picks, along, on_axis, picked_dims
 from onnx_cachefix.frontends.whole.study import Study
 from onnx_cachefix.graph import build
 from onnx_cachefix.graph.nodes import Unsupported
+from onnx_cachefix.graph.paths import leaves
 from onnx_cachefix.graph.tensors import INT64
 from onnx_cachefix.graph.values import dims, dtype, size
-from onnx_cachefix.step.inputs import CACHE, MASK_ROLES, POSITION_ROLES, SEQUENCE, Input, Role
-
-ADDED_INPUT = "cache_position"
+from onnx_cachefix.step.inputs import ADDED_INPUT, CACHE, MASK_ROLES, POSITION_ROLES, SEQUENCE, Input, Role
 
 
 class Inputs:

@@ -16,7 +16,7 @@ from onnx_cachefix.graph.shapes import InvalidNode
 from onnx_cachefix.graph.tensors import Array
 from onnx_cachefix.graph.values import Dims, dims, is_static
 from onnx_cachefix.step.function import Step
-from onnx_cachefix.step.inputs import Input, Role
+from onnx_cachefix.step.inputs import Input
 from onnx_cachefix.step.uses import Uses
 
 
@@ -25,7 +25,7 @@ def self_attention(model: Model) -> dict[ir.Node, bool] | None:
 
     The text is the longest that works, since a prefix may see both ways. Returns None if no length does.
     """
-    export = Step(tuple(Input(value, Role.UNUSED) for value in model.inputs), model.outputs, model.opsets)
+    export = Step.without_roles(model)
     declared = [each.shape[1] for each in export.inputs if each.rank in (2, 3)]
     fixed = [dim for dim in declared if isinstance(dim, int)]
     for length in fixed[:1] if fixed == declared else (SLOTS, SLOTS // 2, SLOTS // 4, *LENGTHS):
@@ -40,7 +40,7 @@ def _shape(given: Input, length: int) -> list[int]:
 
 
 def _measure(step: Step) -> dict[ir.Node, bool]:
-    uses = Uses([each.value for each in step.inputs], step.outputs)
+    uses = Uses.of(step)
     products = {node.outputs[0] for node in uses.nodes if kind(node) in PRODUCTS and uses.sources(node.outputs[0])}
     found = {}
     for node in (node for node in uses.attentions if kind(node) == "Softmax"):

@@ -5,7 +5,6 @@ import onnx_ir as ir
 
 from onnx_cachefix.frontends.whole.axes import COMBINED, terms
 from onnx_cachefix.frontends.whole.layout import choose
-from onnx_cachefix.frontends.whole.numbers import leaves
 from onnx_cachefix.frontends.whole.picks import Index, Picks, along, on_axis
 from onnx_cachefix.frontends.whole.reader import MIXES, Reader, Rule
 from onnx_cachefix.graph import build
@@ -77,10 +76,11 @@ def cumulative(reader: Reader, node: ir.Node, picks: Picks) -> ir.Value | None:
         return None
     if reader.given.is_data(source) or attribute(node, "reverse") or not pick.is_whole_axis_of(source):
         raise Unsupported(node, MIXES)
-    addends = reader.part_for(node, source, picks - {pick} | {along(source, axis, Index(numbers.slots))})
+    over_slots = picks - {pick} | {along(source, axis, Index(numbers.slots))}
+    addends = reader.part_for(node, source, over_slots)
     places = numbers.value_of(pick.index)
-    if not leaves(addends) <= {numbers.position, numbers.slots, numbers.last}:
-        sums = reader.clone(node, picks - {pick} | {along(source, axis, Index(numbers.slots))}, {0: addends})[0]
+    if not numbers.alone_decide(addends):
+        sums = reader.clone(node, over_slots, {0: addends})[0]
         return sums if places is numbers.slots else reader.op("Gather", sums, places, axis=axis)
     runs = [found for _, _, found in numbers.runs(addends)]
     if not runs or (np.array(runs) != (each := np.take(runs[0], [0], axis))).any():

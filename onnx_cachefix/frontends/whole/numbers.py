@@ -10,6 +10,7 @@ from onnx_cachefix.frontends.whole.picks import Index
 from onnx_cachefix.graph import build
 from onnx_cachefix.graph.nodes import Opsets, kind, operands, upstream
 from onnx_cachefix.graph.operators import COMPARISONS, TABLE_READS
+from onnx_cachefix.graph.paths import leaves
 from onnx_cachefix.graph.region import EvaluationError, Region
 from onnx_cachefix.graph.shapes import PARAMETER_ELEMENTS, Shapes, attributes_key
 from onnx_cachefix.graph.tensors import HALF, INDEX_TYPES, INT64, Array, raw_bytes
@@ -116,7 +117,7 @@ class Numbers:
     def resolved(self, indices: ir.Value) -> tuple[Index, Array]:
         """An index, and the place in it of each of `indices`. It is the position or the slots wherever they will do."""
         flat = build.cast(build.reshape(indices, (size(indices),)), INT64)
-        runs = list(self.runs(flat)) if self._reads_only_numbers(flat) else []
+        runs = list(self.runs(flat)) if self.alone_decide(flat) else []
         if runs and len(offsets := np.unique([found - position for position, _, found in runs])) == 1:
             return Index(self.position, int(offsets[0])), np.zeros(dims(indices), np.int64)
         places = np.unique([found - slots[0] for _, slots, found in runs], axis=0)
@@ -140,14 +141,8 @@ class Numbers:
         last = build.twin(self.last) if self.last is self.position else self.last
         return Region([*others, self.position, self.slots, last], outputs, self.shapes.opsets)
 
-    def _reads_only_numbers(self, value: ir.Value) -> bool:
+    def alone_decide(self, value: ir.Value) -> bool:
         return leaves(value) <= {self.position, self.last, self.slots}
-
-
-def leaves(value: ir.Value) -> set[ir.Value]:
-    """The variables that a value is computed from."""
-    behind = (value, *(each for node in upstream([value]) for each in operands(node)))
-    return {each for each in behind if each.producer() is None and each.const_value is None}
 
 
 def _is_small(value: ir.Value) -> bool:

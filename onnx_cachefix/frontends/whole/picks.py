@@ -1,10 +1,10 @@
 """A part of a tensor: some elements along some of its axes."""
 
-import math
 from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
+from onnx_cachefix.graph.follow import Place, place_at
 from onnx_cachefix.graph.nodes import Unsupported
 from onnx_cachefix.graph.values import Dims, dims, size
 
@@ -63,11 +63,9 @@ def reshaped(node: ir.Node, picks: Picks, old: ir.Value, new: ir.Value) -> Picks
     """The picks of `old` as picks of `new`, which has the same elements in another shape."""
 
     def moved(pick: Pick) -> Pick:
-        stride, shape = pick.inner * math.prod(dims(old)[pick.axis + 1 :]), dims(new)
-        for axis, extent in enumerate(shape):
-            inner, remainder = divmod(stride, math.prod(shape[axis + 1 :]))
-            if inner and not remainder and extent % (inner * pick.extent) == 0:
-                return replace(pick, axis=axis, inner=inner)
-        raise Unsupported(node, "splits the tokens into groups")
+        place = place_at(dims(new), Place(pick.axis, pick.inner).stride(dims(old)), pick.extent)
+        if place is None:
+            raise Unsupported(node, "splits the tokens into groups")
+        return replace(pick, axis=place.axis, inner=place.inner)
 
     return frozenset(map(moved, picks))

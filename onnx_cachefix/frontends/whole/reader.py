@@ -14,19 +14,18 @@ import numpy as np
 import onnx_ir as ir
 
 from onnx_cachefix.frontends.whole.axes import terms
-from onnx_cachefix.frontends.whole.numbers import Line, Numbers, leaves
+from onnx_cachefix.frontends.whole.numbers import Line, Numbers
 from onnx_cachefix.frontends.whole.picks import ALL, Index, Pick, Picks, in_order, on_axis, picked_dims
 from onnx_cachefix.frontends.whole.study import Study, unfolded
 from onnx_cachefix.graph import build
 from onnx_cachefix.graph.nodes import Unsupported, kind, operands, subgraphs
+from onnx_cachefix.graph.paths import leaves
 from onnx_cachefix.graph.region import Region
-from onnx_cachefix.graph.tensors import Array
+from onnx_cachefix.graph.tensors import LINEAR_ERROR, Array
 from onnx_cachefix.graph.values import constant, dims, dtype, is_static, size
 
 MIXES = "combines the tokens in a way that no cache or history holds"
 LOOKS_AHEAD = "lets a token's result depend on a later token"
-# How far from a line float32 leaves a row of numbers that was computed as one.
-LINEAR_ERROR = 1e-6
 # A rule gives the picked part of a node's result, or None if the node can stay as it is.
 Rule = Callable[["Reader", ir.Node, Picks], ir.Value | None]
 

@@ -3,11 +3,11 @@
 import onnx_ir as ir
 
 from onnx_cachefix.frontends.whole.flow import Flow
-from onnx_cachefix.frontends.whole.numbers import leaves
 from onnx_cachefix.frontends.whole.picks import ALL, Picks, along, on_axis, picked_dims
 from onnx_cachefix.frontends.whole.reader import LOOKS_AHEAD, MIXES, Reader
 from onnx_cachefix.graph import build
 from onnx_cachefix.graph.nodes import RESHAPES, Unsupported, attribute, kind, operand, optional
+from onnx_cachefix.graph.paths import leaves
 from onnx_cachefix.graph.region import Region
 from onnx_cachefix.graph.tensors import FLOATS
 from onnx_cachefix.graph.values import constant, dims, dtype, size

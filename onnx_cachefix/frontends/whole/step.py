@@ -21,12 +21,11 @@ from onnx_cachefix.graph.operators import VIEWS
 from onnx_cachefix.graph.values import dims, dtype, is_static, size
 from onnx_cachefix.ops.stages import show_stage
 from onnx_cachefix.step.function import Step
-from onnx_cachefix.step.inputs import Role
+from onnx_cachefix.step.inputs import CACHE_RANK, Role
 from onnx_cachefix.step.uses import Uses
 
 # The length of the step's caches where the export sets none. No model has a dimension of this size.
 SLOTS = 67
-CACHE_RANK = 4
 NOT_BY_TOKEN = "does not begin with an axis for the rows and one for the tokens"
 
 

@@ -153,7 +153,7 @@ def _refuse_unmatched(step: Step, sites: Sites) -> None:
         for inner in (inner for graph in subgraphs(node) for inner in graph.all_nodes()):
             if inner.op_type in ("Softmax", "Attention", *SCATTERS):
                 raise refusal(f"{describe(node)} may hide a cache in a subgraph, at {describe(inner)}")
-    uses = Uses([each.value for each in step.inputs], step.outputs)
+    uses = Uses.of(step)
     for node in uses.attentions:
         is_cached = any(map(sites.has_slots, operands(node)))
         if is_cached or not dependence.token.issuperset(uses.keys_of(node)):

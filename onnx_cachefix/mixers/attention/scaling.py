@@ -19,7 +19,7 @@ from onnx_cachefix.step.uses import Uses
 
 def scale_queries_last(step: Step) -> None:
     """Works in place."""
-    uses = Uses([each.value for each in step.inputs], step.outputs)
+    uses = Uses.of(step)
     for attention in uses.attentions:
         query = scaled = before_scaling(uses.keys_of(attention)[1])
         views: list[ir.Node] = []

@@ -13,14 +13,11 @@ from onnx_cachefix.graph.operators import REDUCTIONS, TABLE_READS, VIEWS
 from onnx_cachefix.graph.paths import downstream
 from onnx_cachefix.graph.region import Region
 from onnx_cachefix.graph.shapes import Shapes
-from onnx_cachefix.graph.tensors import FLOAT, FLOATS, INDEX_TYPES, INT64, Array
+from onnx_cachefix.graph.tensors import FLOAT, FLOATS, INDEX_TYPES, INT64, LINEAR_ERROR, Array
 from onnx_cachefix.graph.values import constant, dims, dtype, is_static
 from onnx_cachefix.step.function import Step
 from onnx_cachefix.step.inputs import CONTROL_ROLES
 from onnx_cachefix.step.landmarks import landmarks, telling_positions
-
-# How far from a line float32 leaves a row of numbers that was computed as one.
-LINEAR_ERROR = 1e-6
 
 
 class ScoreProbe:

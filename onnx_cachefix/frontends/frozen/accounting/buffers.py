@@ -86,7 +86,7 @@ def _account_for_counters(step: Step, signature: Signature, dead: Sequence[Mutat
     if counting == len(caches):
         kinds = [state.kind for state in step.states if not state.is_cell]
         room["add"] += max(map(kinds.count, (Kind.HISTORY, Kind.RECURRENT)))
-        attentions = Uses([each.value for each in step.inputs], step.outputs).attentions
+        attentions = Uses.of(step).attentions
         room["select"] = len(attentions) - len(caches) // 2 if any(each.operator == "add" for each in dead) else 0
     for mutation in sorted(dead, key=lambda each: each.operator in room):
         room[mutation.operator] = room.get(mutation.operator, 0) - 1
