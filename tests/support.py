@@ -6,6 +6,7 @@ import os
 import shutil
 import subprocess
 import sysconfig
+from collections import Counter
 from dataclasses import dataclass
 from itertools import cycle
 from pathlib import Path
@@ -80,6 +81,10 @@ def pack_with_onnxruntime(source, path):
 
 def snapshot(folder):
     return {str(path.relative_to(folder)): path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+
+
+def operators(path):
+    return Counter(node.op_type for node in onnx.load(path).graph.node)
 
 
 def save(model, path, **options):

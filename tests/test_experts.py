@@ -1,13 +1,11 @@
 """Mixtures of experts: what is recognised, what is written, and that verification sees into the stacks."""
 
-from collections import Counter
-
 import numpy as np
 import onnx
 import pytest
 from mixtures import Spelling, llama_with
 from onnx import numpy_helper
-from support import FUSED, Case, Driver, assert_matches, needs_batched_chunks, save
+from support import FUSED, Case, Driver, assert_matches, needs_batched_chunks, operators, save
 
 import onnx_cachefix
 from onnx_cachefix.graph.tensors import FLOAT
@@ -33,10 +31,6 @@ def fix(tmp_path, out):
         return operators(out), [each for each in report["warnings"] if "experts" in each or "weights stay" in each]
 
     return run
-
-
-def operators(path):
-    return Counter(node.op_type for node in onnx.load(path).graph.node)
 
 
 @pytest.mark.parametrize("quantize", [None, pytest.param("int4", marks=thorough)])

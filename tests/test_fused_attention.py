@@ -1,22 +1,16 @@
 """What GroupQueryAttention must not be given, because some provider would get it wrong."""
 
-from collections import Counter
-
 import numpy as np
 import onnx
 import pytest
 import synthetic
 from onnx import TensorProto, helper
-from support import Case, open_session, save
+from support import Case, open_session, operators, save
 
 import onnx_cachefix
 
 LENGTH, WIDTH, HEADS = 12, 32, 2
 FUSED = {"target": "onnxruntime", "batch_size": 1}
-
-
-def operators(path):
-    return Counter(node.op_type for node in onnx.load(path).graph.node)
 
 
 def rotary_model(head, *, own_positions):

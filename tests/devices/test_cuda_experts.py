@@ -4,8 +4,7 @@ import onnxruntime as ort
 import pytest
 from launches import trace_step
 from mixtures import Spelling, llama_with
-from support import Case
-from test_fused_attention import operators
+from support import Case, operators
 
 import onnx_cachefix
 from onnx_cachefix.interface.fixed import open_fixed

@@ -6,8 +6,8 @@ import onnxruntime as ort
 import pytest
 from contract import Export
 from launches import is_captured, take_trace, trace_step
-from support import LLAMA, Case, save
-from test_fused_attention import operators, rotary_model
+from support import LLAMA, Case, operators, save
+from test_fused_attention import rotary_model
 
 import onnx_cachefix
 from onnx_cachefix.interface.fixed import model_in, open_fixed
