@@ -7,37 +7,47 @@ from support import FIXTURES, HAS_BATCHED_CHUNKS, Case, assert_refused, run, sav
 
 import onnx_cachefix
 
-RELEASED = sorted(path for path in (FIXTURES / "released").glob("*/*.onnx") if ".context" not in path.suffixes)
-# Any other file is `hand-where`, and is named for its target.
+# A side file has two suffixes, and a folder none.
+RELEASED = sorted(path for path in (FIXTURES / "released").glob("*/*") if len(path.suffixes) < 2)
+# Each file's source and target. Any other file is `hand-where`, and is named for its target.
 SOURCES = {
-    "quantised": "cases/tf5.27-llama",
-    "masked": "inputs/wrapper-tf4.52-mask2d",
-    "recurrent": "state/tf5.27-lfm2-merged",
-    "latent": "state/tf5.27-deepseek-v3",
-    "context": "inputs/tf5.27-whisper",
-    "embeddings": "inputs/tf5.27-qwen2-vl-mrope",
-    "windows": "cases/tf5.27-gemma3-window12",
+    "quantised": ("cases/tf5.27-llama", "onnx"),
+    "masked": ("inputs/wrapper-tf4.52-mask2d", "onnx"),
+    "recurrent": ("state/tf5.27-lfm2-merged", "onnx"),
+    "latent": ("state/tf5.27-deepseek-v3", "onnx"),
+    "context": ("inputs/tf5.27-whisper", "onnx"),
+    "embeddings": ("inputs/tf5.27-qwen2-vl-mrope", "onnx"),
+    "windows": ("cases/tf5.27-gemma3-window12", "onnxruntime"),
+    "whole": ("forms/whole-llama", "onnx"),
+    "codebooks": ("speech/books-first", "onnx"),
+    "experts": ("cases/tf5.27-gpt-oss", "onnxruntime"),
+    "paired": ("pairs/pair-t5", "onnx"),
+    "paired-folder": ("pairs/pair-bart", "optimum"),
 }
+TAKE_NO_TEXT = ("context", "embeddings", "codebooks")
 
 
 @pytest.mark.parametrize("path", RELEASED, ids=lambda path: f"{path.parent.name}-{path.stem}")
 def test_a_released_file_opens(path, tmp_path):
-    report, source = onnx_cachefix.inspect(path), FIXTURES / SOURCES.get(path.stem, "cases/hand-where") / "model.onnx"
+    case, target = SOURCES.get(path.stem, ("cases/hand-where", path.stem))
+    report, source = onnx_cachefix.inspect(path), FIXTURES / case / "model.onnx"
     if report["min_onnxruntime"] == "1.32.0" and not HAS_BATCHED_CHUNKS:
         assert_refused(run("verify", source, path), 5, "needs onnxruntime 1.32.0")
         return
+    encoder = source.with_name("encoder.onnx") if report["encoder"] else None
 
-    assert report["target"] == {**dict.fromkeys(SOURCES, "onnx"), "windows": "onnxruntime"}.get(path.stem, path.stem)
-    assert onnx_cachefix.verify(source, path)["verified"]
-    if path.stem not in ("context", "embeddings"):
-        assert run("generate", path, "--tokenizer", write_configuration(tmp_path), "--prompt", "Hi").returncode == 0
+    assert report["target"] == target
+    assert onnx_cachefix.verify(source, path, encoder=encoder)["verified"]
+    if path.stem not in TAKE_NO_TEXT:
+        tokenizer = write_configuration(tmp_path, decoder_start_token_id=0)
+        assert run("generate", path, "--tokenizer", tokenizer, "--prompt", "Hi", "--no-chat").returncode == 0
 
 
 @pytest.mark.parametrize("name", ["context", "embeddings", "windows", "latent"])
 def test_a_released_file_gives_pytorchs_logits(name):
     if name == "windows" and not HAS_BATCHED_CHUNKS:
         pytest.skip("window caches need onnxruntime 1.32")
-    arrays = dict(np.load(FIXTURES / SOURCES[name] / "reference.npz"))
+    arrays = dict(np.load(FIXTURES / SOURCES[name][0] / "reference.npz"))
     context = {"encoder_hidden_states": arrays["encoder_hidden_states"]} if name == "context" else None
     decoder = onnx_cachefix.Decoder(FIXTURES / f"released/format-2/{name}.onnx", batch_size=3, context=context)
 

@@ -43,7 +43,7 @@ KINDS = {
     **{
         f"{path.parent.name}-{path.stem}": (path, {})
         for path in sorted((FIXTURES / "released").glob("*/*.onnx"))
-        if not path.stem.startswith(("context", "embeddings"))
+        if not path.stem.startswith(("context", "embeddings", "codebooks", "paired"))
     },
 }
 each_kind = pytest.mark.parametrize(
