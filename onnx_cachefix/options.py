@@ -63,6 +63,8 @@ class VerifyOptions(SourceOptions):
     provider: str = "auto"
     device: int | None = None
     reference: PathLike | None = None
+    # Declares that the export shows all of the model's state, where nothing else can.
+    assume_complete: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)

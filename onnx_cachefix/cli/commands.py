@@ -63,6 +63,9 @@ Constants = Annotated[
 Reference = Annotated[
     Path | None, typer.Option(metavar="FILE.npz", help="The model's own logits, to verify against too.", readable=False)
 ]
+Complete = Annotated[
+    bool, typer.Option("--assume-complete", help="Declare that the export shows all of the model's state.")
+]
 EncoderFile = Annotated[
     Path | None, typer.Option(metavar="FILE.onnx", help="The export that makes the model's context.", readable=False)
 ]
@@ -123,6 +126,7 @@ def fix(
     assume_constant: Constants = None,
     encoder: EncoderFile = None,
     reference: Reference = None,
+    assume_complete: Complete = False,
     as_json: Json = False,
     quiet: Quiet = False,
     version: Version = False,
@@ -159,6 +163,7 @@ def verify(
     assume_constant: Constants = None,
     encoder: EncoderFile = None,
     reference: Reference = None,
+    assume_complete: Complete = False,
     as_json: Json = False,
     quiet: Quiet = False,
 ) -> None:
