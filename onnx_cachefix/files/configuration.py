@@ -9,6 +9,11 @@ from typing import Any
 from onnx_cachefix.errors import UsageError
 from onnx_cachefix.files.decoding import as_text
 
+# Shares of a model's vocabulary: what padding or added tokens may come to, and how far two models' paddings differ.
+SPARE_TOKENS, OTHER_PADDING = 0.05, 0.01
+# Padding ends at a multiple of this. A fine-tuned model may have as many rows more for tokens of its own.
+PADDING_STEP = 8
+
 
 @dataclass(frozen=True)
 class Configuration:
@@ -81,6 +86,35 @@ class Configuration:
             if found and isinstance(found, str):
                 return found
         return None
+
+    def require_tokenizer_for(self, vocabulary: int) -> None:
+        """Refuse a tokenizer.json that cannot belong to a model with this many logits. No tokenizer passes."""
+        if "tokenizer.json" not in self.files:
+            return
+        ordinary, size = _token_counts(self.parse("tokenizer.json"))
+        stated, spare = self.model.get("vocab_size"), vocabulary - size
+        is_padded = spare <= PADDING_STEP or (vocabulary % PADDING_STEP == 0 and spare <= SPARE_TOKENS * vocabulary)
+        if ordinary > vocabulary or -spare > SPARE_TOKENS * vocabulary or not (is_padded or stated == vocabulary):
+            sign = f"it has {size} tokens"
+        elif spare and isinstance(stated, int) and abs(stated - vocabulary) > OTHER_PADDING * vocabulary + PADDING_STEP:
+            sign = f"its config.json says that vocab_size is {stated}"
+        else:
+            return
+        raise UsageError(
+            f"The tokenizer is another model's: {sign}, and this model has {vocabulary} logits. "
+            "Name the folder or the id of the model that was exported."
+        )
+
+
+def _token_counts(tokenizer: Mapping[str, Any]) -> tuple[int, int]:
+    """Return how many ids a tokenizer spans without its added tokens, and with them."""
+    words = _section(tokenizer, "model").get("vocab") or ()
+    try:
+        added = {int(token["id"]) for token in tokenizer.get("added_tokens") or ()}
+        ids = set(map(int, words.values())) if isinstance(words, dict) else set(range(len(words)))
+    except (KeyError, TypeError, ValueError):
+        raise UsageError("tokenizer.json does not give each token an id. Copy it from the model again.") from None
+    return max(ids - added, default=-1) + 1, max(ids | added, default=-1) + 1
 
 
 def dump(content: Mapping[str, Any]) -> bytes:

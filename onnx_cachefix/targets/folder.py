@@ -60,6 +60,8 @@ class FolderPackager(Packager):
 
     def companions(self, fixed: FixedModel, layers: Sequence[Attend], data_files: int) -> dict[str, bytes]:
         _refuse_contradictions(self.configuration, fixed, layers)
+        if isinstance(vocabulary := width(fixed.results[0]), int):
+            self.configuration.require_tokenizer_for(vocabulary)
         if fixed.context_ports and not self.configuration.model.get("is_encoder_decoder"):
             raise UsageError(
                 "config.json does not say is_encoder_decoder. Give --config the folder or the id of the whole model."
