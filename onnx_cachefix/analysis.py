@@ -18,6 +18,7 @@ from onnx_cachefix.mixers.attention.scores import ScoreProbe
 from onnx_cachefix.mixers.attention.sinks import sinks_as_logits
 from onnx_cachefix.mixers.attention.slices import mask_instead_of_slicing
 from onnx_cachefix.mixers.attention.slot_work import take_out_slot_work, with_work_before_writes
+from onnx_cachefix.mixers.attention.stored import slots_of_fallback, slots_of_layers
 from onnx_cachefix.mixers.attention.view import View
 from onnx_cachefix.mixers.context_length import account_for_context_length
 from onnx_cachefix.mixers.cross import attended_inputs, cut_cross_attention
@@ -55,7 +56,8 @@ def fall_back(source: Source, reason: str) -> Fallback:
     if not caches and not source.step.states_of(Kind.HISTORY, Kind.RECURRENT):
         raise no_cache(source.model.path)
     length = min((layer[0].shape[2] for layer in caches), default=None)
-    return Fallback(source=source, length=length, caches=caches, reason=reason)
+    stored = slots_of_fallback(source.cache_contents, source.step, caches)
+    return Fallback(source=source, length=length, caches=caches, reason=reason, stored_slots=stored)
 
 
 def _understand(source: Source) -> Program:
@@ -83,7 +85,9 @@ def _understand_step(source: Source, *, frees_context: bool) -> Program:
     show_stage("cut", step)
     replace_counting(step)
     step, owned = shrink(step, list(dict.fromkeys(value for probe, _ in probes for value in probe.data)))
-    layers = describe_layers([View(probe, scores, owned) for probe, scores in probes])
+    views = [View(probe, scores, owned) for probe, scores in probes]
+    layers = describe_layers(views)
+    stored = slots_of_layers(source.cache_contents, views, layers)
     wire(step, layers)
     if attended := attended_inputs(step):
         step = shrink_context(step, attended)
@@ -105,6 +109,7 @@ def _understand_step(source: Source, *, frees_context: bool) -> Program:
         limit=min(limits, key=lambda limit: limit.count, default=None),
         skippable_until=min((each.slots.skippable_until for each in layers if each.slots.rolls), default=None),
         bounds={CACHE: min(lengths, key=lambda bound: bound.size)} if lengths else {},
+        stored_slots=stored,
         attended=frozenset(str(value.name) for value in attended),
     )
 
@@ -120,6 +125,8 @@ def _cut_attention(step: Step, source: Source) -> tuple[Step, list[tuple[Probe, 
     if working := [site for site in sites.layers if works_on_slots(site, step, dependence)]:
         if len({site.states for site in working}) < len(working):
             raise Unsupported(working[0].mix, "works on each slot of a cache that another layer reads too")
+        if source.cache_contents:
+            raise Unsupported(working[0].mix, "works on each slot of a cache that holds stored data")
         for site in working:
             step = with_work_before_writes(step, site)
         sites, dependence = find_attention(step), Dependence.of(step)

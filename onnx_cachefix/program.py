@@ -1,9 +1,10 @@
 """What analysis makes of a source: a program of Ops, or else the source's own step as a fallback."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from onnx_cachefix.frontends.source import Source
+from onnx_cachefix.graph.tensors import Array
 from onnx_cachefix.interface.encoder import Encoder
 from onnx_cachefix.mixers.attention.layouts import CacheLayout
 from onnx_cachefix.ops.attention import Attend
@@ -34,6 +35,8 @@ class Analysis:
     skippable_until: int | None = None
     # The export that makes the source's context, if the user named it.
     encoder: Encoder | None = None
+    # The filled slots of caches that hold data, by the default target's inputs: [rows, kv_heads, filled, head_dim].
+    stored_slots: Mapping[str, Array] = field(default_factory=dict)
 
     @property
     def max_positions(self) -> int | None:

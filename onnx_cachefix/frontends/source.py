@@ -7,6 +7,7 @@ from pathlib import Path
 from onnx_cachefix.errors import NoCacheError, UnfixableError, UsageError
 from onnx_cachefix.files.read import Model
 from onnx_cachefix.frontends.witness import Witness
+from onnx_cachefix.graph.tensors import Array
 from onnx_cachefix.interface.metadata import Metadata
 from onnx_cachefix.options import SourceOptions, VerifyOptions, choose
 from onnx_cachefix.step.function import Step, main_input
@@ -57,6 +58,8 @@ class Source:
     possible_starts: frozenset[str] = frozenset()
     # The likely cause, if attention turns out not to work as it is.
     diagnosis: UnfixableError | None = None
+    # What each of the step's buffers of slots holds in the file, unless all are blank.
+    cache_contents: Sequence[Array] = ()
     warnings: tuple[str, ...] = ()
     # By name, each input and output of the model that does not begin with the rows and the tokens, as the step's do.
     layouts: Mapping[str, TokenLayout] = field(default_factory=dict)

@@ -16,6 +16,7 @@ from onnx_cachefix.frontends.frozen.accounting.positions import (
 )
 from onnx_cachefix.frontends.frozen.accounting.tokens import account_for_tokens
 from onnx_cachefix.frontends.frozen.cells import has_frozen_cell, with_cells
+from onnx_cachefix.frontends.frozen.contents import cache_contents
 from onnx_cachefix.frontends.frozen.counters import drive_counters, drive_folded_writes
 from onnx_cachefix.frontends.frozen.recurrent import with_other_states
 from onnx_cachefix.frontends.frozen.rows import join_row_writes
@@ -39,7 +40,7 @@ from onnx_cachefix.graph.nodes import describe, kind, operands
 from onnx_cachefix.graph.operators import SCATTERS
 from onnx_cachefix.graph.paths import downstream
 from onnx_cachefix.graph.shapes import InvalidNode
-from onnx_cachefix.graph.tensors import INT64
+from onnx_cachefix.graph.tensors import INT64, Array
 from onnx_cachefix.graph.values import declared_shape, dims, is_static, size
 from onnx_cachefix.ops.stages import show_stage
 from onnx_cachefix.step.function import Kind, Step
@@ -57,6 +58,7 @@ class _Recovered:
     step: Step
     counters: list[str]
     had_folded_counter: bool
+    contents: list[Array]
 
 
 def recover_frozen(model: Model, hints: Hints, signature: Signature | None = None) -> Source | None:
@@ -94,6 +96,7 @@ def recover_frozen(model: Model, hints: Hints, signature: Signature | None = Non
         with_long_context=_for_long_context(untouched, step, signature, hints),
         possible_starts=frozenset(positions if step.count == 1 and not several else ()),
         diagnosis=position_folded_away(untouched) if recovered.had_folded_counter else None,
+        cache_contents=recovered.contents,
         warnings=(*lost, *leftover_warnings(step)),
         layouts=layouts,
     )
@@ -201,7 +204,9 @@ def _recover(
     # Without a sign of a counter, a scatter at a fixed place could be anything.
     may_count = bool(signature and signature.mutations) or bool(step.with_roles(MASK_ROLES))
     was_folded = not writes and may_count and drive_folded_writes(step)
-    step = with_states(step, find_writes(step, hints.constants) if was_folded else writes)
+    writes = find_writes(step, hints.constants) if was_folded else writes
+    held = cache_contents(step, writes)
+    step = with_states(step, writes)
     step = with_cells(step, signature, hints.constants)
     # Where there is no cache, histories are looked for in any case, so that the refusal can say what would help.
     if (signature and signature.mutations) or hints.has_reference or not (signature or step.states_of(Kind.SLOTS)):
@@ -209,7 +214,8 @@ def _recover(
     if spare is not None and step.states and step.with_roles([Role.ROW_POSITIONS]):
         step = _without_unread(step, spare, is_added=spare == len(untouched.inputs))
     last_only = (index for index, value in enumerate(step.outputs) if is_static(value) and _has_rows_alone(value, step))
-    return _Recovered(replace(step, last_token_outputs=frozenset(last_only)), counters, was_folded)
+    contents = [held[state.written] for state in step.states_of(Kind.SLOTS) if held]
+    return _Recovered(replace(step, last_token_outputs=frozenset(last_only)), counters, was_folded, contents)
 
 
 def _without_unread(step: Step, index: int, *, is_added: bool) -> Step:

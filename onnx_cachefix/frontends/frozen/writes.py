@@ -165,9 +165,17 @@ def _open(write: Write, update: ir.Value, dependence: Dependence) -> State:
 
 
 def _moved(past: ir.Value, buffer: ir.Value, origin: ir.Value) -> ir.Value:
-    """`past` after the shift or blend that leads from `origin` to `buffer`. That may have been transposed."""
+    """`past` after the shift or blend that leads from `origin` to `buffer`."""
     nodes = upstream([buffer], {origin})
-    moved, value = downstream(nodes, origin), buffer
+    moved = downstream(nodes, origin)
+    # Keys and values may share the path as well as the constant, so each gets a copy.
+    path = [node for node in nodes if node.outputs[0] in moved]
+    return build.clone(path, {origin: as_origin(past, buffer, origin)})[buffer]
+
+
+def as_origin(past: ir.Value, buffer: ir.Value, origin: ir.Value) -> ir.Value:
+    """Return `past`, which lies as `buffer` does, laid out as `origin`. That may have been transposed."""
+    moved, value = downstream(upstream([buffer], {origin}), origin), buffer
     while value is not origin and (node := value.producer()) is not None:
         value = next(each for each in operands(node) if each in moved)
         if kind(node) == "Transpose":
@@ -176,6 +184,4 @@ def _moved(past: ir.Value, buffer: ir.Value, origin: ir.Value) -> ir.Value:
             past = build.typed(build.op("Transpose", past, perm=order), dtype(past), shape)
         elif kind(node) in RESHAPES and is_static(value) and size(value) == size(origin):
             past = build.reshape(past, dims(value))
-    # Keys and values may share the path as well as the constant, so each gets a copy.
-    path = [node for node in nodes if node.outputs[0] in moved]
-    return build.clone(path, {origin: build.reshape(past, dims(origin))})[buffer]
+    return build.reshape(past, dims(origin))
