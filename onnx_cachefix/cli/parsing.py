@@ -1,5 +1,6 @@
 """Options and usage lines in our own words. Typer's differ from one release to the next, and name its own types."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -15,11 +16,25 @@ _Misuse: Any = typer.BadParameter.__base__
 class Command(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         try:
+            self._require_one_value_each(ctx, args)
             return super().parse_args(ctx, args)
         except _Misuse as error:
             cause, name = error.format_message(), ctx.info_name
             cause += "" if cause.endswith((".", "?")) else "."
             raise UsageError(f"{cause} Usage: {name} {self.options_metavar}. See `{name} --help`.") from error
+
+    def _require_one_value_each(self, ctx: Any, args: list[str]) -> None:
+        """Refuse a flag that is given twice, where the parser would keep the last and drop the other."""
+        parser: Any = self.make_parser(ctx)
+        values, _, given = parser.parse_args(list(args))
+        for option in (each for each, count in Counter(given).items() if count > 1):
+            name = "/".join([*option.opts, *option.secondary_opts])
+            if option.multiple and "=" in option.metavar:
+                keys = Counter(each.rpartition("=")[0] for each in dict.fromkeys(values[option.name]))
+                if repeated := [key for key, count in keys.items() if key and count > 1]:
+                    raise UsageError(f"{name} is given twice for '{repeated[0]}'. Keep the one that you mean.")
+            elif not option.multiple and (option.secondary_opts or not option.is_flag):
+                raise UsageError(f"{name} is given twice. Keep the one that you mean.")
 
     def collect_usage_pieces(self, ctx: Any) -> list[str]:
         return [str(self.options_metavar)]
