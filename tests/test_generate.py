@@ -14,6 +14,7 @@ from onnx_cachefix.interface.fixed import open_fixed
 from onnx_cachefix.run.backends import HOST
 from onnx_cachefix.run.conversation import Conversation
 from onnx_cachefix.run.engines import NativeEngine
+from onnx_cachefix.run.sampling import Sampling
 
 
 @pytest.fixture
@@ -59,6 +60,26 @@ def test_the_decoder_refuses_to_run_past_the_cache_or_a_limit(target, out):
         decoder.feed(np.ones((2, capacity), int))
         with pytest.raises(UsageError, match=f"room for {capacity}"):
             decoder.feed([[1], [1]])
+
+
+def test_a_file_for_a_later_onnxruntime_is_refused_though_it_would_load(out):
+    onnx_cachefix.fix(LLAMA.model, out, verify=False)
+    model = onnx.load(out)
+    stored = {each.key: each.value for each in model.metadata_props}
+    helper.set_model_props(model, stored | {"onnx_cachefix.min_onnxruntime": "9.0.0"})
+
+    with pytest.raises(onnx_cachefix.CannotVerifyError, match=r"needs onnxruntime 9\.0\.0"):
+        Decoder(save(model, out))
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+@pytest.mark.parametrize("broken", [np.nan, np.inf])
+def test_no_token_is_chosen_from_logits_that_overflowed(broken, temperature):
+    sampling, rng = Sampling(temperature), np.random.default_rng(0)
+
+    assert sampling.choose(np.array([-np.inf, 1.0]), rng) == 1
+    with pytest.raises(UsageError, match="not numbers"):
+        sampling.choose(np.array([1.0, broken]), rng)
 
 
 def test_the_decoder_refuses_bad_tokens(out):

@@ -174,16 +174,43 @@ def test_a_row_that_has_ended_needs_no_room(files):
         decoder.generate_batch(PROMPTS[1:3], 6)
 
 
-def test_the_position_can_be_put_back_or_ahead(files):
+def test_a_prompt_without_room_wastes_no_other_answer(files, calls):
+    decoder, prompts = Decoder(files(*KINDS["plain"]), cache_length=30), [[7] * 4] * 40
+
+    with pytest.raises(UsageError, match="Prompt 40 has 28 tokens, which with 4 new ones"):
+        decoder.generate_batch([*prompts, [7] * 28], 4)
+    assert not calls
+    with pytest.raises(UsageError, match="room for 30"):
+        decoder.generate_batch([*prompts, [7] * 28], 4, stop=0)
+    assert {len(feeds["input_ids"]) for feeds in calls} == {1}
+    assert len(decoder.generate_batch([[7] * 27], 4)[0]) == 4
+
+
+def test_the_position_cannot_go_ahead_into_what_was_forgotten(files):
     decoder = Decoder(files(*KINDS["recurrent"]))
     answer = alone(decoder, PROMPTS[3], 6)
-    decoder.position = 2
-    decoder.position = 8
+    decoder.position = 7
 
-    assert list(decoder.generate([], 3)) == answer[3:]
-    decoder = Decoder(files(*KINDS["per-row"]))
-    decoder.position = 300
-    assert decoder.feed([[5]]).shape == (1, 96) and decoder.position == 301
+    with pytest.raises(UsageError, match="from 0 to 7"):
+        decoder.position = 8
+    assert list(decoder.generate([], 4)) == answer[2:]
+
+
+@pytest.mark.parametrize("options", [ROWS, pytest.param(FUSED, marks=pytest.mark.thorough)], ids=["rows", "fused"])
+@pytest.mark.parametrize("pins", [{}, pytest.param({"cache_length": 30}, marks=pytest.mark.thorough)], ids=str)
+def test_pinned_calls_fill_the_cache_to_its_last_slot(options, pins, files):
+    decoder = Decoder(files(LLAMA, options | pins | {"sequence_length": 8}), batch_size=3, cache_length=30)
+    free = Decoder(files(*KINDS["plain"]), batch_size=3)
+    expected = free.feed(TOKENS[:, :30], all_logits=True)
+
+    assert_close(decoder.feed(TOKENS[:, :27], all_logits=True), expected[:, :27])
+    assert_close(decoder.feed(TOKENS[:, 27:28]), expected[:, 27])
+    list(decoder.generate([], 3))
+    decoder.rewind(25)
+    assert_close(decoder.feed(TOKENS[:, 25:30], all_logits=True), expected[:, 25:])
+    with pytest.raises(UsageError, match="31 positions do not fit"):
+        decoder.feed(TOKENS[:, :1])
+    assert decoder.generate_batch(PROMPTS, 5) == free.generate_batch(PROMPTS, 5)
 
 
 def test_wrong_arguments_change_nothing(files):
@@ -257,6 +284,21 @@ def test_embeddings_with_their_own_positions(files):
     assert_close(decoder.feed(embeds[:, 9:], positions=positions[..., 9:], all_logits=True), arrays["logits"][:, 9:])
     with pytest.raises(UsageError, match="takes embeddings"):
         decoder.generate_batch(PROMPTS, 2)
+
+
+@pytest.mark.parametrize("options", [{}, pytest.param({"sequence_length": 8}, marks=pytest.mark.thorough)], ids=str)
+def test_positions_count_on_from_the_last_that_were_given(options, files):
+    """As after an image, whose tokens take fewer positions than slots."""
+    source = "inputs/tf5.27-qwen2-vl-mrope"
+    embeds = np.load(FIXTURES / source / "reference.npz")["embeds"][:1, :12]
+    image = np.array([[0] * 9, np.arange(9) // 3, np.arange(9) % 3])[:, None]
+    decoder, whole = Decoder(files(source, options), cache_length=12), Decoder(files(source, {}))
+    expected = whole.feed(embeds, positions=np.dstack([image, np.tile([3, 4, 5], (3, 1, 1))]))
+
+    decoder.feed(embeds[:, :9], positions=image)
+    decoder.feed(embeds[:, 9:11])
+
+    np.testing.assert_allclose(decoder.feed(embeds[:, 11:]), expected, atol=1e-4)
 
 
 @pytest.mark.thorough

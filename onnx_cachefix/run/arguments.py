@@ -1,15 +1,17 @@
 """Check what a user gives a `Decoder` against what its file takes."""
 
 import math
+import os
 from collections.abc import Iterable, Mapping
 from numbers import Integral
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from onnx_cachefix.errors import UsageError
 from onnx_cachefix.graph.tensors import FLOATS, Array, load
-from onnx_cachefix.interface.fixed import FixedModel
+from onnx_cachefix.interface.fixed import FixedModel, open_fixed
 from onnx_cachefix.step.inputs import BATCH, CONTEXT, CONTEXT_ROLES, DATA_ROLES, Input, Role
 
 
@@ -30,6 +32,14 @@ def checked_size(given: object, what: str, pinned: int | None, most: int | None 
     if pinned not in (None, size):
         raise UsageError(f"A {what} of {size} does not suit this file, which is pinned to {pinned}. Leave it out.")
     return size
+
+
+def opened(path: object, taker: str) -> FixedModel:
+    if isinstance(path, FixedModel):
+        return path
+    if not isinstance(path, str | os.PathLike):
+        raise UsageError(f"A {taker} takes the path of a fixed file or folder, not {type(path).__name__}.")
+    return open_fixed(Path(path))
 
 
 def token_list(given: object, what: str) -> list[int]:
@@ -53,6 +63,15 @@ def require_drivable(fixed: FixedModel) -> None:
             )
 
 
+def require_generating(fixed: FixedModel, *, samples: bool) -> None:
+    if not fixed.takes_tokens:
+        raise UsageError("This file takes embeddings, and cannot look up the tokens that it yields. Use Decoder.feed.")
+    if not fixed.takes_text:
+        raise UsageError("This file takes an id for each of several codebooks. Use Decoder.feed.")
+    if picks_its_token(fixed) and samples:
+        raise UsageError("This file picks its token itself, so the temperature must be 0.")
+
+
 def token_shape(fixed: FixedModel) -> list[int]:
     """The shape of one token's data: none for an id, or that of its codebooks or its embedding."""
     return [dim for dim in fixed.usual_shape(fixed.tokens)[2:] if isinstance(dim, int)]
@@ -62,6 +81,11 @@ def own_positions(fixed: FixedModel) -> list[Input]:
     """The inputs for positions that may differ from the slots."""
     positions = fixed.with_roles((Role.ROW_POSITIONS, Role.ROTARY_POSITIONS))
     return [each for each in positions if each is not fixed.slots]
+
+
+def position_parts(fixed: FixedModel) -> set[int]:
+    """The numbers of parts that a token's position may have."""
+    return {1, *(int(each.shape[0]) for each in fixed.with_roles([Role.ROTARY_POSITIONS]))}
 
 
 def picks_its_token(fixed: FixedModel) -> bool:
@@ -88,12 +112,11 @@ def padding_obstacle(fixed: FixedModel) -> str | None:
 
 
 def padded_count(fixed: FixedModel, start: int, count: int, capacity: int) -> int:
-    """Return how many slots `count` tokens write. A pinned call is filled up with what the next one overwrites."""
+    """Return `count`, rounded up to whole calls. A pinned call is filled up with what the next one overwrites."""
     size = fixed.sequence_length or 1
     padded = math.ceil(count / size) * size
-    if start + padded > capacity:
-        # CUDA would overwrite the last slot without an error.
-        raise UsageError(f"{start + padded} positions do not fit: there is room for {capacity}.")
+    if (needed := max(start + count, size)) > capacity:
+        raise UsageError(f"{needed} positions do not fit: there is room for {capacity}.")
     if padded > count and (obstacle := padding_obstacle(fixed)):
         raise UsageError(f"This file takes {size} tokens in each call and {obstacle}, so it cannot take {count}.")
     return padded
@@ -120,7 +143,8 @@ def checked_tokens(fixed: FixedModel, tokens: ArrayLike, rows: int) -> Array:
     return given
 
 
-def checked_prompts(fixed: FixedModel, prompts: object, capacity: int) -> list[list[int]]:
+def checked_prompts(fixed: FixedModel, prompts: object, capacity: int, new_tokens: int) -> list[list[int]]:
+    """Return the prompts, if each fits with the `new_tokens` that are sure to follow. The last needs no slot."""
     listed = list(prompts) if isinstance(prompts, Iterable) else None
     if listed is None or not all(isinstance(prompt, Iterable) for prompt in listed):
         raise UsageError("The prompts must be a list of prompts, each a list of token ids.")
@@ -129,6 +153,11 @@ def checked_prompts(fixed: FixedModel, prompts: object, capacity: int) -> list[l
         if not prompt:
             raise UsageError(f"Prompt {number} is empty. Give it a token to go on from.")
         checked_tokens(fixed, fixed.layout_of(fixed.tokens).array_in_file(np.array([prompt])), 1)
+        if len(prompt) + new_tokens - 1 > capacity:
+            raise UsageError(
+                f"Prompt {number} has {len(prompt)} tokens, which with {new_tokens} new ones do not fit: there is room "
+                f"for {capacity}. Shorten them, or pass a larger cache_length."
+            )
         padded_count(fixed, 0, len(prompt), capacity)
     return checked
 
@@ -137,8 +166,7 @@ def checked_positions(fixed: FixedModel, positions: ArrayLike, shape: tuple[int,
     """The positions as [parts, rows, tokens]."""
     if not own_positions(fixed):
         raise UsageError("This file has no input for positions that differ from its slots. Leave `positions` out.")
-    given = as_array(positions, "Positions")
-    parts = {1, *(each.shape[0] for each in fixed.with_roles([Role.ROTARY_POSITIONS]))}
+    given, parts = as_array(positions, "Positions"), position_parts(fixed)
     has_shape = given.shape[-2:] == shape and given.ndim <= 3 and given.size // np.prod(shape) in parts
     if not has_shape or given.dtype.kind not in "iu":
         raise UsageError(

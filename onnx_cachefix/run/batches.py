@@ -4,7 +4,7 @@ Where each row has its own positions, the prompts are padded on the right, and t
 Elsewhere the rows go in step: one that still has prompt left reads it while the others answer.
 """
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
@@ -31,19 +31,21 @@ def takes_ragged_rows(fixed: FixedModel) -> bool:
     return fixed.per_row and has_rows and can_pad and fixed.padding is None and can_go_back(fixed)
 
 
-def grouped(fixed: FixedModel, lengths: Sequence[int], count: int, rows: int) -> Iterator[list[int]]:
-    """Yield the numbers of prompts whose lengths are near enough for shared calls to save time."""
+def grouped(fixed: FixedModel, lengths: Sequence[int], count: int, rows: int) -> list[list[int]]:
+    """Return the numbers of prompts whose lengths are near enough for shared calls to save time.
+
+    The longest come first: if an answer runs out of room or memory, little work is lost.
+    """
     spread = max(CHUNK_TOKENS, TOKENS_PER_STEP * count) if takes_ragged_rows(fixed) else count
-    group: list[int] = []
+    groups: list[list[int]] = []
     for index in sorted(range(len(lengths)), key=lengths.__getitem__):
         most = fixed.batch_size or max(rows, SHARED_ROWS)
         if not fixed.takes_batched_chunks:
             most = min(most, UNCHUNKED_TOKENS // lengths[index])
-        if group and (len(group) >= most or lengths[index] - lengths[group[0]] > spread):
-            yield group
-            group = []
-        group.append(index)
-    yield group
+        if not groups or len(groups[-1]) >= most or lengths[index] - lengths[groups[-1][0]] > spread:
+            groups.append([])
+        groups[-1].append(index)
+    return groups[::-1]
 
 
 def differs_by_row(fixed: FixedModel, context: Mapping[str, Array]) -> bool:

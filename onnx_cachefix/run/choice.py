@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from onnx_cachefix.errors import CannotVerifyError, UsageError, brief
 from onnx_cachefix.graph.nodes import kind, upstream
-from onnx_cachefix.graph.ort import ERRORS, VERSION, quiet_options, trial_model, version_tuple
+from onnx_cachefix.graph.ort import ERRORS, VERSION, ort, quiet_options, trial_model, version_tuple
 from onnx_cachefix.graph.tensors import type_name
 from onnx_cachefix.interface.fixed import FixedModel
 from onnx_cachefix.options import Provider, choose
@@ -103,6 +103,14 @@ def blame_machine(backend: Backend, message: str) -> None:
     if not backend.is_host and BROKEN_MACHINE.search(message):
         problem = f"{backend.name} does not work on this machine ({message})"
         raise MachineFault(problem, f"{backend.repair}, or use --provider cpu")
+
+
+def require_runtime(fixed: FixedModel) -> None:
+    """Raise unless the installed onnxruntime is one that the file allows. An older one may load it, and be wrong."""
+    if (needs := fixed.metadata.min_onnxruntime) and version_tuple(needs) > VERSION:
+        raise CannotVerifyError(
+            f"'{fixed.model.path}' needs onnxruntime {needs} or later, and {ort.__version__} is installed. Upgrade it."
+        )
 
 
 def require_support(backend: Backend, fixed: FixedModel) -> None:

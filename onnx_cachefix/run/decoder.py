@@ -1,18 +1,16 @@
 """A conversation in token ids."""
 
 import os
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Collection, Generator, Iterable, Mapping, Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from onnx_cachefix.errors import CannotVerifyError, UsageError
-from onnx_cachefix.graph.ort import VERSION, version_tuple
 from onnx_cachefix.graph.region import EvaluationError
 from onnx_cachefix.graph.tensors import Array
 from onnx_cachefix.interface.encoder import Evaluate
-from onnx_cachefix.interface.fixed import open_fixed
+from onnx_cachefix.interface.fixed import FixedModel
 from onnx_cachefix.run.arguments import (
     can_go_back,
     checked_context,
@@ -22,20 +20,23 @@ from onnx_cachefix.run.arguments import (
     checked_tokens,
     has_each_token,
     needed_context,
+    opened,
     padded_count,
     picks_its_token,
     require_drivable,
+    require_generating,
     token_list,
     token_shape,
     whole_number,
 )
 from onnx_cachefix.run.batches import answer_together, context_for, differs_by_row, grouped
-from onnx_cachefix.run.choice import Choice, blame_machine, choose_backend, require_support
+from onnx_cachefix.run.choice import Choice, blame_machine, choose_backend, require_runtime, require_support
 from onnx_cachefix.run.encoding import checked_inputs, context_from, is_for_encoder, load_encoder
 from onnx_cachefix.run.engines import Engine, NativeEngine, WidenedEngine
 from onnx_cachefix.run.feeder import Feeder
 from onnx_cachefix.run.sampling import Sampling
 from onnx_cachefix.run.spans import Span, joined_from
+from onnx_cachefix.run.turns import Turns
 
 DEFAULT_CACHE_LENGTH = 2048
 MAX_ROWS, MAX_THREADS = 2**31 - 1, 1024
@@ -47,7 +48,6 @@ class Decoder:
     On a CPU a bfloat16 file is cast to float32 as it runs, which is slow: convert it with `dtype="float32"` instead.
     """
 
-    _position: int
     _spans: list[Span]
     _feeder: Feeder
     # The position up to which the model's states hold the spans. None where that is not known.
@@ -57,7 +57,7 @@ class Decoder:
 
     def __init__(
         self,
-        path: str | os.PathLike[str],
+        path: str | os.PathLike[str] | FixedModel,
         *,
         batch_size: int | None = None,
         cache_length: int | None = None,
@@ -66,15 +66,15 @@ class Decoder:
         threads: int | None = None,
         context: Mapping[str, ArrayLike] | None = None,
     ) -> None:
-        if not isinstance(path, str | os.PathLike):
-            raise UsageError(f"A Decoder takes the path of a fixed file or folder, not {type(path).__name__}.")
-        fixed = self._fixed = open_fixed(Path(path))
+        fixed = self._fixed = opened(path, "Decoder")
+        self._turns = Turns("Decoder")
         self.batch_size: int = checked_size(batch_size, "batch size", fixed.batch_size, MAX_ROWS) or 1
         self._threads = checked_size(threads, "number of threads", None, MAX_THREADS)
         length = checked_size(cache_length, "cache length", fixed.cache_length) or DEFAULT_CACHE_LENGTH
         #: How many positions fit: the cache's length, or a limit that the file records.
         self.capacity: int = min(length, fixed.metadata.max_positions or length)
         require_drivable(fixed)
+        require_runtime(fixed)
         self._encode: Evaluate | None = None
         # What goes through the encoder waits until the provider is known.
         is_missing = bool(needed_context(fixed)) if context is None else is_for_encoder(fixed.encoder, context)
@@ -117,8 +117,6 @@ class Decoder:
         except EvaluationError as error:
             blame_machine(backend, str(error))
             advice = "Check it with `onnx-cachefix verify`" if backend.is_host else "Try --provider cpu"
-            if (needs := fixed.metadata.min_onnxruntime) and version_tuple(needs) > VERSION:
-                advice = f"It needs onnxruntime {needs} or later"
             raise CannotVerifyError(
                 f"'{fixed.model.path}' does not load on {backend.name}: {error}. {advice}."
             ) from error
@@ -135,32 +133,36 @@ class Decoder:
     @property
     def position(self) -> int:
         """The number of tokens in the conversation, each one that `generate` has yielded among them."""
-        return self._position
+        with self._turns.lock:
+            return self._spans[-1].end if self._spans else 0
 
     @position.setter
     def position(self, position: int) -> None:
-        if whole_number(position, "The position", least=0) > self._position:
-            self._position = int(position)  # the slots between keep what they hold
-        else:
-            self.rewind(position)
+        self.rewind(position)
 
     def reset(self, context: Mapping[str, ArrayLike] | None = None) -> None:
         """Forget the conversation. A `context` takes the place of the last one."""
-        if context is not None:
-            self._context = self._checked(context)
-        self._position = 0
-        self._spans = []
-        self._start_again()
+        with self._turns.changing():
+            if context is not None:
+                self._context = self._checked(context)
+            self._turns.end()
+            self._spans = []
+            self._start_again()
 
     def rewind(self, position: int) -> None:
         """Forget all but the first `position` tokens. State that cannot go back is fed those again, when next used."""
-        position = whole_number(position, "The position to rewind to", least=0, most=self._position)
-        if not can_go_back(self._fixed) and position % (size := self._fixed.sequence_length or 1):
-            raise UsageError(
-                f"This file takes {size} tokens in each call and has state that padding would change, "
-                f"so it rewinds only to a multiple of {size}."
-            )
-        self._position = position
+        with self._turns.changing():
+            position = whole_number(position, "The position to go back to", least=0, most=self.position)
+            if not can_go_back(self._fixed) and position % (size := self._fixed.sequence_length or 1):
+                raise UsageError(
+                    f"This file takes {size} tokens in each call and has state that padding would change, "
+                    f"so it rewinds only to a multiple of {size}."
+                )
+            self._turns.end()
+            self._hold_at_most(position)
+            while self.position > position:
+                self._output, last = None, self._spans[-1]
+                self._spans[-1:] = [last.between(0, position)] if last.start < position else []
 
     def feed(
         self, tokens: ArrayLike, *, positions: ArrayLike | None = None, all_logits: bool = False
@@ -179,7 +181,8 @@ class Decoder:
                 f"This file takes {fixed.sequence_length} tokens in each call and returns the last logits only, "
                 "so it has no all_logits."
             )
-        logits = self._advance(tokens, positions, each_token=all_logits).astype(np.float32)
+        with self._turns.changing():
+            logits = self._advance(tokens, positions, each_token=all_logits).astype(np.float32)
         return fixed.layout_of(fixed.results[0]).array_in_file(logits) if all_logits else logits
 
     def generate(
@@ -192,18 +195,21 @@ class Decoder:
         top_k: int | None = None,
         top_p: float | None = None,
         seed: int | None = None,
-    ) -> Iterator[int]:
+    ) -> Generator[int, None, None]:
         """Append `prompt` at once, and return an iterator over the tokens that follow: greedy at `temperature` 0.
 
         Each token joins the conversation as it is yielded. One in `stop` ends the iterator, and does neither.
+        The iterator cannot go on after another call has changed the conversation.
         """
         sampling = Sampling(temperature, top_k, top_p, seed)
         count, stops = self._checked_limits(max_new_tokens, stop, sampling)
-        if tokens := token_list(prompt, "The prompt"):
-            by_row = np.broadcast_to(tokens, (self.batch_size, len(tokens)))
-            self._advance(self._fixed.layout_of(self._fixed.tokens).array_in_file(by_row))
-        self._require_last_token()
-        return self._continue(count, stops, sampling)
+        with self._turns.changing():
+            if tokens := token_list(prompt, "The prompt"):
+                by_row = np.broadcast_to(tokens, (self.batch_size, len(tokens)))
+                self._advance(self._fixed.layout_of(self._fixed.tokens).array_in_file(by_row))
+            if not self._spans:
+                raise UsageError("There is no token to go on from. Give a prompt that is not empty.")
+            return self._turns.begin(self._continue(count, stops, sampling))
 
     def generate_batch(
         self,
@@ -220,9 +226,14 @@ class Decoder:
 
         The conversation takes no part, and stays as it is.
         """
-        fixed, sampling = self._fixed, Sampling(temperature, top_k, top_p, seed)
+        sampling = Sampling(temperature, top_k, top_p, seed)
         count, stops = self._checked_limits(max_new_tokens, stop, sampling)
-        given, context = checked_prompts(fixed, prompts, self.capacity), self._required_context()
+        given = checked_prompts(self._fixed, prompts, self.capacity, min(count, 1) if stops else count)
+        with self._turns.lock:
+            return self._answer_each(given, count, stops, sampling)
+
+    def _answer_each(self, given: list[list[int]], count: int, stops: set[int], sampling: Sampling) -> list[list[int]]:
+        fixed, context = self._fixed, self._required_context()
         answers: list[list[int]] = [[] for _ in given]
         if not (given and count):
             return answers
@@ -241,14 +252,7 @@ class Decoder:
 
     def _checked_limits(self, max_new_tokens: object, stop: object, sampling: Sampling) -> tuple[int, set[int]]:
         """Return how many tokens to generate and which end an answer, if this file can generate so."""
-        if not self._fixed.takes_tokens:
-            raise UsageError(
-                "This file takes embeddings, and cannot look up the tokens that it yields. Use Decoder.feed."
-            )
-        if not self._fixed.takes_text:
-            raise UsageError("This file takes an id for each of several codebooks. Use Decoder.feed.")
-        if picks_its_token(self._fixed) and sampling.temperature:
-            raise UsageError("This file picks its token itself, so the temperature must be 0.")
+        require_generating(self._fixed, samples=bool(sampling.temperature))
         return whole_number(max_new_tokens, "max_new_tokens", least=0), set(token_list(stop, "`stop`"))
 
     def _required_context(self) -> dict[str, Array]:
@@ -257,20 +261,14 @@ class Decoder:
             raise UsageError(f"This file needs a context. Pass context={{'{name}': ...}} to Decoder or to reset.")
         return self._context
 
-    def _require_last_token(self) -> None:
-        self._forget_the_rewound()
-        if not self._spans or self._spans[-1].end != self._position:
-            raise UsageError("There is no token to go on from. Give a prompt that is not empty.")
-
-    def _continue(self, count: int, stops: Collection[int], sampling: Sampling) -> Iterator[int]:
+    def _continue(self, count: int, stops: Collection[int], sampling: Sampling) -> Generator[int, None, None]:
         rng = np.random.default_rng(sampling.seed)
         for _ in range(count):
-            self._require_last_token()
             token = sampling.choose(self._last_output()[0], rng)
             if token in stops:
                 return
             # It is run only when what follows it is wanted, so that the last token costs no call and no slot.
-            self._append(Span(self._position, np.full((self.batch_size, 1), token)))
+            self._append(self._spans[-1].followed_by(np.full((self.batch_size, 1), token)))
             yield token
 
     def _advance(self, tokens: ArrayLike, positions: ArrayLike | None = None, *, each_token: bool = False) -> Array:
@@ -279,18 +277,19 @@ class Decoder:
         given = checked_tokens(fixed, tokens, self.batch_size).copy()
         own = None if positions is None else checked_positions(fixed, positions, given.shape[:2]).copy()
         self._required_context()
-        padded_count(fixed, self._position, given.shape[1], self.capacity)
-        self._forget_the_rewound()
+        padded_count(fixed, self.position, given.shape[1], self.capacity)
+        span = self._spans[-1].followed_by(given) if self._spans and own is None else Span(self.position, given, own)
+        self._turns.end()
         self._catch_up()
         self._held = None
-        output = self._feeder.run(given, self._position, own, each_token=each_token)
-        self._append(Span(self._position, given, own))
-        self._output, self._held = output[:, -1].copy() if each_token else output, self._position
+        output = self._feeder.run(span.tokens, span.start, span.own_positions, each_token=each_token)
+        self._append(span)
+        self._output, self._held = output[:, -1].copy() if each_token else output, span.end
         return output
 
     def _append(self, span: Span) -> None:
+        self._output = None
         self._spans.append(span)
-        self._position, self._output = span.end, None
 
     def _new_feeder(self, rows: int, context: Mapping[str, Array] | None) -> Feeder:
         return Feeder(self._fixed, self._engine, self._backend, self.capacity, rows, context)
@@ -299,12 +298,6 @@ class Decoder:
         self._held = self._output = None
         self._feeder = self._new_feeder(self.batch_size, self._context)
         self._held = 0
-
-    def _forget_the_rewound(self) -> None:
-        while self._spans and self._spans[-1].end > self._position:
-            self._output, last = None, self._spans[-1]
-            self._spans[-1:] = [last.between(0, self._position)] if last.start < self._position else []
-        self._hold_at_most(self._position)
 
     def _hold_at_most(self, position: int) -> None:
         if self._held is not None and self._held > position:
@@ -324,8 +317,8 @@ class Decoder:
 
     def _last_output(self) -> Array:
         if self._output is None:
-            if self._held == self._position:  # after a rewind, so its last call is made again
-                self._hold_at_most(max(0, self._position - (self._fixed.sequence_length or 1)))
+            if self._held == self.position:  # after a rewind, so its last call is made again
+                self._hold_at_most(max(0, self.position - (self._fixed.sequence_length or 1)))
             self._catch_up()
         assert self._output is not None
         return self._output

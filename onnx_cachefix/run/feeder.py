@@ -16,6 +16,7 @@ from onnx_cachefix.run.backends import Backend
 from onnx_cachefix.run.choice import blame_machine
 from onnx_cachefix.run.conversation import Conversation
 from onnx_cachefix.run.engines import Engine
+from onnx_cachefix.run.tail import Tail
 from onnx_cachefix.step.inputs import Placement
 
 # A prompt goes in this many tokens at a time, over all rows. Scores and logits take memory for each token of a call.
@@ -40,6 +41,7 @@ class Feeder:
         length = fixed.cache_length or self._room_for(fixed.sequence_length or 1)
         with self._running():
             self.conversation = Conversation(fixed, engine, rows, length, context=context)
+            self._tail = Tail(fixed, capacity, rows) if (fixed.sequence_length or 1) > 1 else None
 
     def run(self, tokens: Array, start: int | Array, own: Array | None = None, *, each_token: bool = False) -> Array:
         """Return the first output for the last token, [rows, width], or for each token, [rows, tokens, width].
@@ -54,7 +56,7 @@ class Feeder:
         outputs = []
         for first in range(0, padded, chunk):
             part = slice(first, first + chunk)
-            output = self._call(tokens[:, part], slots[:, part], None if own is None else own[..., part])
+            output = self._fitted_call(tokens[:, part], slots[:, part], None if own is None else own[..., part])
             outputs += [output] if each_token else []
         return np.concatenate(outputs, axis=1)[:, :count] if each_token else output[:, count - padded - 1].copy()
 
@@ -70,6 +72,17 @@ class Feeder:
         if self.rows > 1 and not fixed.takes_batched_chunks:
             return 1 if has_past else count
         return fixed.sequence_length or max(1, CHUNK_TOKENS // self.rows)
+
+    def _fitted_call(self, tokens: Array, slots: Array, own: Array | None) -> Array:
+        """Make one call, whose padding may pass the cache's end."""
+        if self._tail is not None:
+            self._tail.keep(tokens, slots, own)
+        if self._tail is None or slots.max() < self._capacity:
+            return self._call(tokens, slots, own)
+        tokens, earlier, own = self._tail.moved_back(tokens, slots, own)
+        columns = np.minimum(slots - earlier[:, :1], slots.shape[1] - 1)
+        output: Array = self._call(tokens, earlier, own)[np.arange(self.rows)[:, None], columns]
+        return output
 
     def _call(self, tokens: Array, slots: Array, own: Array | None) -> Array:
         conversation, end = self.conversation, int(slots.max()) + 1

@@ -35,8 +35,13 @@ class Sampling:
     def choose(self, logits: Array, rng: np.random.Generator) -> int:
         if logits.dtype.kind in "iu":  # the file has picked it
             return int(logits[0])
+        if not np.isfinite(logits[best := int(np.argmax(logits))]):  # a NaN counts as the largest
+            raise UsageError(
+                "The model's logits are not numbers, so no token can be chosen. If it overflows in half precision, "
+                "fix the export with --dtype float32."
+            )
         if not self.temperature:
-            return int(np.argmax(logits))
+            return best
         scores = logits.astype(np.float64)
         if self.top_k or self.top_p:
             scores[scores < self._least_kept(scores)] = -np.inf

@@ -20,6 +20,13 @@ class Span:
     def end(self) -> int:
         return self.start + int(self.tokens.shape[1])
 
+    def followed_by(self, tokens: Array) -> "Span":
+        """Return the next span. Positions that differ from the slots count on from the last one's largest part."""
+        if self.own_positions is None:
+            return Span(self.end, tokens)
+        last = self.own_positions[..., -1:].max(axis=0, keepdims=True)
+        return Span(self.end, tokens, last + 1 + np.arange(tokens.shape[1]))
+
     def between(self, start: int, end: int) -> "Span":
         part, own = slice(max(0, start - self.start), end - self.start), self.own_positions
         return Span(max(start, self.start), self.tokens[:, part], None if own is None else own[..., part])
@@ -33,7 +40,7 @@ def joined_from(spans: Sequence[Span], start: int) -> Iterator[Span]:
     runs: list[list[Span]] = []
     for span in spans[first:]:
         last = runs[-1][-1] if runs else None
-        if not (last and last.end == span.start and last.own_positions is None and span.own_positions is None):
+        if not (last and last.own_positions is None and span.own_positions is None):
             runs.append([])
         runs[-1].append(span.between(start, span.end))
     for run in runs:
