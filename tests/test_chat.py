@@ -1,13 +1,17 @@
-"""The Chat class, stop strings, and a tokenizer that does not fit."""
+"""The Chat class: its text, its limits, and what it refuses."""
 
 import json
-import warnings
 
 import pytest
-from support import FIXTURES, LLAMA, assert_refused, run, write_configuration
+from support import FIXTURES, LLAMA, assert_refused, run
+from words import finished, word_tokenizer
 
 import onnx_cachefix
 from onnx_cachefix import Chat, UsageError
+from onnx_cachefix.run.pieces import decoded
+from onnx_cachefix.run.tokenizer import Tokenizer
+
+YARN = {"factor": 4.0, "original_max_position_embeddings": 8}
 
 
 @pytest.fixture(scope="module")
@@ -98,20 +102,65 @@ def test_wrong_arguments_leave_the_chat_as_it_was(fixed, config):
     assert chat.messages == []
 
 
-def test_a_tokenizer_that_does_not_fit_gets_a_warning(fixed, tmp_path):
-    def tokenizer(size, stated):
-        folder = write_configuration(tmp_path / "tokenizer", vocab_size=stated)
-        definition = json.loads((folder / "tokenizer.json").read_text())
-        definition["model"]["vocab"] = dict(list(definition["model"]["vocab"].items())[:size])
-        (folder / "tokenizer.json").write_text(json.dumps(definition))
-        return folder
+def test_a_tokenizer_that_cannot_be_the_models_is_refused(fixed, tmp_path):
+    def tokenizer(size, added=0):
+        return word_tokenizer(tmp_path, size, tags=[f"<image{n}>" for n in range(added)])
 
-    result = run("generate", fixed, "--tokenizer", tokenizer(94, 94), "--prompt", "Hi", "--quiet")
+    result = run("generate", fixed, "--tokenizer", tokenizer(960), "--prompt", "w7")
 
-    assert result.returncode == 0 and result.stderr.count("\n") == 1
-    assert result.stderr.startswith("warning: the tokenizer may be another model's") and "is 94" in result.stderr
-    with pytest.warns(UserWarning, match="it has 60 tokens, and this model has 96"):
-        Chat(fixed, tokenizer(60, None))
-    with warnings.catch_warnings(action="error"):
-        Chat(fixed, tokenizer(94, 96))
-        Chat(fixed, tokenizer(94, None))
+    assert_refused(result, 2, "it has 960 tokens, and this model has 96")
+    with pytest.raises(UsageError, match="it has 60 tokens"):
+        Chat(fixed, tokenizer(60))
+    assert answer(Chat(fixed, tokenizer(94)), "w7", 3) and answer(Chat(fixed, tokenizer(96, added=2)), "w7", 3)
+
+
+def test_a_continuation_keeps_its_space_and_an_answer_gets_none(fixed, tmp_path):
+    chat = Chat(fixed, word_tokenizer(tmp_path))
+    first, second = finished(chat.ask("w7 w8", 3)), finished(chat.ask(" w9", 1))
+
+    assert first["text"] == "".join(f" w{n}" for n in first["tokens"])
+    assert second["prompt_tokens"] == [7, 8, *first["tokens"], 9] and second["cached_tokens"] == 5
+    assert answer(Chat(fixed, word_tokenizer(tmp_path, template="{{ messages[0].content }}")), "w7 w8", 3)[0] == "w"
+
+
+def test_each_token_is_decoded_a_few_times_however_long_the_answer(fixed, tmp_path, monkeypatch):
+    sizes, decode = [], Tokenizer.decode
+    monkeypatch.setattr(Tokenizer, "decode", lambda self, tokens: sizes.append(len(tokens)) or decode(self, tokens))
+
+    found = finished(Chat(fixed, word_tokenizer(tmp_path)).ask("w7", 200, stop="w7 never", temperature=1, seed=0))
+
+    assert len(found["tokens"]) == 200 and sum(sizes) < 4 * 200
+
+
+def test_characters_span_tokens_and_stray_bytes_do_no_harm(tmp_path):
+    steps = [{"type": "ByteFallback"}, {"type": "Fuse"}, {"type": "Strip", "content": " ", "start": 1, "stop": 0}]
+    words = {f"<0x{n:02X}>": n for n in range(256)} | {" a": 256}
+    model = {"type": "BPE", "vocab": words, "merges": [], "byte_fallback": True}
+    definition = {"version": "1.0", "added_tokens": [], "decoder": {"type": "Sequence", "decoders": steps}}
+    (tmp_path / "tokenizer.json").write_text(json.dumps({**definition, "model": model}))
+    decode, euro = Tokenizer(str(tmp_path)).decode, list("€".encode())
+
+    assert list(decoded(decode, [], [256, *euro, *euro, 256])) == ["a", "€", "€", " a"]
+    assert list(decoded(decode, [256], [256, *euro, 0xF0, 256, 0xF0])) == [" a", "€", "\ufffd a", "\ufffd"]
+
+
+@pytest.mark.parametrize(
+    ("settings", "length"),
+    [
+        ({"max_position_embeddings": 16}, 16),
+        ({"text_config": {"n_positions": 16}}, 16),
+        ({"max_position_embeddings": 16, "rope_scaling": {"type": "linear", "factor": 2.0}}, 32),
+        ({"max_position_embeddings": 16, "rope_scaling": {"rope_type": "llama3", "factor": 8.0}}, 16),
+        ({"max_position_embeddings": 20, "rope_scaling": {"type": "yarn", **YARN}}, 32),
+        ({"max_position_embeddings": 32, "rope_parameters": {"rope_type": "yarn", **YARN}}, 32),
+    ],
+)
+def test_a_chat_ends_at_the_trained_length(settings, length, fixed, tmp_path):
+    folder = word_tokenizer(tmp_path, config=settings)
+    chat = Chat(fixed, folder)
+
+    with pytest.raises(UsageError, match=f"the {length} positions that the model was trained for.*--cache-length"):
+        chat.ask("w7" + " w7" * length)
+    found = finished(chat.ask("w7 w8"))
+    assert (found["stopped"], len(found["tokens"])) == ("cache_full", length - 1)
+    assert len(finished(Chat(fixed, folder, cache_length=50).ask("w7 w8"))["tokens"]) == 49

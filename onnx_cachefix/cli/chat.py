@@ -3,7 +3,6 @@
 import contextlib
 import json
 import sys
-import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -99,15 +98,6 @@ def converse(
             if result["note"] and not turn:
                 say(f"note: {printable(result['note'])}", sys.stderr)
             say(_statistics(result), sys.stderr)
-
-
-@contextlib.contextmanager
-def printed_warnings() -> Iterator[None]:
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", UserWarning)
-        yield
-    for warning in caught:
-        say(f"warning: {printable(str(warning.message))}", sys.stderr)
 
 
 def _stream(text: str, *, as_json: bool) -> None:

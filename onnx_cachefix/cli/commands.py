@@ -200,7 +200,9 @@ def generate(
     top_k: Annotated[int | None, whole_number("Sample among the N likeliest tokens.")] = None,
     top_p: Annotated[float | None, number("P", "Sample among the likeliest tokens that add up to P.")] = None,
     seed: Annotated[int | None, whole_number("Make sampling repeatable.")] = None,
-    cache_length: Annotated[int | None, whole_number("Hold at most N tokens. By default the cache grows.")] = None,
+    cache_length: Annotated[
+        int | None, whole_number("Hold at most N tokens. By default, what the model was trained for.")
+    ] = None,
     provider: Where = Provider.AUTO,
     device: Device = None,
     threads: Annotated[int | None, whole_number("Use N CPU threads. By default one for each core.")] = None,
@@ -213,7 +215,7 @@ def generate(
             raise UsageError("A fixed file has no tokenizer. Pass --tokenizer DIR_OR_ID.")
         if tokenizer is None and not fixed.is_dir():
             raise UsageError(f"There is no file or folder '{fixed}'. Check the path.")
-        from onnx_cachefix.cli.chat import converse, printed_warnings, read_prompt, typed_prompts, uses_template
+        from onnx_cachefix.cli.chat import converse, read_prompt, typed_prompts, uses_template
         from onnx_cachefix.run.sampling import Sampling
         from onnx_cachefix.run.text import checked_limits
         from onnx_cachefix.run.tokenizer import Tokenizer
@@ -222,17 +224,16 @@ def generate(
         checked_limits(max_new_tokens, stop or ())
         words = Tokenizer(tokenizer or str(fixed))
         templated = uses_template(words, chat=chat, has_system=system is not None, is_typed=given is None)
-        with printed_warnings():
-            model = onnx_cachefix.Chat(
-                fixed,
-                words,
-                system,
-                template=templated,
-                cache_length=cache_length,
-                provider=provider,
-                device=device,
-                threads=threads,
-            )
+        model = onnx_cachefix.Chat(
+            fixed,
+            words,
+            system,
+            template=templated,
+            cache_length=cache_length,
+            provider=provider,
+            device=device,
+            threads=threads,
+        )
         prompts = typed_prompts(quiet=quiet) if given is None else [given]
         converse(model, prompts, sampling, max_new_tokens=max_new_tokens, stop=stop or (), as_json=as_json, quiet=quiet)
 

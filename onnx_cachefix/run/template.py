@@ -1,5 +1,6 @@
 """Render a chat template as transformers does."""
 
+import contextlib
 import json
 import time
 from collections.abc import Mapping, Sequence
@@ -45,6 +46,15 @@ def render(template: str, messages: Sequence[Message], special_tokens: Mapping[s
             f"The chat template fails{line}: {brief(error).rstrip('.')}. "
             "Change the messages or the template, or pass a plain prompt with --no-chat."
         ) from error
+
+
+def own_text(template: str, special_tokens: Mapping[str, str]) -> str:
+    """Return text that has each tag which the template reads or writes, also those that it builds from a role."""
+    texts = [template]
+    for roles in (["user"], ["system", "user"], ["user", "assistant", "user"], ["user", "assistant", "tool"]):
+        with contextlib.suppress(UsageError):  # it may refuse a role
+            texts.append(render(template, [{"role": role, "content": "a"} for role in roles], special_tokens))
+    return "\n".join(texts)
 
 
 def _to_json(

@@ -2,8 +2,8 @@
 
 import os
 import time
-import warnings
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, TypedDict
@@ -11,11 +11,13 @@ from typing import TYPE_CHECKING, TypedDict
 from numpy.typing import ArrayLike
 
 from onnx_cachefix.errors import UsageError
-from onnx_cachefix.interface.fixed import open_fixed
 from onnx_cachefix.options import PathLike
-from onnx_cachefix.run.arguments import can_go_back, needed_context, vocabulary_of, whole_number
+from onnx_cachefix.run.arguments import can_go_back, needed_context, opened, vocabulary_of, whole_number
 from onnx_cachefix.run.decoder import Decoder
+from onnx_cachefix.run.lengths import conversation_limit
+from onnx_cachefix.run.pieces import StopStrings, decoded
 from onnx_cachefix.run.sampling import Sampling
+from onnx_cachefix.run.turns import Turns
 
 if TYPE_CHECKING:
     from onnx_cachefix.run.tokenizer import Message, Tokenizer
@@ -61,9 +63,7 @@ class Chat:
         threads: int | None = None,
         context: Mapping[str, ArrayLike] | None = None,
     ) -> None:
-        if not isinstance(path, str | os.PathLike):
-            raise UsageError(f"A Chat takes the path of a fixed file or folder, not {type(path).__name__}.")
-        fixed = open_fixed(Path(path))
+        fixed = opened(path, "Chat")
         self._encoder = fixed.encoder if context is None else None
         if self._encoder and not self._encoder.takes_tokens:
             raise UsageError("This model's encoder takes features, such as a recording's, and no text. Use a Decoder.")
@@ -80,20 +80,18 @@ class Chat:
             raise UsageError("A system message needs a chat template. Put that text in the first message.")
         #: The turns so far, each with a `role` and a `content`. The next answer follows whatever this list then holds.
         self.messages: list[Message] = [] if system is None else [_message("system", system)]
-        if (vocabulary := vocabulary_of(fixed)) and (mismatch := words.mismatch(vocabulary)):
-            warnings.warn(
-                f"the tokenizer may be another model's: {mismatch}, and this model has {vocabulary} logits",
-                stacklevel=2,
-            )
+        if vocabulary := vocabulary_of(fixed):
+            words.config.require_tokenizer_for(vocabulary)
         length = (fixed.cache_length or NO_LIMIT) if cache_length is None else cache_length
         self._decoder = Decoder(
-            path, cache_length=length, provider=provider, device=device, threads=threads, context=context
+            fixed, cache_length=length, provider=provider, device=device, threads=threads, context=context
         )
-        self._padding, self._can_go_back = (fixed.sequence_length or 1) - 1, can_go_back(fixed)
-        self._limited_by = "the cache" if self._decoder.capacity == length else "the model"
+        self._limit = conversation_limit(
+            fixed, words.config, self._decoder.capacity, is_chosen=cache_length is not None
+        )
+        self._can_go_back, self._turns = can_go_back(fixed), Turns("Chat")
         # The decoder's conversation.
         self._held: list[int] = []
-        self._pieces: Generator[str, None, Generation] | None = None
 
     def ask(
         self,
@@ -112,10 +110,16 @@ class Chat:
         """
         sampling, question = Sampling(temperature, top_k, top_p, seed), _message("user", text)
         wanted, stops = checked_limits(max_new_tokens, stop)
+        with self._turns.changing():
+            return self._turns.begin(self._start(question, wanted, max_new_tokens or 1, StopStrings(stops), sampling))
+
+    def _start(
+        self, question: "Message", wanted: int, least: int, stops: StopStrings, sampling: Sampling
+    ) -> Generator[str, None, Generation]:
+        """Feed the prompt, and return the steps of an answer. There must be room for `least` of its `wanted` tokens."""
         prompt = self._tokenizer.answer_start if self._encoder else self._encode([*self.messages, question])
-        room = self._room_after(prompt, max_new_tokens or 1)
-        if self._pieces is not None:
-            self._pieces.close()
+        room = self._room_after(prompt, least)
+        self._turns.end(quietly=True)
         started, read = time.perf_counter(), self._give_to_encoder(question)
         cached = self._keep_start_of(prompt)
         ends = self._tokenizer.end_tokens
@@ -134,31 +138,35 @@ class Chat:
             tokens_per_second=None,
         )
         limits = {room: "cache_full", wanted: "max_new_tokens"}
-        self._pieces = self._answer(tokens, stops, limits, answer, generation)
-        return self._pieces
+        # A continuation keeps the space that joins it to the prompt.
+        before = [] if self._is_templated or self._encoder else prompt
+        return self._answer(tokens, before, stops, limits, answer, generation)
 
     def _answer(
         self,
-        source: Iterator[int],
-        stops: Sequence[str],
+        source: Generator[int, None, None],
+        before: Sequence[int],
+        stops: StopStrings,
         limits: Mapping[int, str],
         answer: "Message",
         found: Generation,
     ) -> Generator[str, None, Generation]:
         """Yield the pieces, as they join `answer`, and complete `found`. `limits` names each length that ends it."""
-        tokens, times, has_ended = found["tokens"], [], False
-        while not has_ended:
-            if (token := next(source, None)) is not None:
+        tokens, times = found["tokens"], []
+
+        def recorded() -> Iterator[int]:
+            for token in source:
                 times.append(time.perf_counter())
                 tokens.append(token)
                 self._held.append(token)
-            text, has_stop = _settled(self._tokenizer.decode(tokens), stops, is_whole=token is None)
-            has_ended = has_stop or token is None
-            if piece := text[len(answer["content"]) :]:
+                yield token
+
+        with closing(source):
+            for piece in stops.cut(decoded(self._tokenizer.decode, before, recorded())):
                 answer["content"] += piece
                 yield piece
-        found["text"] = answer["content"] = text
-        found["stopped"] = "stop_string" if has_stop else limits.get(len(tokens), "end_of_text")
+        found["text"] = answer["content"]
+        found["stopped"] = "stop_string" if stops.was_met else limits.get(len(tokens), "end_of_text")
         found["tokens_per_second"] = (len(times) - 1) / (times[-1] - times[0]) if len(times) > 1 else None
         return found
 
@@ -195,12 +203,11 @@ class Chat:
         """Return how many new tokens fit. The last of them needs no slot."""
         if not prompt:
             raise UsageError("The prompt has no tokens. Give it some text.")
-        capacity = self._decoder.capacity
-        room = capacity - self._padding - len(prompt) + 1
-        if room < least:
+        positions, reason, advice = self._limit
+        if (room := positions - len(prompt) + 1) < least:
             raise UsageError(
-                f"A prompt of {len(prompt)} tokens and {least} new ones do not fit the {capacity} "
-                f"positions that {self._limited_by} has. Shorten them."
+                f"A prompt of {len(prompt)} tokens and {least} new ones do not fit the {positions} "
+                f"positions that {reason}. {advice}."
             )
         return room
 
@@ -212,16 +219,6 @@ def checked_limits(max_new_tokens: object, stop: object) -> tuple[int, list[str]
         raise UsageError("Each stop string must be text that is not empty.")
     count = DEFAULT_NEW_TOKENS if max_new_tokens is None else max_new_tokens
     return whole_number(count, "--max-new-tokens", least=1), list(map(str, stops))
-
-
-def _settled(text: str, stops: Sequence[str], *, is_whole: bool) -> tuple[str, bool]:
-    """Return the part of `text` that no later token can take back, and whether a stop string follows it."""
-    if not is_whole:
-        text = text.rstrip("\ufffd")  # a character may span several tokens
-    if found := [text.index(stop) for stop in stops if stop in text]:
-        return text[: min(found)], True
-    begun = (size for stop in stops for size in range(1, len(stop)) if not is_whole and text.endswith(stop[:size]))
-    return text[: len(text) - max(begun, default=0)], False
 
 
 def _message(role: str, content: object) -> "Message":
