@@ -1,6 +1,8 @@
 """What a model's configuration and tokenizer files say, read as transformers reads them."""
 
 import json
+import math
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,6 +15,17 @@ from onnx_cachefix.files.decoding import as_text
 SPARE_TOKENS, OTHER_PADDING = 0.05, 0.01
 # Padding ends at a multiple of this. A fine-tuned model may have as many rows more for tokens of its own.
 PADDING_STEP = 8
+# What stands for the numbers that JSON lacks.
+STRICT_NUMBERS = {"Infinity": sys.float_info.max, "-Infinity": -sys.float_info.max, "NaN": None}
+# The settings that choose a token, each with its type.
+SAMPLING = {
+    "do_sample": bool,
+    "temperature": float,
+    "top_k": int,
+    "top_p": float,
+    "repetition_penalty": float,
+    "no_repeat_ngram_size": int,
+}
 
 
 @dataclass(frozen=True)
@@ -62,6 +75,26 @@ class Configuration:
         return []
 
     @cached_property
+    def end_tokens(self) -> list[int]:
+        """The ids that end an answer: the configuration's, and the tokenizer's own, with which a chat's turn ends."""
+        text, tokenizer = self.special_tokens.get("eos_token"), self.parse("tokenizer.json")
+        words, added = _vocabulary(tokenizer)
+        named = [number for number, word in (*added.items(), *words.items()) if text and word == text]
+        return list(dict.fromkeys((*self.token_ids("eos_token_id"), *named[:1])))
+
+    @cached_property
+    def sampling(self) -> dict[str, Any]:
+        """The checkpoint's own settings of `SAMPLING`. An old one has them in config.json."""
+        file = "generation_config.json" if "generation_config.json" in self.files else "config.json"
+        stated = {name: value for name, value in self.parse(file).items() if name in SAMPLING and value is not None}
+        for name, value in stated.items():
+            is_switch = SAMPLING[name] is bool
+            if not isinstance(value, int | float) or isinstance(value, bool) != is_switch or not math.isfinite(value):
+                wanted = "true or false" if is_switch else "a number"
+                raise UsageError(f"{file} says {name} is {json.dumps(value)}. Write {wanted} there, without quotes.")
+        return {name: SAMPLING[name](value) for name, value in stated.items()}
+
+    @cached_property
     def special_tokens(self) -> dict[str, str]:
         """The text of each named token, such as `bos_token`."""
         settings = self.parse("tokenizer_config.json")
@@ -75,8 +108,8 @@ class Configuration:
     @cached_property
     def chat_template(self) -> str | None:
         """The tokenizer's template, or else the one that a processor saved."""
-        if "chat_template.jinja" in self.files:
-            return self.text("chat_template.jinja")
+        if "chat_template.jinja" in self.files and (text := self.text("chat_template.jinja")).strip():
+            return text
         for file in ("tokenizer_config.json", "chat_template.json"):
             found = self.parse(file).get("chat_template")
             if isinstance(found, list):
@@ -91,7 +124,8 @@ class Configuration:
         """Refuse a tokenizer.json that cannot belong to a model with this many logits. No tokenizer passes."""
         if "tokenizer.json" not in self.files:
             return
-        ordinary, size = _token_counts(self.parse("tokenizer.json"))
+        words, added = _vocabulary(self.parse("tokenizer.json"))
+        ordinary, size = (max(ids, default=-1) + 1 for ids in (words.keys() - added.keys(), words | added))
         stated, spare = self.model.get("vocab_size"), vocabulary - size
         is_padded = spare <= PADDING_STEP or (vocabulary % PADDING_STEP == 0 and spare <= SPARE_TOKENS * vocabulary)
         if ordinary > vocabulary or -spare > SPARE_TOKENS * vocabulary or not (is_padded or stated == vocabulary):
@@ -106,19 +140,29 @@ class Configuration:
         )
 
 
-def _token_counts(tokenizer: Mapping[str, Any]) -> tuple[int, int]:
-    """Return how many ids a tokenizer spans without its added tokens, and with them."""
-    words = _section(tokenizer, "model").get("vocab") or ()
-    try:
-        added = {int(token["id"]) for token in tokenizer.get("added_tokens") or ()}
-        ids = set(map(int, words.values())) if isinstance(words, dict) else set(range(len(words)))
-    except (KeyError, TypeError, ValueError):
-        raise UsageError("tokenizer.json does not give each token an id. Copy it from the model again.") from None
-    return max(ids - added, default=-1) + 1, max(ids | added, default=-1) + 1
-
-
 def dump(content: Mapping[str, Any]) -> bytes:
-    return (json.dumps(content, indent=2) + "\n").encode()
+    """Return JSON that every parser reads."""
+    strict = json.loads(json.dumps(content), parse_constant=STRICT_NUMBERS.__getitem__)
+    return (json.dumps(strict, indent=2) + "\n").encode()
+
+
+def is_strict(text: str) -> bool:
+    """Return whether JSON that Python reads has none of the words that only Python takes for numbers."""
+    words: list[str] = []
+    json.loads(text, parse_constant=words.append)
+    return not words
+
+
+def _vocabulary(tokenizer: Mapping[str, Any]) -> tuple[dict[int, str], dict[int, str]]:
+    """Return a tokenizer's own tokens and the added ones, by their ids."""
+    words = _section(tokenizer, "model").get("vocab") or {}
+    try:
+        added = {int(token["id"]): token["content"] for token in tokenizer.get("added_tokens") or ()}
+        if isinstance(words, dict):
+            return {int(number): word for word, number in words.items()}, added
+        return {number: word for number, (word, _) in enumerate(words)}, added
+    except (KeyError, TypeError, ValueError, OverflowError):
+        raise UsageError("tokenizer.json does not give each token an id. Copy it from the model again.") from None
 
 
 def _section(settings: Mapping[str, Any], name: str) -> dict[str, Any]:

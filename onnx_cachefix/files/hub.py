@@ -17,7 +17,14 @@ TOKENIZER_FILES = (
 )
 CONFIG_FILES = ("config.json", "generation_config.json")
 # What encoder-decoders read their audio or their text with.
-PAIR_FILES = ("preprocessor_config.json", "normalizer.json", "spiece.model", "source.spm", "target.spm")
+PAIR_FILES = (
+    "preprocessor_config.json",
+    "processor_config.json",
+    "normalizer.json",
+    "spiece.model",
+    "source.spm",
+    "target.spm",
+)
 # All that a folder for a runtime takes from the model's own.
 COPIED_FILES = (
     *CONFIG_FILES,
