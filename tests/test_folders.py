@@ -105,7 +105,7 @@ def test_a_model_id_is_fetched_from_the_hub(tmp_path, config, monkeypatch):
     monkeypatch.setattr("huggingface_hub.snapshot_download", lambda name, revision, **_: hub[name, revision])
 
     assert genai_model(tmp_path, "someone/tiny")["eos_token_id"] == 2
-    assert genai_model(tmp_path, "someone/tiny@refs/pr/1")["eos_token_id"] == 7
+    assert genai_model(tmp_path, "someone/tiny@refs/pr/1")["eos_token_id"] == [7, 2]
     assert (tmp_path / "out" / "tokenizer.json").read_bytes() == (config / "tokenizer.json").read_bytes()
     with pytest.raises(onnx_cachefix.UsageError, match="cannot be fetched"):
         onnx_cachefix.fix(LLAMA.model, tmp_path / "out", target="genai", config="someone/absent")
@@ -147,7 +147,7 @@ def test_an_empty_setting_hides_no_other(nothing, tmp_path):
 
     model = genai_model(tmp_path, config)
 
-    assert [model[f"{name}_token_id"] for name in ("eos", "bos", "pad")] == [[5, 6], 4, 0]
+    assert [model[f"{name}_token_id"] for name in ("eos", "bos", "pad")] == [[5, 6, 2], 4, 0]
     assert model["context_length"] == 512
 
 

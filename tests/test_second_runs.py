@@ -1,4 +1,4 @@
-"""A second run removes what the first wrote and it does not need, and nothing of the user's."""
+"""A second run replaces or removes what the first wrote, and nothing of the user's."""
 
 import json
 import shutil
@@ -7,7 +7,8 @@ import onnx
 import pytest
 import synthetic
 from contract import Export
-from support import save, save_external, snapshot
+from pairs import BART
+from support import FIXTURES, assert_refused, run, save, save_external, snapshot
 
 import onnx_cachefix
 
@@ -87,7 +88,7 @@ def test_the_configurations_own_files_never_become_ours(runs):
 
 
 @pytest.mark.parametrize("record", ['{"../inline.onnx": "%s", "notes.txt": "%s"}', "[", "[]"])
-def test_a_damaged_record_removes_nothing(record, runs):
+def test_a_damaged_record_removes_nothing_of_the_users(record, runs):
     runs.fix(runs.inline, "genai", runs.bare)
     shutil.copy(runs.out / "model.onnx", runs.out / "notes.txt")
     shutil.copy(runs.out / "model.onnx", runs.out.parent / "inline.onnx")
@@ -95,7 +96,7 @@ def test_a_damaged_record_removes_nothing(record, runs):
 
     runs.fix(runs.external, "optimum", runs.bare)
 
-    assert runs.inline.exists() and {"notes.txt", "genai_config.json"} <= runs.names()
+    assert runs.inline.exists() and "notes.txt" in runs.names()
 
 
 @pytest.mark.parametrize("is_edited", [False, True])
@@ -107,7 +108,7 @@ def test_a_folder_with_no_record_loses_only_what_is_plainly_ours(is_edited, runs
 
     warning = runs.fix(runs.inline, "transformers-js", runs.bare)
 
-    kept = {"generation_config.json", "chat_template.jinja", *["genai_config.json"] * is_edited}
+    kept = {"generation_config.json", "chat_template.jinja", "config.json.old", *["genai_config.json"] * is_edited}
     assert runs.names() == {*kept, "onnx", "onnx/model.onnx"} and all(name in warning for name in kept)
 
 
@@ -147,3 +148,109 @@ def test_a_context_file_goes_with_the_last_graph_that_read_it(runs):
 
     runs.fix(runs.inline, "onnx", None, out)
     assert runs.names() == {"m", "m.onnx"}
+
+
+def no_work(*_):
+    raise AssertionError("the refusal comes too late")
+
+
+@pytest.mark.parametrize(
+    ("target", "name"),
+    [
+        *(("genai", name) for name in ("model.onnx", "model.onnx.data", "genai_config.json", "config.json")),
+        ("optimum", "chat_template.jinja"),
+        ("transformers-js", "onnx/model.onnx"),
+    ],
+)
+@pytest.mark.parametrize("was_ours", [False, True])
+def test_a_foreign_or_edited_file_stops_a_folder_before_any_work(target, name, was_ours, runs, monkeypatch):
+    if was_ours:
+        runs.fix(runs.external, target, runs.full)
+    (runs.out / name).parent.mkdir(parents=True, exist_ok=True)
+    with (runs.out / name).open("ab") as file:
+        file.write(b" ")
+    before = snapshot(runs.out)
+    monkeypatch.setattr("onnx_cachefix.api.recover", no_work)
+
+    with pytest.raises(onnx_cachefix.UsageError, match=f"would overwrite '{runs.out / name}', and"):
+        runs.fix(runs.external, target, runs.full)
+    assert snapshot(runs.out) == before
+
+
+def test_a_file_that_appears_during_verification_stays(runs, monkeypatch):
+    def arrive(*_):
+        runs.out.mkdir()
+        (runs.out / "config.json").write_text("mine")
+
+    monkeypatch.setattr("onnx_cachefix.api._verify", arrive)
+
+    with pytest.raises(onnx_cachefix.UsageError, match="would overwrite"):
+        onnx_cachefix.fix(runs.inline, runs.out, target="optimum", config=runs.bare)
+    assert snapshot(runs.out) == {"config.json": b"mine"}
+
+
+def test_the_users_own_copy_of_a_file_is_left_alone_and_stays_theirs(runs):
+    runs.out.mkdir()
+    (runs.out / "config.json").symlink_to(runs.full / "config.json")
+    shutil.copy(runs.full / "chat_template.jinja", runs.out)
+    for _ in range(2):
+        runs.fix(runs.inline, "optimum", runs.full)
+    (runs.full / "chat_template.jinja").write_text("{{ other }}")
+
+    with pytest.raises(onnx_cachefix.UsageError, match=r"would overwrite .*chat_template"):
+        runs.fix(runs.inline, "optimum", runs.full)
+    assert (runs.out / "config.json").is_symlink()
+
+
+def test_our_folder_can_be_its_own_configuration(runs, tmp_path):
+    runs.fix(runs.inline, "transformers-js", runs.bare)
+
+    for target in ("genai", "transformers-js"):
+        runs.fix(runs.inline, target, runs.out)
+
+    assert runs.names() == {"onnx", "onnx/model.onnx"}
+
+
+@pytest.mark.parametrize("has_record", [True, False])
+def test_a_released_folder_is_written_again_and_again(has_record, runs):
+    shutil.copytree(FIXTURES / "released" / "format-3" / "genai", runs.out)
+    old = (runs.out / "chat_template.jinja").read_bytes()
+    if not has_record:
+        (runs.out / RECORD).unlink()
+        shutil.copy(FIXTURES / "released" / "format-1" / "genai.onnx", runs.out / "model.onnx")
+
+    for config in (runs.full, runs.bare):
+        runs.fix(runs.external, "genai", config)
+
+    assert onnx_cachefix.verify(runs.external, runs.out)["verified"] and "chat_template.jinja" not in runs.names()
+    assert snapshot(runs.out).get("chat_template.jinja.old") == (None if has_record else old)
+
+
+def test_a_released_folder_with_an_encoder_is_written_again(tmp_path):
+    shutil.copytree(FIXTURES / "released" / "format-3" / "paired-folder", tmp_path / "folder")
+
+    folder, _ = BART.fix(tmp_path, "transformers-js", verify=False)
+
+    assert {path.parent.name for path in folder.rglob("*.onnx")} == {"onnx"}
+
+
+@pytest.mark.parametrize("suffix", [".onnx.data", ".context.onnx", ".context.onnx.data", ".encoder.onnx"])
+def test_a_foreign_file_beside_the_output_stays(suffix, tmp_path, out):
+    source = save_external(onnx.load(BART.model), tmp_path / "in" / "model.onnx")
+    theirs = shutil.copy(BART.encoder, out.with_suffix(suffix))
+    before = snapshot(tmp_path)
+
+    result = run(source, "-o", out, "--encoder", BART.encoder, "--split-context", "--no-verify")
+
+    assert_refused(result, 2, "would overwrite", theirs.name)
+    assert snapshot(tmp_path) == before
+
+
+def test_a_file_is_replaced_with_its_own_weights_but_not_with_those_of_one_that_was_renamed(runs, out):
+    save_external(onnx.load(BART.encoder), out, location="fixed.onnx.data")
+    runs.fix(runs.external, "onnx", None, out)
+    out.rename(out.with_stem("first"))
+
+    with pytest.raises(onnx_cachefix.UsageError, match=r"would overwrite .*fixed.onnx.data"):
+        onnx_cachefix.fix(runs.external, out, dtype="float16", verify=False)
+    assert onnx_cachefix.verify(runs.external, out.with_stem("first"))["verified"]

@@ -27,17 +27,16 @@ class Stage:
         (self.files / graph).parent.mkdir(parents=True)
         self._old.mkdir()
 
-    def commit(self, find_leftovers: Callable[[list[Path]], list[Path]]) -> None:
-        """Put the files in place. Given their names, `find_leftovers` returns the old ones to withdraw, in order."""
-        names = sorted(path.relative_to(self.files) for path in self.files.rglob("*") if path.is_file())
-        others = [name for name in names if name != self._graph]
+    def commit(self, settle: Callable[[Path], list[Path]]) -> None:
+        """Put the files in place. `settle` may still change them, and returns the old ones to withdraw, in order."""
         with _uninterrupted(), contextlib.suppress(OSError):  # another run may have made the folder first
             if not self._destination.exists():
                 self._destination.parent.mkdir(parents=True, exist_ok=True)
                 self.files.rename(self._destination)
                 return
         with _locked(self._destination):
-            leftovers = find_leftovers(names)
+            leftovers = settle(self.files)
+            others = [name for name in files_in(self.files) if name != self._graph]
             with _uninterrupted():
                 if others or leftovers:
                     self._exchange(others, leftovers)
@@ -82,6 +81,15 @@ def staged(destination: Path, graph: Path, *, beside: bool) -> Iterator[Stage]:
             stack.callback(_remove, root)
             stack.enter_context(_locked(root))
         yield Stage(root, destination.resolve(), graph)
+
+
+def files_in(folder: Path) -> list[Path]:
+    return sorted(path.relative_to(folder) for path in folder.rglob("*") if path.is_file())
+
+
+def at_rest(destination: Path) -> contextlib.AbstractContextManager[None]:
+    """Return a block during which no run moves its files into the destination."""
+    return _locked(destination) if destination.is_dir() else contextlib.nullcontext()
 
 
 def refuse_overwriting(targets: Iterable[Path], sources: Iterable[Path]) -> None:

@@ -3,17 +3,20 @@
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import ClassVar
 
 import onnx_ir as ir
 
 from onnx_cachefix.errors import UnfixableError, UsageError
 from onnx_cachefix.files import hub
 from onnx_cachefix.files.configuration import Configuration, dump
-from onnx_cachefix.interface.fixed import FixedModel
+from onnx_cachefix.files.staging import at_rest
+from onnx_cachefix.interface.fixed import ENCODER_MODEL, MERGED_DECODER, FixedModel, encoder_file
 from onnx_cachefix.ops.attention import Attend
 from onnx_cachefix.options import Options, PathLike
 from onnx_cachefix.step.outputs import width
-from onnx_cachefix.targets.leftovers import DATA_NAMES
+from onnx_cachefix.targets.copies import copies_of
+from onnx_cachefix.targets.ownership import DATA_NAMES
 from onnx_cachefix.targets.packager import Packager
 
 # The names that configurations give to each size.
@@ -27,6 +30,8 @@ class FolderPackager(Packager):
     graph = Path("model.onnx")
     # Its place if it follows an encoder.
     decoder_graph = graph
+    # The files whose content depends on the graph.
+    described_by: ClassVar[Sequence[str]] = ()
 
     def __init__(self, output: PathLike, options: Options) -> None:
         self.graph = self.graph if options.encoder is None else self.decoder_graph
@@ -46,7 +51,24 @@ class FolderPackager(Packager):
                 f"--target {options.target} writes a folder, so '{output}' is a folder called {name}. "
                 "In a Makefile, make the rule for OUT/config.json, and pass -o $(@D)"
             )
-        self.settings = [home / name for name in files] if home else []
+        self.place.inputs += [home / name for name in files] if home else []
+        self.copies = self.copied_files()
+        with self.writing(), at_rest(self.root):
+            self.place.require_replaceable(self._due_names())
+
+    def copied_files(self) -> dict[str, bytes]:
+        return copies_of(self.configuration)
+
+    def _due_names(self) -> list[Path]:
+        """The files that the run is going to change, as far as that is known before any work."""
+        graphs = [self.graph]
+        if self.options.encoder is not None:
+            is_named = self.graph.name == MERGED_DECODER
+            graphs.append(self.graph.with_name(ENCODER_MODEL) if is_named else encoder_file(self.graph))
+        copies = self.place.owner.existing(map(Path, self.copies))
+        changed = (name for name in copies if (self.root / name).read_bytes() != self.copies[name.name])
+        weights = (graph.with_name(DATA_NAMES[graph]) for graph in graphs)
+        return list(dict.fromkeys((*graphs, *weights, *map(Path, self.described_by), *changed)))
 
     def locate(self, path: Path) -> tuple[Path, Path, str]:
         if os.path.isfile(path):  # noqa: PTH113 - it answers False for a name that is too long, where Path raises
@@ -60,7 +82,7 @@ class FolderPackager(Packager):
 
     def companions(self, fixed: FixedModel, layers: Sequence[Attend], data_files: int) -> dict[str, bytes]:
         _refuse_contradictions(self.configuration, fixed, layers)
-        if isinstance(vocabulary := width(fixed.results[0]), int):
+        if vocabulary := width(fixed.results[0]):
             self.configuration.require_tokenizer_for(vocabulary)
         if fixed.context_ports and not self.configuration.model.get("is_encoder_decoder"):
             raise UsageError(
@@ -72,7 +94,7 @@ class FolderPackager(Packager):
             self.warnings.append(
                 f"{self.options.target} cannot run bfloat16 on a CPU or in a browser: add --dtype float16 or float32"
             )
-        return _copies(self.configuration)
+        return dict(self.copies)
 
     def cache_shape(self, layers: Sequence[Attend]) -> tuple[int, int]:
         """Return the heads and the head size of every cache, or refuse."""
@@ -93,19 +115,6 @@ def _undisguised(config: Configuration) -> Configuration:
     for name in ("transformers.js_config", "architectures"):
         settings.pop(name, None)
     return Configuration({**config.files, "config.json": dump(settings)})
-
-
-def _copies(config: Configuration) -> dict[str, bytes]:
-    """Return the given files in the one form that each runtime reads: plain UTF-8, with the chat template in sight."""
-    copies = dict(config.files)
-    for name in config.files:
-        if name.endswith(".json"):
-            config.parse(name)
-        if name.endswith((".json", ".jinja")):
-            copies[name] = config.text(name).encode()
-    if "chat_template.json" in copies and config.chat_template is not None:
-        copies["chat_template.jinja"] = config.chat_template.encode()
-    return copies
 
 
 def _refuse_contradictions(config: Configuration, fixed: FixedModel, layers: Sequence[Attend]) -> None:

@@ -51,6 +51,8 @@ def keep_one_window(program: Program, options: Options) -> Program:
 
 
 class GenaiPackager(FolderPackager):
+    described_by = (GENAI_CONFIG,)
+
     def companions(self, fixed: FixedModel, layers: Sequence[Attend], data_files: int) -> dict[str, bytes]:
         files = super().companions(fixed, layers, data_files)
         kv_heads, head_size = self.cache_shape(layers) if layers else (1, 1)

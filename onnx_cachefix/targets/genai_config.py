@@ -1,4 +1,4 @@
-"""The content of genai_config.json. Its bytes are how a folder of an earlier release is recognised, so they stay."""
+"""The content of genai_config.json."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -29,22 +29,39 @@ def genai_config(
     config: Configuration,
     metadata: Metadata,
     decoder: Mapping[str, Any],
-    vocabulary: object,
-    whisper: Mapping[str, Any] | None = None,
+    vocabulary: int,
+    whisper: Mapping[str, Any],
 ) -> bytes:
     """`whisper` has the settings that differ for a speech model, whose caches grow."""
-    if not (ends := config.token_ids("eos_token_id")):
+    ends = [token for token in config.end_tokens if token < vocabulary]
+    model = _model_section(config, metadata, decoder, vocabulary, ends) | dict(whisper)
+    search = {"past_present_share_buffer": not whisper, "max_length": model["context_length"], **config.sampling}
+    if search.get("top_k", 0) > vocabulary:  # the runtime refuses that
+        search["top_k"] = vocabulary
+    return dump({"model": model, "search": search})
+
+
+def unrecorded_genai_config(
+    config: Configuration, metadata: Metadata, decoder: Mapping[str, Any], vocabulary: int
+) -> bytes:
+    """Return what formats 1 and 2 wrote. These bytes are how their file is told from an edited one."""
+    model = _model_section(config, metadata, decoder, vocabulary, config.token_ids("eos_token_id"))
+    return dump({"model": model, "search": {"past_present_share_buffer": True, "max_length": model["context_length"]}})
+
+
+def _model_section(
+    config: Configuration, metadata: Metadata, decoder: Mapping[str, Any], vocabulary: int, ends: list[int]
+) -> dict[str, Any]:
+    if not ends:
         raise UsageError("The configuration has no eos_token_id, which onnxruntime-genai needs. Add it to config.json.")
-    length = conversation_length(config, metadata) or DEFAULT_LENGTH
     model = {
         "type": "decoder",
-        "context_length": length,
+        "context_length": conversation_length(config, metadata) or DEFAULT_LENGTH,
         "vocab_size": vocabulary,
         "eos_token_id": ends[0] if len(ends) == 1 else ends,
         "pad_token_id": (config.token_ids("pad_token_id") or ends)[0],
         "decoder": decoder,
-        **(whisper or {}),
     }
     if starts := config.token_ids("bos_token_id"):
         model["bos_token_id"] = starts[0]
-    return dump({"model": model, "search": {"past_present_share_buffer": not whisper, "max_length": length}})
+    return model

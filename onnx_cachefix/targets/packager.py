@@ -8,13 +8,15 @@ from typing import ClassVar
 
 from onnx_cachefix.errors import UsageError
 from onnx_cachefix.files.configuration import Configuration
-from onnx_cachefix.files.staging import refuse_overwriting, staged
+from onnx_cachefix.files.staging import at_rest, refuse_overwriting, staged
 from onnx_cachefix.files.write import plan_data_files, write
 from onnx_cachefix.interface.fixed import FixedModel, context_file, encoder_path
 from onnx_cachefix.ops.attention import Attend
 from onnx_cachefix.options import Options, PathLike
 from onnx_cachefix.program import Analysis
-from onnx_cachefix.targets.leftovers import RECORD, Output
+from onnx_cachefix.targets.output import FileOutput, FolderOutput
+from onnx_cachefix.targets.ownership import RECORD
+from onnx_cachefix.targets.saved_slots import slots_file, slots_for, write_slots
 
 
 class Packager:
@@ -33,9 +35,9 @@ class Packager:
                 f"The path '{output}' is not UTF-8, which onnxruntime needs. Choose another output."
             ) from None
         self.root, self.graph, self.data_name = self.locate(Path(output))
-        # The files that the run reads, and must not change. The configuration's may be written again as they are.
+        self.place = (FolderOutput if self.is_folder else FileOutput)(self.root, self.graph)
+        # The files that the run reads, and must not change.
         self.sources: list[Path] = [] if options.reference is None else [Path(options.reference)]
-        self.settings: list[Path] = []
         self.warnings: list[str] = []
         self.encoder_data_files = 0
 
@@ -53,24 +55,28 @@ class Packager:
         return {}
 
     @contextlib.contextmanager
-    def staging(self, analysis: Analysis) -> Iterator[Path]:
-        """Yield where to write the graph. If the block ends well, all that it wrote takes the old output's place."""
-        for source in filter(None, (analysis.source.model, analysis.encoder.model if analysis.encoder else None)):
-            self.sources += [source.path, *source.data_files]
-        place = Output(self.root, self.graph, self.is_folder, [*self.sources, *self.settings])
+    def writing(self) -> Iterator[None]:
+        """Report what the disk refuses as the output's fault."""
         try:
-            with staged(self.root, self.graph, beside=self.is_folder) as stage:
-                yield stage.files / self.graph
-                place.write_record(stage.files)
-                names = [path.relative_to(stage.files) for path in stage.files.rglob("*")]
-                stage.commit(place.leftovers)
+            yield
         except OSError as error:
             advice = "Check the free space, the path and its permissions"
             raise UsageError(f"Cannot write '{self.output}': {error.strerror or error}. {advice}.") from error
-        self.warnings += place.warnings(names)
+
+    @contextlib.contextmanager
+    def staging(self, analysis: Analysis) -> Iterator[Path]:
+        """Yield where to write the graph. If the block ends well, all that it wrote takes the old output's place."""
+        for source in filter(None, (analysis.source.model, analysis.encoder.model if analysis.encoder else None)):
+            self.sources += [source.path, *source.data_files, *filter(os.path.isfile, [slots_file(source.path)])]
+        self.place.inputs += self.sources
+        with self.writing(), staged(self.root, self.graph, beside=self.is_folder) as stage:
+            yield stage.files / self.graph
+            self.place.write_record(stage.files)
+            stage.commit(self.place.settle)
+        self.warnings += self.place.warnings
 
     def write(self, fixed: FixedModel, analysis: Analysis, path: Path) -> None:
-        """Write all files, with the graph at `path`. Whatever is refused is refused before any weight is written."""
+        """Write all files, with the graph at `path`. Refuses those that could not be put in place."""
         has_data = bool(analysis.source.model.data_files)
         graphs = {path: (fixed.model, self.data_name, has_data)}
         if fixed.context is not None and fixed.has_context_file:
@@ -85,10 +91,21 @@ class Packager:
         self.encoder_data_files = len(plans.get(encoder, ()))
         companions = self.companions(fixed, analysis.layers, len(plans[path]))
         beside = [name for place, (_, data, _) in graphs.items() for name in (place.name, data, *plans[place])]
+        if slots := slots_for(analysis, fixed):
+            beside.append(slots_file(path).name)
         names = [*map(self.graph.with_name, beside), *map(Path, companions), *[RECORD] * self.is_folder]
-        changed = (each for each in self.settings if companions[each.name] != self.configuration.files[each.name])
-        refuse_overwriting([self.root / name for name in names], [*self.sources, *changed])
+        refuse_overwriting([self.root / name for name in names], self.sources)
         for place, (model, _, _) in graphs.items():
             write(model, place, plans[place])
+        if slots:
+            write_slots(slots, path)
+            filled, place = max(each.shape[2] for each in slots.values()), self.root / slots_file(self.graph)
+            self.warnings.append(
+                f"the export's caches held {filled} filled slots, which are saved in '{place}': "
+                "the fixed file starts empty, so feed them to go on from there"
+            )
+        stage = path.parents[len(self.graph.parts) - 1]
         for name, content in companions.items():
-            (path.parents[len(self.graph.parts) - 1] / name).write_bytes(content)
+            (stage / name).write_bytes(content)
+        with at_rest(self.root):
+            self.place.require_room_for(stage)

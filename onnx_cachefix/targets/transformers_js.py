@@ -24,6 +24,7 @@ def transformers_js_obstacle(program: Program) -> str | None:
 class TransformersJsPackager(FolderPackager):
     graph, is_chunked = Path("onnx/model.onnx"), True
     decoder_graph = Path("onnx", MERGED_DECODER)
+    described_by = ("config.json",)
 
     def companions(self, fixed: FixedModel, layers: Sequence[Attend], data_files: int) -> dict[str, bytes]:
         """Return files that say where the weights lie, and by which type of model to feed the graph."""

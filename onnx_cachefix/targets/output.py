@@ -1,0 +1,164 @@
+"""What a run may do to the files that lie at its output: replace or remove ours, and keep all others."""
+
+import shutil
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterable, Sequence
+from pathlib import Path
+
+import onnx
+
+from onnx_cachefix.errors import UsageError
+from onnx_cachefix.files.configuration import dump
+from onnx_cachefix.files.staging import files_in
+from onnx_cachefix.interface.fixed import context_file, encoder_file
+from onnx_cachefix.interface.metadata import CONTEXT_DIGEST, ENCODER_DIGEST
+from onnx_cachefix.targets.ownership import COMPANIONS, DATA_NAMES, RECORD, Ownership, metadata_of, properties_of
+from onnx_cachefix.targets.saved_slots import slots_file
+
+
+class Output(ABC):
+    """Where a run writes. All names are relative to `root`."""
+
+    def __init__(self, root: Path, graph: Path) -> None:
+        self.root, self.graph, self.owner = root, graph, Ownership(root)
+        # What the run reads: the source's files and the configuration's.
+        self.inputs: list[Path] = []
+        self.warnings: list[str] = []
+
+    def require_replaceable(self, names: Iterable[Path]) -> None:
+        if foreign := self._foreign(self.owner.existing(names)):
+            listed, them = ", ".join(f"'{self.root / name}'" for name in foreign), "them" if foreign[1:] else "it"
+            raise UsageError(
+                f"This would overwrite {listed}, and onnx-cachefix did not write {them}, or not in that form. "
+                f"Choose another output, or move {them} away."
+            )
+
+    def require_room_for(self, staged: Path) -> None:
+        """Refuse staged files that would take the place of the user's, unless they are the same."""
+        self.require_replaceable(name for name in files_in(staged) if not self._is_same(name, staged))
+
+    def write_record(self, staged: Path, but: Collection[Path] = ()) -> None:  # noqa: B027 - a file has none
+        """Note the staged files as ours."""
+
+    def settle(self, staged: Path) -> list[Path]:
+        """Make the staged files ready to go in. Returns the old ones that they do not need, graphs before weights."""
+        self.require_room_for(staged)
+        written = files_in(staged)
+        for name in self._foreign(self.owner.existing(written)):
+            (staged / name).unlink()  # the user has that very file, and it stays theirs
+        groups = self._stale_groups(written)
+        leftovers = [name for group in groups if not any(map(self._is_users, group)) for name in group]
+        if stayed := self.owner.existing(name for name in self._rivals() if name not in (*written, *leftovers)):
+            self.warnings.append(
+                f"the output has files that this run did not write ({', '.join(repr(str(name)) for name in stayed)}): "
+                "they may be yours, so they were kept, but they could be taken for a part of the new model"
+            )
+        return leftovers
+
+    @abstractmethod
+    def _foreign(self, names: Sequence[Path]) -> list[Path]:
+        """Those of these existing files that may not be replaced."""
+
+    @abstractmethod
+    def _stale_groups(self, written: Collection[Path]) -> list[list[Path]]:
+        """Our files that `written` does not replace. Those of a group go or stay together."""
+
+    def _rivals(self) -> list[Path]:
+        """The files that would pass for a part of the model."""
+        return [slots_file(self.graph)]
+
+    def _is_same(self, name: Path, staged: Path) -> bool:
+        old, new = self.root / name, staged / name
+        is_alike = self.owner.existing([name]) and old.stat().st_size == new.stat().st_size
+        return bool(is_alike) and name != self.graph and self.owner.digest(old) == self.owner.digest(new)
+
+    def _unwritten(self, names: Iterable[Path], written: Collection[Path]) -> list[Path]:
+        return self.owner.existing(name for name in names if name not in written)
+
+    def _is_users(self, name: Path) -> bool:
+        return (self.root / name).is_symlink() or self._is_input(name)
+
+    def _is_input(self, name: Path) -> bool:
+        return (self.root / name).exists() and any(map((self.root / name).samefile, self.inputs))
+
+
+class FileOutput(Output):
+    """The user named the file, so it is replaced whoever wrote it, with the weights that it reads."""
+
+    def _foreign(self, names: Sequence[Path]) -> list[Path]:
+        foreign = [name for name in names if name != self.graph]
+        for graph in (self.graph, *self._parts()) if foreign else ():
+            if (model := (self.owner.any_graph if graph == self.graph else self.owner.own_graph)(graph)) is not None:
+                foreign = [name for name in foreign if name not in (graph, *self._side_files(model, graph))]
+        return foreign
+
+    def _stale_groups(self, written: Collection[Path]) -> list[list[Path]]:
+        """The parts that the old graph names, which are of no use without it."""
+        names = [*self._parts(), *map(_data_file, (self.graph, *self._parts())), slots_file(self.graph)]
+        if not self._unwritten(names, written) or (old := self.owner.own_graph(self.graph)) is None:
+            return []
+        groups = [[name] for name in self._unwritten(self._side_files(old, self.graph), written)]
+        for part, key in self._parts().items():
+            if (model := self._part_of(self.graph, part, key)) is not None and not self._is_shared(part, key):
+                groups.append(self._unwritten([part, *self._side_files(model, part)], written))
+        return groups
+
+    def _parts(self) -> dict[Path, str]:
+        return {context_file(self.graph): CONTEXT_DIGEST, encoder_file(self.graph): ENCODER_DIGEST}
+
+    def _side_files(self, model: onnx.ModelProto, graph: Path) -> list[Path]:
+        return self.owner.side_files(model, graph, [_data_file(graph)])
+
+    def _part_of(self, graph: Path, part: Path, key: str) -> onnx.ModelProto | None:
+        """The context file or the encoder at `part`, if it was written with `graph`: both hold a digest under `key`."""
+        main, model = self.owner.own_graph(graph), self.owner.own_graph(part)
+        if main is None or model is None or not (key in properties_of(main) or metadata_of(main).context):
+            return None
+        is_encoder = ENCODER_DIGEST in properties_of(model)
+        is_same = properties_of(main).get(key) == properties_of(model).get(key)
+        return model if is_same and is_encoder == (key == ENCODER_DIGEST) else None
+
+    def _is_shared(self, part: Path, key: str) -> bool:
+        """Whether a file of another suffix reads it too, as `m` and `m.onnx` can."""
+        stem = part.name.rsplit(".", 2)[0]
+        others = {Path(path.name) for path in self.root.iterdir() if stem in (path.name, path.stem)} - {self.graph}
+        return any(self._part_of(other, part, key) is not None for other in others)
+
+
+class FolderOutput(Output):
+    def write_record(self, staged: Path, but: Collection[Path] = ()) -> None:
+        names = (name for name in files_in(staged) if name not in (RECORD, *but))
+        (staged / RECORD).write_bytes(dump({name.as_posix(): self.owner.digest(staged / name) for name in names}))
+
+    def settle(self, staged: Path) -> list[Path]:
+        leftovers = super().settle(staged)
+        doubtful = self._doubtful(self.owner.existing(files_in(staged)))
+        backups = {name: name.with_name(f"{name}.old") for name in doubtful if not self._is_same(name, staged)}
+        for name, backup in backups.items():
+            shutil.copyfile(self.root / name, staged / backup)
+            self.warnings.append(f"the folder did not list our files, so its '{name}' was kept as '{backup}'")
+        self.require_replaceable(name for name in backups.values() if not self._is_same(name, staged))
+        self.write_record(staged, but=[*backups.values(), *filter(self._is_input, doubtful - backups.keys())])
+        return leftovers
+
+    def _foreign(self, names: Sequence[Path]) -> list[Path]:
+        replaceable = {RECORD, *self.owner.ours_in_folder(set(names) - {RECORD}), *self._doubtful(names)}
+        return [name for name in names if name not in replaceable]
+
+    def _doubtful(self, names: Iterable[Path]) -> set[Path]:
+        """Those that an earlier release may have written, and the user may have changed."""
+        found = set(names).intersection(COMPANIONS)
+        return found - self.owner.ours_in_folder(found) if found and self.owner.has_lost_track() else set()
+
+    def _stale_groups(self, written: Collection[Path]) -> list[list[Path]]:
+        groups = [self._unwritten([graph, *self.owner.data_names(graph)], written) for graph in DATA_NAMES]
+        groups += [[name] for name in self._unwritten([*COMPANIONS, *map(slots_file, DATA_NAMES)], written)]
+        ours = self.owner.ours_in_folder(name for group in groups for name in group)
+        return [group for group in groups if ours.issuperset(group)]
+
+    def _rivals(self) -> list[Path]:
+        return [*DATA_NAMES, *COMPANIONS, *super()._rivals()]
+
+
+def _data_file(graph: Path) -> Path:
+    return graph.with_name(f"{graph.name}.data")
