@@ -3,11 +3,14 @@
 import os
 
 import numpy as np
+import onnx.parser
+import onnx_ir as ir
 import pytest
 from support import FUSED, LLAMA, Case, assert_refused, run
 
 import onnx_cachefix
 from onnx_cachefix.interface.fixed import open_fixed
+from onnx_cachefix.run import flaws
 from onnx_cachefix.run.backends import HOST
 from onnx_cachefix.run.choice import choose_backend
 from onnx_cachefix.run.engines import NativeEngine
@@ -87,6 +90,21 @@ def test_a_cpu_user_hears_nothing_of_cuda(out):
     result = run(LLAMA.model, "-o", out, "--target", "onnxruntime", "--batch-size", 1, "--provider", "cpu")
 
     assert (result.returncode, result.stderr) == (0, "") and "cuda" not in result.stdout.replace(str(out), "").lower()
+
+
+@pytest.mark.parametrize(
+    ("past", "window", "is_wrong"),
+    [("float16[1, 1, n, 512]", 4, True), ("float16[1, 1, n, 512]", -1, False), ("float16[1, 1, n, 256]", 4, False)],
+)
+def test_a_window_over_a_large_head_is_kept_from_cuda(past, window, is_wrong):
+    """No file is written so now, but an earlier release or another tool may have."""
+    model = onnx.parser.parse_model(f"""
+        <ir_version: 10, opset_import: ["com.microsoft": 1]>
+        g ({past} past, float16[] x) => (float16[] y) {{
+            y = com.microsoft.GroupQueryAttention<local_window_size = {window}>(x, x, x, past, past)
+        }}""")
+
+    assert bool(flaws.on_cuda(ir.from_proto(model).graph[0], 0)) == is_wrong
 
 
 def test_arithmetic_on_shapes_is_not_counted_as_fallen(out):

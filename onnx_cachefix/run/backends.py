@@ -19,6 +19,7 @@ import onnx_ir as ir
 from onnx_cachefix.graph.ort import CPU, ort
 from onnx_cachefix.graph.tensors import Array
 from onnx_cachefix.options import Provider
+from onnx_cachefix.run import flaws
 
 WARNING, FATAL = 2, 4
 
@@ -65,8 +66,10 @@ class Backend:
     # The first onnxruntime in which `copy` is known to work.
     min_onnxruntime: str = "0"
     missing_types: frozenset[ir.DataType] = frozenset()
-    # Operators that it runs without an error and gets wrong, each with how.
-    unsound: Mapping[str, str] = field(default_factory=dict)
+    # Says how the card of that number gets a node wrong, where it runs it without an error.
+    flaw: Callable[[ir.Node, int], str | None] | None = None
+    # onnxruntime's name for the arena of its memory, if that must be told to shrink.
+    arena: str | None = None
 
     @property
     def is_host(self) -> bool:
@@ -87,9 +90,10 @@ class Backend:
         finally:
             ort.set_default_logger_severity(WARNING)
 
-    def open_session(self, model: str | bytes, options: Any) -> Any:
+    def open_session(self, model: str | bytes, options: Any, more: Mapping[str, str] | None = None) -> Any:
         """Return a session on this provider. onnxruntime would fall back to the CPU, even when told not to."""
         settings = {**self.options, **({self.device_option: str(self.device)} if self.device_option else {})}
+        settings |= more or {}
         providers = None
         if self.plugin:
             options.add_provider_for_devices([_plugin_device(self.plugin, self.name)], settings)
@@ -158,6 +162,8 @@ CUDA = Backend(
     device_option="device_id",
     copy=_copy_by_value,
     min_onnxruntime="1.26.0",
+    flaw=flaws.on_cuda,
+    arena="gpu",
 )
 WEBGPU = Backend(
     Provider.WEBGPU,
@@ -169,6 +175,6 @@ WEBGPU = Backend(
     copy=_copy_by_environment,
     min_onnxruntime="1.32.0",
     missing_types=frozenset({ir.DataType.BFLOAT16}),
-    unsound={"com.microsoft.GroupQueryAttention": "ignores a soft cap and query_seqlens, and can get prompts wrong"},
+    flaw=flaws.on_webgpu,
 )
 BACKENDS = {backend.provider: backend for backend in (HOST, CUDA, WEBGPU)}

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from onnx_cachefix.errors import CannotVerifyError, UsageError, brief
-from onnx_cachefix.graph.nodes import kind, upstream
+from onnx_cachefix.graph.nodes import upstream, with_inner_nodes
 from onnx_cachefix.graph.ort import ERRORS, VERSION, ort, quiet_options, trial_model, version_tuple
 from onnx_cachefix.graph.tensors import type_name
 from onnx_cachefix.interface.fixed import FixedModel
@@ -118,8 +118,10 @@ def require_support(backend: Backend, fixed: FixedModel) -> None:
     if fixed.precision in backend.missing_types:
         problem = f"{backend.name} has no {type_name(fixed.precision)}"
         raise MachineFault(problem, "Fix the export with --dtype float16, or use --provider cpu")
-    for node in upstream(fixed.model.outputs) if backend.unsound else ():
-        if flaw := backend.unsound.get(kind(node)):
+    if backend.flaw is None:
+        return
+    for node in with_inner_nodes(upstream(fixed.model.outputs)):
+        if flaw := backend.flaw(node, backend.device):
             problem = f"{backend.name}'s {node.op_type} {flaw}"
             raise MachineFault(problem, "Fix the export with --target onnx, or use --provider cpu")
 

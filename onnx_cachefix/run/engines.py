@@ -16,6 +16,7 @@ from onnx_cachefix.graph.values import dtype
 from onnx_cachefix.interface.fixed import FixedModel
 from onnx_cachefix.interface.ports import Port
 from onnx_cachefix.run.backends import HOST, Backend, host_value
+from onnx_cachefix.run.store import Store
 
 # By the input's name.
 Feeds = Mapping[str, Array]
@@ -100,7 +101,7 @@ class NativeEngine:
     """The file as a user loads it: in its own precision, with its caches in the backend's memory between calls."""
 
     def __init__(self, interface: FixedModel, backend: Backend, threads: int | None = None) -> None:
-        self._interface, self._backend = interface, backend
+        self._interface, self._backend, self._store = interface, backend, Store(backend)
         options = quiet_options()
         options.intra_op_num_threads = threads or 0
         options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
@@ -127,8 +128,10 @@ class NativeEngine:
         self._binding.clear_binding_outputs()
         self._states = []
         with self._reporting():
+            self._store.trim()
             for array, port in zip(states, self._interface.ports, strict=True):
-                self._states.append(self._backend.upload(array, dtype(port.past)))
+                self._states.append(self._store.upload(array, dtype(port.past)))
+            self._store.trim()
             self._bind_states()
 
     def set_context(self, feeds: Feeds) -> None:
@@ -165,7 +168,8 @@ class NativeEngine:
         with self._reporting():
             for index, port in enumerate(self._interface.ports):
                 changed = change(port, self._backend.download(self._states[index], dtype(port.past)))
-                self._states[index] = self._backend.upload(changed, dtype(port.past))
+                self._states[index] = self._store.upload(changed, dtype(port.past))
+            self._store.trim()
             self._bind_states()
 
     def _bind_states(self) -> None:

@@ -1,8 +1,11 @@
 """A fault of the machine is never blamed on the file. The stand-in plays each machine."""
 
+import ctypes
+import gc
 import json
 import os
 
+import numpy as np
 import onnx
 import pytest
 from launches import take_trace
@@ -10,6 +13,7 @@ from onnx import helper
 from support import LLAMA, Case, assert_refused, run, save
 
 import onnx_cachefix
+from onnx_cachefix.run import flaws
 
 pytestmark = pytest.mark.devices
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
@@ -133,6 +137,55 @@ def test_all_memory_lies_on_the_card_that_was_chosen(out, monkeypatch):
     onnx_cachefix.Decoder(out, provider="cuda", device=2).feed([[1, 2]])
 
     assert set(take_trace().allocate) == {2}
+
+
+def test_an_old_card_is_not_given_sinks(out, config):
+    source, old = Case("hand-sinks").model, {"STANDIN_CAPABILITY": "75"}
+    arguments = "generate", out, "--tokenizer", config, "--prompt", "a", "--max-new-tokens", 1, "--json"
+    onnx_cachefix.fix(source, out, verify=False, target="onnxruntime", dtype="float16")
+
+    assert_refused(run(*arguments[:-1], "--provider", "cuda", env=old), 5, "below compute capability 8.0")
+    assert_refused(run("verify", source, out, "--provider", "cuda", env=old), 5, "below compute capability 8.0")
+    assert "each attention sink for 0" in json.loads(run(*arguments, env=old).stdout)["note"]
+    assert json.loads(run(*arguments, env={"STANDIN_CAPABILITY": "80"}).stdout)["provider"] == CUDA
+    onnx_cachefix.fix(LLAMA.model, out, verify=False, target="onnxruntime", dtype="float16")
+    assert json.loads(run(*arguments, env=old).stdout)["provider"] == CUDA
+
+
+def test_an_old_provider_is_not_given_fused_experts(out, monkeypatch):
+    onnx_cachefix.fix(Case("tf5.27-qwen3-moe-bf16").model, out, verify=False, target="onnxruntime", dtype="float16")
+    assert onnx_cachefix.Decoder(out).provider == CUDA
+    monkeypatch.setattr(flaws, "VERSION", (1, 26, 0))
+
+    with pytest.raises(onnx_cachefix.CannotVerifyError, match="MoE can take the wrong activation"):
+        onnx_cachefix.Decoder(out, provider="cuda")
+    assert onnx_cachefix.Decoder(out).provider == CPU
+
+
+def used_bytes():
+    free, total = ctypes.c_size_t(), ctypes.c_size_t()
+    ctypes.CDLL("libcudart.so.13").cudaMemGetInfo(ctypes.byref(free), ctypes.byref(total))
+    return total.value - free.value
+
+
+def test_the_memory_of_an_outgrown_cache_goes_back_to_the_card(out):
+    onnx_cachefix.fix(LLAMA.model, out, verify=False, target="onnxruntime", dtype="float16")
+    rows, slots = 64, 2048
+    cache_bytes = 4 * rows * 2 * slots * 16 * 2
+    gc.collect()
+    before = used_bytes()
+    decoder = onnx_cachefix.Decoder(out, batch_size=rows, cache_length=slots, provider="cuda")
+    loaded = used_bytes()
+
+    decoder.feed(np.ones((rows, slots), int))
+    grown = used_bytes()
+    decoder.reset()
+    emptied = used_bytes()
+    del decoder
+    gc.collect()
+
+    assert grown - loaded < 1.25 * cache_bytes and grown - emptied > 0.9 * cache_bytes
+    assert used_bytes() - before < 0.1 * cache_bytes
 
 
 def test_a_card_that_is_not_there_is_status_5(out):

@@ -2,10 +2,11 @@
 
 import json
 
+import numpy as np
 import pytest
 from agreement import assert_agrees
 from mixtures import Spelling, llama_with
-from support import LLAMA, Case, run
+from support import FIXTURES, LLAMA, Case, operators, run
 
 import onnx_cachefix
 
@@ -40,6 +41,21 @@ def test_a_quantised_file_is_verified(options, out):
     check = onnx_cachefix.fix(LLAMA.model, out, provider="webgpu", **options)["verification"]["checks"][-1]
 
     assert check["provider"] == WEBGPU and "MatMulNBits" not in check["arithmetic_on_cpu"]
+
+
+@pytest.mark.parametrize(
+    ("source", "fused"),
+    [("state/tf5.27-mamba", "CausalConvWithState"), ("cases/hand-alibi", "SkipSimplifiedLayerNormalization")],
+)
+def test_the_fused_forms_that_it_is_given_agree_with_the_cpu(source, fused, out):
+    onnx_cachefix.fix(FIXTURES / source / "model.onnx", out, target="onnxruntime", verify=False)
+    on_cpu, on_gpu = (onnx_cachefix.Decoder(out, batch_size=3, provider=each) for each in ("cpu", "webgpu"))
+    rng = np.random.default_rng(0)
+
+    assert operators(out)[fused]
+    for count in (40, 1, 5):
+        tokens = rng.integers(24, size=(3, count))
+        assert_agrees(on_gpu.feed(tokens), on_cpu.feed(tokens), half=False)
 
 
 def test_quantised_experts_are_verified(out):

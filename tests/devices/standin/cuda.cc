@@ -3,7 +3,8 @@
 // Allocations and copies are real, and the host crashes if it reads device memory. Kernels do nothing, so no number
 // means anything. What this file leaves out succeeds and does nothing: see build.sh.
 //
-// The machine is set by the environment: STANDIN_CARDS, STANDIN_MEMORY_MB, and STANDIN_DRIVER_ERROR (a cudaError).
+// The machine is set by the environment: STANDIN_CARDS, STANDIN_MEMORY_MB, STANDIN_CAPABILITY (such as 75), and
+// STANDIN_DRIVER_ERROR (a cudaError).
 
 #include <driver_types.h>
 #include <sys/mman.h>
@@ -21,7 +22,7 @@ namespace {
 constexpr size_t kAddressSpace = size_t{1} << 38, kPage = 4096;
 // What a download of one int64 reads. It is a Loop's number of turns, which stale memory would make endless.
 constexpr int64_t kTurns = 2;
-constexpr int kVersion = 13000, kMajor = 8, kMinor = 9, kSharedBytes = 48 << 10;  // an RTX 40 under CUDA 13
+constexpr int kVersion = 13000, kCapability = 89, kSharedBytes = 48 << 10;  // an RTX 40 under CUDA 13
 
 long Setting(const char* name, long fallback) {
   const char* text = std::getenv(name);
@@ -58,6 +59,7 @@ thread_local LaunchShape pending;
 void Record(const std::string& event) { machine.trace += event + "\n"; }
 cudaError_t Fail(cudaError_t error) { return machine.last_error = error; }
 size_t Capacity() { return static_cast<size_t>(Setting("STANDIN_MEMORY_MB", 24 << 10)) << 20; }
+int Capability() { return Setting("STANDIN_CAPABILITY", kCapability); }
 cudaError_t DriverStatus() { return static_cast<cudaError_t>(Setting("STANDIN_DRIVER_ERROR", cudaSuccess)); }
 
 bool OnDevice(const void* pointer) { return pointer >= machine.addresses && pointer < machine.addresses + kAddressSpace; }
@@ -119,6 +121,7 @@ int cudaSetDevice(int card) {
   machine.card = card;
   return DriverStatus();
 }
+int cuInit() { return DriverStatus(); }
 int cuDeviceGet(int* device, int card) { return Answer(device, card); }
 int cudaDriverGetVersion(int* version) { return Answer(version, kVersion); }
 int cudaRuntimeGetVersion(int* version) { return Answer(version, kVersion); }
@@ -127,8 +130,8 @@ int cudaGetDriverEntryPointByVersion() { return cudaErrorNotSupported; }
 int cudaGetDeviceProperties(cudaDeviceProp* card) {
   *card = {};
   std::strcpy(card->name, "stand-in");
-  card->major = kMajor;
-  card->minor = kMinor;
+  card->major = Capability() / 10;
+  card->minor = Capability() % 10;
   card->totalGlobalMem = Capacity();
   card->unifiedAddressing = 1;
   card->l2CacheSize = 72 << 20;
@@ -166,6 +169,8 @@ int cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute) {
     default: return Answer(value, 0);
   }
 }
+// The driver numbers its attributes as the runtime does.
+int cuDeviceGetAttribute(int* value, cudaDeviceAttr attribute) { return cudaDeviceGetAttribute(value, attribute); }
 
 // Errors
 
@@ -268,7 +273,7 @@ int cudaFuncGetAttributes(cudaFuncAttributes* kernel) {
   *kernel = {};
   kernel->maxThreadsPerBlock = 1024;
   kernel->numRegs = 32;
-  kernel->ptxVersion = kernel->binaryVersion = 10 * kMajor + kMinor;
+  kernel->ptxVersion = kernel->binaryVersion = Capability();
   return cudaSuccess;
 }
 
