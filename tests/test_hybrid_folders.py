@@ -1,10 +1,12 @@
 """Models with convolution or recurrent state, as folders for the runtimes that keep such state."""
 
 import json
+import subprocess
 
 import numpy as np
 import pytest
-from outside import greedy, greedy_here
+from outside import SCRIPTS, greedy, greedy_here
+from peers import python
 from support import FIXTURES, needs_batched_chunks, write_configuration
 
 import onnx_cachefix
@@ -58,3 +60,13 @@ def test_the_runtime_carries_the_other_states(name, target, tmp_path):
 
     assert_gives_pytorchs_logits(name, folder)
     assert greedy(target, folder, PROMPTS) == [greedy_here(folder, [prompt])[0] for prompt in PROMPTS]
+
+
+@pytest.mark.runtimes
+@pytest.mark.parametrize("name", ["tf5.27-lfm2-merged", "tf5.27-qwen3.5", "tf5.27-mamba"])
+def test_beam_search_fails_where_genai_would_mix_up_the_states(name, tmp_path):
+    command = [python("genai"), SCRIPTS / "run_genai.py", write_folder(name, "genai", tmp_path), str(PROMPTS[:1]), "8"]
+
+    alone, beams = (subprocess.run([*command, count], capture_output=True, text=True) for count in "13")
+
+    assert alone.returncode == 0 and beams.returncode == 1 and "RuntimeError" in beams.stderr

@@ -4,10 +4,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import count
 
+import onnx_ir as ir
+
 from onnx_cachefix.conventions.masked import GrowingCall, RightPaddedCall
 from onnx_cachefix.errors import UnfixableError
+from onnx_cachefix.graph.build import op
 from onnx_cachefix.interface.ports import Port, PortKind
 from onnx_cachefix.ops.op import StateSpec
+from onnx_cachefix.tokens.mapper import shape_tensor
 
 # The two states of a layer, each with the most axes that one row of it may have.
 PAIR = {"conv_state": 2, "recurrent_state": 3}
@@ -20,7 +24,17 @@ def fit_a_pair(ranks: Sequence[int]) -> bool:
 
 
 class PairedStatesCall(RightPaddedCall):
-    """The other states come in pairs, and all pairs are alike. A state that has no partner gets a spare one."""
+    """The other states come in pairs, and all pairs are alike. A state that has no partner gets a spare one.
+
+    The runtime's beam search reorders keys and values alone, so it must fail. It shows itself by caches that start
+    empty and are expected to grow, and these never do. A model without caches gets a spare pair for that.
+    """
+
+    def lengths(self) -> tuple[ir.Value, ir.Value]:
+        newest, total = super().lengths()
+        if self.full_cache is not None and self.interface.has_other_state:
+            total = op("Min", total, shape_tensor(self.cache_length))
+        return newest, total
 
     def ports(self, specs: Sequence[StateSpec]) -> list[Port]:
         caches = iter(super().ports([spec for spec in specs if spec.kind is not PortKind.OTHER]))
@@ -37,7 +51,9 @@ class PairedStatesCall(RightPaddedCall):
             for form, name in zip(forms, PAIR, strict=False)
         }
         own = [free[replace(s, initial=0)].pop(0) if s.kind is PortKind.OTHER else next(caches) for s in specs]
-        return [*own, *(port for spare in free.values() for port in spare)]
+        tiny = [StateSpec(kind, specs[0].dtype, (1, 1)) for kind in (PortKind.KEYS, PortKind.VALUES)]
+        spare_caches = super().ports(tiny) if len(others) == len(specs) else []
+        return [*own, *spare_caches, *(port for spare in free.values() for port in spare)]
 
 
 class ConvLayersCall(GrowingCall):
