@@ -59,15 +59,21 @@ def test_the_runtime_gives_pytorchs_tokens(pair, target, tmp_path):
 
 
 @pytest.mark.runtimes
-@pytest.mark.parametrize("flags", [{"quantize": "int8"}, {"dtype": "float16", "last_token_logits": True}], ids=str)
+@pytest.mark.parametrize("flags", [{"quantize": "int8"}, {"dtype": "float16"}], ids=str)
 @pytest.mark.parametrize(
     ("pair", "target"), [(T5, "optimum"), (T5, "transformers-js"), (WHISPER, "genai")], ids=name_of
 )
 def test_the_runtime_runs_a_rounded_folder(pair, target, flags, tmp_path):
+    flags = flags | {"last_token_logits": "dtype" in flags and target != "optimum"}
     (inputs, tokens), (out, _) = pair.greedy(), pair.fix(tmp_path, target, **flags)
 
     own = {"audio_features": inputs["input_features"]} if target == "genai" else inputs
     assert greedy_by_runtime(target, out, inputs, tokens[:, :1], 3) == greedy_by_decoder(out, own, tokens[:, :1], 3)
+
+
+def test_optimum_refuses_last_token_logits_after_an_encoder(tmp_path):
+    with pytest.raises(UsageError, match="--last-token-logits cannot go with --target optimum"):
+        T5.fix(tmp_path, "optimum", last_token_logits=True)
 
 
 def test_only_the_first_call_works_on_the_context(tmp_path):

@@ -49,6 +49,13 @@ def test_a_padded_batch_equals_each_row_alone(name, target, last, tmp_path):
         ids, mask = np.take_along_axis(tokens, positions, 1), np.pad(mask, [(0, 0), (0, 1)], constant_values=1)
 
 
+@pytest.mark.parametrize("target", TARGETS[1:])
+def test_a_runtime_without_bfloat16_is_refused(target, tmp_path, config):
+    with pytest.raises(onnx_cachefix.UnfixableError, match=r"no bfloat16\. Add --dtype"):
+        onnx_cachefix.fix(Case("tf4.57-qwen3-bf16").model, tmp_path / "out", target=target, config=config)
+    assert not (tmp_path / "out").exists()
+
+
 def genai_model(folder, config):
     onnx_cachefix.fix(LLAMA.model, folder / "out", target="genai", config=config, verify=False)
     return json.loads((folder / "out" / "genai_config.json").read_text())["model"]

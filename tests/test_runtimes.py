@@ -1,5 +1,6 @@
 """The real runtimes load the folders made from tiny exports (`make test-runtimes`)."""
 
+import json
 import shlex
 import subprocess
 from functools import partial
@@ -16,6 +17,19 @@ import onnx_cachefix
 pytestmark = pytest.mark.runtimes
 TARGETS = ["genai", "optimum", "transformers-js"]
 PROMPTS = [[5, 9, 33, 70, 41, 8, 17, 64, 12], [44, 7], [90, 23, 51, 6, 30]]
+# With no setting but a length and a seed.
+ANSWER = """
+import json, sys, onnxruntime_genai as og
+model, prompt = og.Model(sys.argv[1]), json.loads(sys.argv[2])
+og.Tokenizer(model)
+params = og.GeneratorParams(model)
+params.set_search_options(max_length=len(prompt) + 16, random_seed=0)
+generator = og.Generator(model, params)
+generator.append_tokens(prompt)
+while not generator.is_done():
+    generator.generate_next_token()
+print(generator.get_sequence(0)[len(prompt) :].tolist())
+"""
 
 
 @pytest.mark.parametrize("target", TARGETS)
@@ -45,6 +59,45 @@ def test_a_converted_bfloat16_export_runs(target, tmp_path):
     onnx_cachefix.fix(Case("tf4.57-qwen3-bf16").model, folder, target=target, config=config, dtype="float16")
 
     assert greedy(target, folder, PROMPTS[:1])[0][:4] == greedy_here(folder, PROMPTS[:1])[0][:4]
+
+
+@pytest.mark.parametrize(("name", "last"), [("tf5.27-gpt2", False), ("tf5.27-gpt2", True), (LLAMA.name, False)])
+def test_optimum_binds_its_buffers_unless_a_warning_says_that_it_cannot(name, last, tmp_path):
+    folder, config = tmp_path / "folder", write_configuration(tmp_path / "config", Case(name))
+    report = onnx_cachefix.fix(Case(name).model, folder, target="optimum", config=config, last_token_logits=last)
+    command = [python("optimum"), SCRIPTS / "run_transformers.py", "optimum", folder, str(PROMPTS[:1]), "32", "bind"]
+
+    bound = subprocess.run(command, capture_output=True, text=True)
+
+    is_warned = any("use_io_binding=False" in warning for warning in report["warnings"])
+    assert is_warned == (name == LLAMA.name) == (bound.returncode != 0)
+    assert is_warned or json.loads(bound.stdout.splitlines()[-1]) == greedy_here(folder, PROMPTS[:1])
+
+
+def test_optimum_reads_a_tokenizer_that_transformers_5_saved(tmp_path, config):
+    saved = {"tokenizer_class": "TokenizersBackend", "eos_token": "</s>", "extra_special_tokens": ["<s>"]}
+    (config / "tokenizer_config.json").write_text(json.dumps(saved))
+    onnx_cachefix.fix(LLAMA.model, tmp_path / "folder", target="optimum", config=config, verify=False)
+    script = "import transformers; print(transformers.AutoTokenizer.from_pretrained('folder').all_special_tokens)"
+
+    assert output_of(python("optimum"), "-c", script, cwd=tmp_path).strip() == "['</s>', '<s>']"
+
+
+def test_genai_heeds_the_tokenizers_end_token_and_the_checkpoints_sampling(tmp_path, config):
+    def answer():
+        onnx_cachefix.fix(LLAMA.model, tmp_path / "folder", target="genai", config=config, verify=False)
+        return json.loads(output_of(python("genai"), "-c", ANSWER, tmp_path / "folder", PROMPTS[0]))
+
+    best = answer()
+    (config / "generation_config.json").write_text('{"do_sample": true, "temperature": 50, "top_k": 1000}')
+    drawn = answer()
+    (config / "generation_config.json").unlink()
+    end = next(token for token in best if token not in (best[0], 3))
+    saved = {"tokenizer_class": "TokenizersBackend", "eos_token": chr(29 + end)}
+    (config / "tokenizer_config.json").write_text(json.dumps(saved))
+
+    assert drawn != best and len(best) == 16
+    assert [token for token in answer() if token != end] == best[: best.index(end)]
 
 
 def test_transformers_js_feeds_a_multi_query_model(tmp_path):

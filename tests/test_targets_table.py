@@ -1,5 +1,8 @@
 """The manual's table of kinds against targets, held to what `inspect --target` says."""
 
+import json
+
+import onnx
 import pytest
 from support import FIXTURES, ROOT, assert_refused, run
 
@@ -36,6 +39,31 @@ def test_the_table_says_what_is_written(row):
         else:
             with pytest.raises(onnx_cachefix.UnfixableError, match=rf"Use --target {', '.join(able)} or {last}\.$"):
                 onnx_cachefix.inspect(case / "model.onnx", target=target, **flags)
+
+
+QUICK = {("text encoder-decoders", "optimum"), ("no attention", "genai")}
+WRITTEN = [
+    pytest.param(*each, marks=() if each in QUICK else pytest.mark.thorough)
+    for title, *cells in ROWS
+    for each in ((title.split(" (")[0], target) for target, cell in zip(TARGETS, cells, strict=True) if cell == "yes")
+]
+
+
+@pytest.mark.parametrize(("kind", "target"), WRITTEN)
+def test_every_graph_passes_the_full_checker(kind, target, tmp_path):
+    case, is_file = FIXTURES / EXAMPLES[kind], target.startswith("onnx")
+    encoder = next(case.glob("encoder.onnx"), None)
+    (tmp_path / "config.json").write_text(json.dumps({"eos_token_id": 2, "is_encoder_decoder": bool(encoder)}))
+    flags = {"split_context": bool(encoder)} if is_file else {"config": tmp_path}
+    output = tmp_path / ("fixed.onnx" if is_file else "folder")
+
+    onnx_cachefix.fix(case / "model.onnx", output, target=target, encoder=encoder, verify=False, **flags)
+
+    graphs = list(map(onnx.load, tmp_path.rglob("*.onnx")))
+    assert len(graphs) == 1 + bool(encoder) * (1 + is_file)
+    for graph in graphs:
+        graph.ir_version = min(graph.ir_version, onnx.IR_VERSION)  # a later one is there to keep older runtimes out
+        onnx.checker.check_model(graph, full_check=True)
 
 
 def test_a_refusal_gives_the_reason_and_what_would_work():

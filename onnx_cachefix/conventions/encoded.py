@@ -13,7 +13,7 @@ from onnx_cachefix.graph import build
 from onnx_cachefix.graph.build import op
 from onnx_cachefix.graph.nodes import operands
 from onnx_cachefix.graph.tensors import END, INT64
-from onnx_cachefix.graph.values import declared_shape, dims, dtype
+from onnx_cachefix.graph.values import declared_shape, dtype
 from onnx_cachefix.interface.ports import Padding, Port, PortKind
 from onnx_cachefix.ops.attention import CrossAttend
 from onnx_cachefix.ops.op import StateSpec, placed
@@ -86,11 +86,8 @@ class KeptContextCall(EncodedCall):
     def __init__(self, program: Program, sizes: Sizes) -> None:
         super().__init__(program, sizes)
         self.context_ports = {
-            node: [
-                self._growing(StateSpec(kind, dtype(new), dims(new)), f"{number}.encoder", ir.Value(), ("kept", "new"))
-                for kind, new in zip((PortKind.KEYS, PortKind.VALUES), operands(node)[1:], strict=True)
-            ]
-            for number, node in enumerate(placed(program.step, CrossAttend))
+            node: [self._growing(spec, f"{number}.encoder", ir.Value(), ("kept", "new")) for spec in _kept(node, layer)]
+            for number, (node, layer) in enumerate(placed(program.step, CrossAttend).items())
         }
         ports = tuple(port for pair in self.context_ports.values() for port in pair)
         self.interface = replace(self.interface, context_ports=ports)
@@ -98,3 +95,11 @@ class KeptContextCall(EncodedCall):
             port.past.shape = ir.Shape([sizes.batch, "kv_heads", declared_shape(port.past)[2], "head_dim"])
         unseen = op("Slice", self._states.value, op("Shape", ports[0].past, start=2, end=3), [END], [1])
         self._states = Input(build.typed(unseen, dtype(self._states.value), self._states.shape), Role.CONTEXT)
+
+
+def _kept(node: ir.Node, layer: CrossAttend) -> list[StateSpec]:
+    record, (_, keys, values) = layer.record, operands(node)
+    return [
+        StateSpec(PortKind.KEYS, dtype(keys), (record.kv_heads, record.key_dim)),
+        StateSpec(PortKind.VALUES, dtype(values), (record.kv_heads, record.value_dim)),
+    ]

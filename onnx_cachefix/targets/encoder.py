@@ -1,5 +1,6 @@
 """Bring an encoder along with a fixed model, under the names that the target's runtime wants."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import onnx_ir as ir
@@ -29,8 +30,13 @@ def with_encoder(fixed: FixedModel, source: Encoder | None, target: Target, opti
     require_length(source, context.name, context.shape)
     (step, warnings), form = encoder_step(source, options), target.encoder
     names = (form.tokens if source.takes_tokens else form.features, form.mask) if form else (None, None)
-    inputs = [_declared(value, name) for value, name in zip(step.arguments, names, strict=False)]
-    shape = [BATCH, CONTEXT, context.shape[2]] if form else declared_shape(source.states)
+    symbols = (BATCH, CONTEXT) if source.takes_tokens else (BATCH,)
+    inputs = [_declared(value, name, symbols) for value, name in zip(step.arguments, names, strict=False)]
+    shape = declared_shape(source.states)
+    if form and form.holds_context:
+        shape = [BATCH, CONTEXT, context.shape[2]]
+    elif form:  # optimum allocates the states, and finds their sizes among the inputs' by name
+        shape = [*declared_shape(inputs[0])[: len(symbols)], *shape[len(symbols) : 2], context.shape[2]]
     states = build.cast(step.outputs[0], dtype(context.value))
     results = {build.variable(dtype(context.value), shape, form.states if form else source.states.name): states}
     metadata, opsets, version = fixed.metadata, dict(step.opsets), source.model.ir_version
@@ -60,14 +66,15 @@ def with_encoder(fixed: FixedModel, source: Encoder | None, target: Target, opti
     return replace(fixed, model=model, metadata=metadata, encoder=Encoder(encoder))
 
 
-def _declared(own: ir.Value, name: str | None) -> ir.Value:
-    """The input that stands for `own`. A runtime feeds int64 or float32."""
+def _declared(own: ir.Value, name: str | None, symbols: Sequence[str]) -> ir.Value:
+    """The input that stands for `own`. A runtime feeds int64 or float32. `symbols` name its first axes, if free."""
     if name is None:
         return own
     element = (
         INT64 if name == EncoderForm.mask or own.dtype not in FLOATS else FLOAT if own.dtype in HALF else dtype(own)
     )
-    declared = build.variable(element, None, name)
-    declared.shape = own.shape
+    declared, sizes = build.variable(element, None, name), list(own.shape or ())
+    named = [size if isinstance(size, int) else symbol for size, symbol in zip(sizes, symbols, strict=False)]
+    declared.shape = ir.Shape([*named, *sizes[len(named) :]])
     build.replace(own, build.cast(declared, dtype(own)))
     return declared

@@ -32,6 +32,7 @@ class FolderPackager(Packager):
     decoder_graph = graph
     # The files whose content depends on the graph.
     described_by: ClassVar[Sequence[str]] = ()
+    takes_bfloat16: ClassVar[bool] = False
 
     def __init__(self, output: PathLike, options: Options) -> None:
         self.graph = self.graph if options.encoder is None else self.decoder_graph
@@ -90,10 +91,11 @@ class FolderPackager(Packager):
             )
         if "tokenizer.json" not in self.configuration.files:
             self.warnings.append("the configuration has no tokenizer.json, so the folder has no tokenizer")
-        if any(value.dtype == ir.DataType.BFLOAT16 for value in fixed.model.inputs):
-            self.warnings.append(
-                f"{self.options.target} cannot run bfloat16 on a CPU or in a browser: add --dtype float16 or float32"
-            )
+        if fixed.precision == ir.DataType.BFLOAT16:
+            target, advice = self.options.target, "--dtype float16 or float32"
+            if not self.takes_bfloat16:
+                raise UnfixableError(f"--target {target} cannot be written: its runtime has no bfloat16. Add {advice}.")
+            self.warnings.append(f"{target} cannot run bfloat16 on a CPU: add {advice}")
         return dict(self.copies)
 
     def cache_shape(self, layers: Sequence[Attend]) -> tuple[int, int]:

@@ -52,6 +52,7 @@ def keep_one_window(program: Program, options: Options) -> Program:
 
 class GenaiPackager(FolderPackager):
     described_by = (GENAI_CONFIG,)
+    takes_bfloat16 = True
 
     def companions(self, fixed: FixedModel, layers: Sequence[Attend], data_files: int) -> dict[str, bytes]:
         files = super().companions(fixed, layers, data_files)
@@ -78,7 +79,7 @@ class GenaiPackager(FolderPackager):
             )
         # For beam search, the runtime shares no buffers and starts with an empty past.
         if fixed.has_other_state:
-            self.warnings.append("leave num_beams at 1: genai's beam search does not reorder this model's other states")
+            self.warnings.append("beam search fails in genai, which would not reorder this model's other states")
         elif fixed.in_place and (windows or any(kind(port.present.producer()) != GQA for port in fixed.caches)):
             self.warnings.append("beam search fails in genai with window caches or a layer in standard operators")
         more: dict[str, Any] = {}

@@ -7,13 +7,14 @@ from onnx_cachefix.conventions.call import Call
 from onnx_cachefix.conventions.encoded import KeptContextCall
 from onnx_cachefix.conventions.masked import AnyFirstPastCall, GrowingCall
 from onnx_cachefix.conventions.sizes import Sizes
-from onnx_cachefix.files.configuration import Configuration
+from onnx_cachefix.errors import UsageError
+from onnx_cachefix.files.configuration import Configuration, dump
 from onnx_cachefix.interface.fixed import MERGED_DECODER, FixedModel
 from onnx_cachefix.ops.attention import Attend, Attention
-from onnx_cachefix.options import Options
+from onnx_cachefix.options import Options, PathLike
 from onnx_cachefix.program import Program
 from onnx_cachefix.targets.encoded import encoded_obstacle, is_encoded
-from onnx_cachefix.targets.folder import FolderPackager
+from onnx_cachefix.targets.folder import HEADS, FolderPackager
 from onnx_cachefix.targets.text_only import text_only_obstacle
 
 # optimum-onnx 0.1 reads head_dim and num_key_value_heads for these model types alone, and guesses for the others.
@@ -41,14 +42,45 @@ def optimum_convention(program: Program, sizes: Sizes, options: Options, config:
 class OptimumPackager(FolderPackager):
     decoder_graph = Path(MERGED_DECODER)
 
+    def __init__(self, output: PathLike, options: Options) -> None:
+        if options.encoder is not None and options.last_token_logits:
+            raise UsageError(
+                "--last-token-logits cannot go with --target optimum for an encoder-decoder: on CUDA its runtime "
+                "takes logits for every token."
+            )
+        super().__init__(output, options)
+
+    def copied_files(self) -> dict[str, bytes]:
+        """Return them with the tokenizer's settings as transformers 4 reads them, which optimum pins."""
+        files, saved = super().copied_files(), self.configuration.parse("tokenizer_config.json")
+        settings = dict(saved)
+        if settings.get("tokenizer_class") == "TokenizersBackend":
+            settings["tokenizer_class"] = "PreTrainedTokenizerFast"
+        if isinstance(settings.get("extra_special_tokens"), list):
+            settings["additional_special_tokens"] = settings.pop("extra_special_tokens")
+        return files if settings == saved else files | {"tokenizer_config.json": dump(settings)}
+
     def companions(self, fixed: FixedModel, layers: Sequence[Attend], data_files: int) -> dict[str, bytes]:
-        files = super().companions(fixed, layers, data_files)
-        self.cache_shape(layers)
-        if _misjudges_cache(self.configuration, layers[0].record):
+        files, (heads, width) = super().companions(fixed, layers, data_files), self.cache_shape(layers)
+        if fixed.context_ports:
+            files |= _stating_cache_shape(self.configuration, heads, width)
+        elif _misjudges_cache(self.configuration, layers[0].record):
             self.warnings.append(
                 "optimum guesses this model's cache shape wrongly: on CUDA, pass it use_io_binding=False"
             )
         return files
+
+
+def _stating_cache_shape(config: Configuration, heads: int, width: int) -> dict[str, bytes]:
+    """Return config.json with the sizes from which the runtime allocates an encoder-decoder's caches, if it lacks them.
+
+    It takes a head to be `hidden_size` over `num_attention_heads`, which transformers reads as the encoder's sizes.
+    """
+    wanted = {"hidden_size": heads * width, "num_attention_heads": heads}
+    stated = config.size(("hidden_size", "d_model")), config.size(("encoder_attention_heads", *HEADS))
+    if [each and each[1] for each in stated] == [*wanted.values()]:
+        return {}
+    return {"config.json": dump(config.parse("config.json") | wanted)}
 
 
 def _misjudges_cache(config: Configuration, record: Attention) -> bool:

@@ -30,8 +30,12 @@ else:
     from optimum.onnxruntime import ORTModelForSeq2SeqLM, ORTModelForSpeechSeq2Seq
     from transformers import GenerationMixin
 
-    model = (ORTModelForSpeechSeq2Seq if "input_features" in inputs else ORTModelForSeq2SeqLM).from_pretrained(folder)
+    kind = ORTModelForSpeechSeq2Seq if "input_features" in inputs else ORTModelForSeq2SeqLM
     given = {name: torch.tensor(array) for name, array in {**inputs, "decoder_input_ids": start}.items()}
     # Whisper's own `generate` would choose a language and a task.
-    tokens = GenerationMixin.generate(model, **given, min_new_tokens=count, max_new_tokens=count).tolist()
+    tokens, bound = (
+        GenerationMixin.generate(model, **given, min_new_tokens=count, max_new_tokens=count).tolist()
+        for model in (kind.from_pretrained(folder, use_io_binding=binds) for binds in (False, True))
+    )
+    assert bound == tokens, f"with IO binding, its default on CUDA, the tokens are {bound}"
 print(json.dumps(tokens))

@@ -1,4 +1,4 @@
-"""run_transformers.py optimum|torch MODEL PROMPTS COUNT: print the greedy tokens for a JSON list of prompts.
+"""run_transformers.py optimum|torch MODEL PROMPTS COUNT [bind]: print the greedy tokens for a JSON list of prompts.
 
 optimum gets them as one batch, padded on the left. PyTorch gets each alone, since it is the reference.
 """
@@ -12,7 +12,7 @@ kind, name, prompts, count = sys.argv[1], sys.argv[2], json.loads(sys.argv[3]), 
 if kind == "optimum":
     from optimum.onnxruntime import ORTModelForCausalLM
 
-    model, batches = ORTModelForCausalLM.from_pretrained(name), [prompts]
+    model, batches = ORTModelForCausalLM.from_pretrained(name, use_io_binding=bool(sys.argv[5:])), [prompts]
 else:
     from transformers import AutoModelForCausalLM
 
