@@ -10,7 +10,7 @@ import onnx_ir as ir
 from onnx_cachefix.files.read import Model
 from onnx_cachefix.graph import build
 from onnx_cachefix.graph.nodes import attribute, kind, operand, operands, upstream, with_inner_nodes
-from onnx_cachefix.graph.paths import before_reshapes
+from onnx_cachefix.graph.paths import before_reshapes, largest_constant
 from onnx_cachefix.graph.tensors import BLOCK_ELEMENTS, FLOAT, FLOATS, Array, Derived, load, shape_of
 from onnx_cachefix.graph.transposed import copy_transposed
 from onnx_cachefix.graph.values import Dims
@@ -140,7 +140,9 @@ def packed_matrices(model: Model) -> dict[ir.Node, Packed]:
     for node in with_inner_nodes(upstream(model.outputs)):
         bits, block, inputs = attribute(node, "bits", 4), attribute(node, "block_size"), operands(node)
         if kind(node) == LOOKUP and len(inputs) == 4 and kind(inputs[3].producer()) == "Expand":
-            inputs = inputs[:3]  # our own zero points, which only spell out the default
+            # Our own zero points only spell out the default. With them, each block may be read as two.
+            is_halved = inputs[2].const_value is None
+            inputs, block = [*inputs[:2], largest_constant(inputs[2])], block * (1 + is_halved)
         if kind(node) not in (PRODUCT, LOOKUP) or len(inputs) != 3 or bits not in (4, 8):
             continue
         if block not in BLOCK_SIZES or attribute(node, "K", block) % block:  # other quantisers pad the last block

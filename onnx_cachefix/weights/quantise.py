@@ -10,10 +10,10 @@ from onnx_cachefix.errors import UnfixableError
 from onnx_cachefix.graph import build
 from onnx_cachefix.graph.bodies import replace_node
 from onnx_cachefix.graph.build import op
-from onnx_cachefix.graph.nodes import MICROSOFT, kind, operand, optional, read_by, upstream, with_inner_nodes
+from onnx_cachefix.graph.nodes import MICROSOFT, kind, operand, read_by, upstream, with_inner_nodes
 from onnx_cachefix.graph.operators import CHOICES
 from onnx_cachefix.graph.paths import downstream, readers
-from onnx_cachefix.graph.tensors import Array, shape_of
+from onnx_cachefix.graph.tensors import FLOAT, Array, shape_of
 from onnx_cachefix.graph.values import dims
 from onnx_cachefix.ops.experts import PACKED_EXPERTS, written_experts
 from onnx_cachefix.options import BLOCK_SIZES
@@ -98,10 +98,6 @@ def quantise(
         warnings.append(f"{len(obstacles)} matrices were rounded plainly, which loses more: {obstacles[0]}")
     if kept > NOTABLE_SHARE * total:
         warnings.append(f"{kept / total:.0%} of the weights stay as they are: {rule}")
-    if any(kind(node) == LOOKUP and optional(node, 3) is None for node in set(upstream(outputs)) - set(nodes)):
-        warnings.append(
-            "on CUDA, an onnxruntime from before August 2026 reads this token table wrongly: verify it there"
-        )
     return warnings
 
 
@@ -132,21 +128,37 @@ def _replace(matrix: Matrix, moments: Sequence[Array] | None, grid: Grid) -> Non
     tensors = packed_tensors(matrix.name, matrix.tensor, moments, grid)
     levels = build.weight(tensors[0], f"{matrix.name}.levels")
     scales = build.weight(tensors[1], f"{matrix.name}.scales")
-    form = {"bits": grid.bits, "block_size": grid.block}
-    product = {"K": inputs, "N": outputs, "accuracy_level": INT8_ARITHMETIC, **form}
+    product = {
+        "K": inputs,
+        "N": outputs,
+        "accuracy_level": INT8_ARITHMETIC,
+        "bits": grid.bits,
+        "block_size": grid.block,
+    }
     replacements = {node: op(PRODUCT, operand(node, 0), levels, scales, **product) for node in matrix.products}
     for node in matrix.lookups:
-        rows = build.op("Reshape", levels, [outputs, -1])
-        replacements[node] = build.op(
-            LOOKUP, rows, operand(node, 1), scales, _zero_points(scales, grid), gather_axis=0, quantize_axis=1, **form
-        )
+        ids = operand(node, 1)
+        replacements[node] = _known_ids_only(_lookup(levels, scales, ids, grid), ids, outputs, grid.element)
     for node, result in replacements.items():
         replace_node(node, result)
 
 
-def _zero_points(scales: ir.Value, grid: Grid) -> ir.Value | None:
-    """Return the middle level for each block, computed on loading. It is the default, which CUDA long took for 0."""
-    (outputs, blocks), per_byte = dims(scales), 8 // grid.bits
-    if blocks % per_byte:  # WebGPU refuses a row that ends in half a byte
-        return None
-    return build.op("Expand", build.literal(pack(np.zeros(per_byte, np.int8), grid)), [outputs, blocks // per_byte])
+def _lookup(levels: ir.Value, scales: ir.Value, ids: ir.Value, grid: Grid) -> ir.Value:
+    """Return the table's rows. What is computed from constants here is computed once, on loading."""
+    (outputs, blocks), block, per_byte = dims(scales), grid.block, 8 // grid.bits
+    if blocks % per_byte:  # WebGPU refuses zero points that end in half a byte, so each block is read as two
+        column = op("Unsqueeze", scales, [2])
+        scales, blocks, block = op("Reshape", op("Concat", column, column, axis=2), [0, -1]), 2 * blocks, block // 2
+    # The middle level is the default, but CUDA long took 0 for it.
+    middle = op("Expand", build.literal(pack(np.zeros(per_byte, np.int8), grid)), [outputs, blocks // per_byte])
+    form = {"gather_axis": 0, "quantize_axis": 1, "bits": grid.bits, "block_size": block}
+    return op(LOOKUP, op("Reshape", levels, [outputs, -1]), ids, scales, middle, **form)
+
+
+def _known_ids_only(found: ir.Value, ids: ir.Value, vocabulary: int, element: ir.DataType) -> ir.Value:
+    """Return the looked-up rows, or fail for an id that the table lacks, which the packed lookup takes in silence.
+
+    A plain Gather of ones fails there on a CPU. On CUDA it gives 0, and the quotient is no number.
+    """
+    ones = build.typed(op("Expand", build.literal(1, FLOAT), [vocabulary, 1]), FLOAT, None)
+    return op("Div", found, op("Gather", build.cast(ones, element), ids))
