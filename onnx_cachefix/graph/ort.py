@@ -9,7 +9,7 @@ import onnx
 import onnxruntime as ort
 from onnxruntime.capi import onnxruntime_pybind11_state as _binding
 
-__all__ = ["CPU", "ERRORS", "VERSION", "ort", "quiet_options", "trial_model", "version_tuple"]
+__all__ = ["CPU", "ERRORS", "VERSION", "ir_version_needing", "ort", "quiet_options", "trial_model", "version_tuple"]
 
 CPU = "CPUExecutionProvider"
 
@@ -26,6 +26,14 @@ def version_tuple(version: str) -> tuple[int, ...]:
 
 
 VERSION = version_tuple(ort.__version__)
+# Releases of onnxruntime, each with an IR version that it loads and those before it refuse.
+FIRST_IR_VERSIONS = {"1.23.2": 11, "1.24.4": 12, "1.32.0": 14}
+
+
+def ir_version_needing(release: str | None) -> int:
+    """Return the IR version that keeps a file from loading before `release`. No runtime reads our metadata."""
+    needed = version_tuple(release or "0")
+    return max((number for first, number in FIRST_IR_VERSIONS.items() if version_tuple(first) <= needed), default=8)
 
 
 def quiet_options() -> Any:

@@ -36,6 +36,7 @@ LATEST_VERSION = "1.32.0"
 UPDATE_RULES = {(False, False): "linear", (True, False): "gated", (False, True): "delta", (True, True): "gated_delta"}
 # Their only kernel takes each sink for 0. They refuse bfloat16, and leave float32 to the CPU.
 OLD_CARDS = "on NVIDIA cards below compute capability 8.0, attention sinks come out wrong: use --target onnx there"
+NO_SOFT_CAP = "on WebGPU, GroupQueryAttention ignores this model's soft cap: use --target onnx there"
 
 
 def _attend(emitter: Emitter, mapper: Mapper, node: ir.Node, layer: FusedAttend) -> None:
@@ -56,6 +57,7 @@ def _attend(emitter: Emitter, mapper: Mapper, node: ir.Node, layer: FusedAttend)
     if record.visibility.sinks is not None:
         inputs[HEAD_SINK] = build.number(record.visibility.sinks, element)
         emitter.warnings += [OLD_CARDS] if element == FLOAT16 else []
+    emitter.warnings += [NO_SOFT_CAP] if record.softcap else []
     if call.takes_batched_chunks and 1 not in (call.sizes.batch, call.sizes.sequence):
         inputs[QUERY_SEQLENS] = op("Expand", build.cast(call.count_on_device, INT32), shape_tensor(call.axes.rows))
     elif layer.evicts and (counts := call.unpadded_counts()):  # padding must not push tokens out

@@ -21,8 +21,8 @@ from onnx_cachefix.ops.experts import EXPERTS, PACKED_EXPERTS, Experts, Mixture,
 from onnx_cachefix.tokens.mapper import Mapper
 from onnx_cachefix.weights.quantise import INT8_ARITHMETIC
 
-# The oldest that was tried.
-MOE_VERSION = "1.25.1"
+# Up to 1.26 CUDA ignores the activation's attributes, and no IR version parts those releases from any before this.
+MOE_VERSION = "1.32.0"
 # float16 holds it, and it lies far below the logarithm of any share.
 UNCHOSEN = -1e4
 

@@ -14,7 +14,7 @@ from onnx_cachefix.frontends.source import Source
 from onnx_cachefix.graph.assemble import assemble
 from onnx_cachefix.graph.fold import MAX_ELEMENTS
 from onnx_cachefix.graph.nodes import Opsets, upstream
-from onnx_cachefix.graph.ort import version_tuple
+from onnx_cachefix.graph.ort import ir_version_needing, version_tuple
 from onnx_cachefix.graph.paths import readers
 from onnx_cachefix.graph.tensors import blocks, load, shape_of
 from onnx_cachefix.graph.values import declared_shape, dtype
@@ -32,6 +32,7 @@ from onnx_cachefix.weights.quantise import PACKED_VERSION
 # The first onnxruntime that loads each opset, from the first that was not widely supported.
 OPSET_VERSIONS = {23: "1.23.2", 24: "1.24.4", 25: "1.24.4", 26: "1.25.1"}
 LATER_OPSETS_VERSION = "1.32.0"
+LLM_IR_VERSION = 11
 
 
 @dataclass(frozen=True)
@@ -56,17 +57,19 @@ def finish(source: Source, options: Options, draft: Draft) -> FixedModel:
         draft = replace(draft, interface=interface, computed=computed)
     interface, part, opset = draft.interface, draft.context, draft.opsets[""]
     defaults, lost = _defaults(source, interface)
+    needs = [*draft.needs, *([OPSET_VERSIONS.get(opset, LATER_OPSETS_VERSION)] if opset >= LLM_OPSET else [])]
+    needs += [PACKED_VERSION] if source.inherited.quantized_to else []
+    oldest = max(needs, key=version_tuple, default=None)
+    # A source that we wrote may have a higher one, for the sake of operators that are gone now.
+    version = max(min(source.model.ir_version, LLM_IR_VERSION), ir_version_needing(oldest))
 
     def assembled(inputs: Sequence[ir.Value], computed: Mapping[ir.Value, ir.Value]) -> Model:
         own = {name: defaults[name] for value in inputs if (name := str(value.name)) in defaults}
-        version = max(source.model.ir_version, 11 if opset >= LLM_OPSET else 8)
         return Model(source.model.path, tuple(inputs), assemble(inputs, computed), draft.opsets, version, defaults=own)
 
     context = assembled([each.value for each in part.inputs], part.results) if part else None
     context = replace(context, metadata={CONTEXT_DIGEST: digest_of(context)}) if context else None
     main = assembled(_inputs(draft), _in_source_order(draft, source))
-    needs = [*draft.needs, *([OPSET_VERSIONS.get(opset, LATER_OPSETS_VERSION)] if opset >= LLM_OPSET else [])]
-    needs += [PACKED_VERSION] if source.inherited.quantized_to else []
     metadata = Metadata(
         format_version=FORMAT_VERSION,
         version=__version__,
@@ -76,7 +79,7 @@ def finish(source: Source, options: Options, draft: Draft) -> FixedModel:
         quantized_to=source.inherited.quantized_to,
         max_positions=draft.max_positions,
         max_cache_length=draft.max_cache_length,
-        min_onnxruntime=max(needs, key=version_tuple, default=None),
+        min_onnxruntime=oldest,
         roles=interface.describe()["inputs"],
         cache_length=interface.cache_length,
         context="split" if context else None,

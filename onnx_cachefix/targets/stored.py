@@ -11,7 +11,7 @@ from onnx_cachefix.files.read import Model
 from onnx_cachefix.graph import build
 from onnx_cachefix.graph.assemble import assemble
 from onnx_cachefix.graph.build import op
-from onnx_cachefix.graph.ort import version_tuple
+from onnx_cachefix.graph.ort import ir_version_needing, version_tuple
 from onnx_cachefix.interface.fixed import FixedModel, as_fixed
 from onnx_cachefix.interface.metadata import CONTEXT_DIGEST
 from onnx_cachefix.options import Options
@@ -34,7 +34,8 @@ def store_weights(fixed: FixedModel, options: Options, calibration: Callable[[],
         metadata = replace(
             metadata, quantized_to=quantization, min_onnxruntime=needs, warnings=(*metadata.warnings, *warnings)
         )
-    return as_fixed(_stored(fixed.model, results, metadata.to_props()), context)
+    version = max(fixed.model.ir_version, ir_version_needing(metadata.min_onnxruntime))
+    return as_fixed(replace(_stored(fixed.model, results, metadata.to_props()), ir_version=version), context)
 
 
 def _followed(model: Model) -> dict[ir.Value, ir.Value]:
