@@ -36,6 +36,18 @@ def count_to(end: Extent) -> ir.Value:
     return op("Range", 0, end if isinstance(end, int) else op("Squeeze", end), 1)
 
 
+def on_device(extent: Extent) -> ir.Value:
+    """Return an extent as [1], for a device to compute with.
+
+    A Range takes a shape on the host and writes on the device. A Shape would have to be copied over, and a graph with
+    such a copy cannot be captured.
+    """
+    if isinstance(extent, int):
+        return shape_tensor(extent)
+    scalar = op("Squeeze", extent)
+    return op("Range", scalar, op("Add", scalar, 1), 1)
+
+
 def started_afresh(past: ir.Value, slots: ir.Value, initial: float) -> ir.Value:
     """A state with `initial` in each row whose first slot is 0. `slots` is [rows or 1, tokens]."""
     is_first = op("Equal", op("Slice", slots, [0], [1], [1]), 0)
@@ -117,12 +129,8 @@ class Call(ABC):
 
     @cached_property
     def count_on_device(self) -> ir.Value:
-        """The number of new tokens, as [1]. A Range takes a shape on the host and writes on the device, where a Shape
-        would have to be copied over, and a graph with such a copy cannot be captured."""
-        if isinstance(self.axes.count, int):
-            return shape_tensor(self.axes.count)
-        count = op("Squeeze", self.axes.count)
-        return op("Range", count, op("Add", count, 1), 1)
+        """The number of new tokens, as [1]."""
+        return on_device(self.axes.count)
 
     def unpadded_counts(self) -> ir.Value | None:
         """Each row's number of new tokens as [rows, 1], if padding may follow them."""

@@ -11,9 +11,11 @@ from onnx_cachefix.graph.values import dims, dtype, size
 from onnx_cachefix.lowering.attention import attend, cross_attend
 from onnx_cachefix.lowering.emitter import Emitter, Lowerings, has_bfloat16
 from onnx_cachefix.lowering.experts import mix_experts
+from onnx_cachefix.lowering.guard import guard
 from onnx_cachefix.lowering.recurrence import convolve, latest_tokens, recur, run_cell
 from onnx_cachefix.ops.attention import Attend, CrossAttend
 from onnx_cachefix.ops.experts import Experts
+from onnx_cachefix.ops.guard import Guard
 from onnx_cachefix.ops.norm import RmsNorm
 from onnx_cachefix.ops.op import placed
 from onnx_cachefix.ops.recurrence import Cell, Convolve, LatestTokens, Recur
@@ -106,4 +108,5 @@ STANDARD: Lowerings = {
     Experts: mix_experts,
     RmsNorm: rms_norm,
     Rotate: _rotate,
+    Guard: guard,
 }

@@ -52,10 +52,13 @@ def scores_behind(outputs: Sequence[ir.Value]) -> dict[int, ir.Value]:
     """For each output that is an argmax over the last axis, by its index: the numbers that it picks among."""
     found = {}
     for index, value in enumerate(outputs):
-        while (
-            value.dtype not in FLOATS and (node := value.producer()) is not None and kind(node) in (*RESHAPES, "Cast")
-        ):
-            value = operand(node, 0)
+        while value.dtype not in FLOATS and (node := value.producer()) is not None:
+            if kind(node) == "Where" and operand(node, 2).const_value is not None:  # a fixed file's guard
+                value = operand(node, 1)
+            elif kind(node) in (*RESHAPES, "Cast"):
+                value = operand(node, 0)
+            else:
+                break
         if (node := value.producer()) is not None and kind(node) == "ArgMax":
             scores, axis = operand(node, 0), attribute(node, "axis", 0)
             if scores.shape is None or axis in (-1, len(scores.shape) - 1):

@@ -13,6 +13,7 @@ from onnx_cachefix.graph.nodes import Unsupported
 from onnx_cachefix.interface.fixed import FixedModel
 from onnx_cachefix.lowering.emitter import Emitter
 from onnx_cachefix.lowering.standard import LLM_OPSET
+from onnx_cachefix.ops.guard import guard_outputs
 from onnx_cachefix.ops.stages import show_stage
 from onnx_cachefix.options import Options
 from onnx_cachefix.program import Analysis, Bound, Fallback, Program
@@ -56,6 +57,7 @@ def _draft(program: Program, target: Target, options: Options, configuration: Co
     for rewrite in target.passes:
         program = rewrite(program, options)
     show_stage("fused", program.step)
+    program = replace(program, step=guard_outputs(program.step))
 
     def lower(more: Mapping[str, Bound]) -> Draft:
         sizes = _sizes({**output_bounds(program.step), **program.bounds, **more}, target, options)

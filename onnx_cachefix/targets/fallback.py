@@ -1,5 +1,6 @@
 """Write the fallback: the source's step as it is, at its exported sizes."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import onnx_ir as ir
@@ -9,14 +10,19 @@ from onnx_cachefix.conventions.sizes import Sizes
 from onnx_cachefix.errors import UnfixableError
 from onnx_cachefix.graph import build
 from onnx_cachefix.graph.build import op
+from onnx_cachefix.graph.nodes import kind
+from onnx_cachefix.graph.operators import SCATTERS
 from onnx_cachefix.graph.tensors import END, INT64
-from onnx_cachefix.graph.values import dims, dtype, is_static
+from onnx_cachefix.graph.values import dims, dtype, is_static, size
 from onnx_cachefix.interface.ports import Interface, PortKind
 from onnx_cachefix.mixers.attention.fallback import as_cache
+from onnx_cachefix.ops.guard import can_spoil, spoiled_unless
 from onnx_cachefix.options import Options
 from onnx_cachefix.program import Bound, Fallback
-from onnx_cachefix.step.function import State, Step
-from onnx_cachefix.step.inputs import BATCH, CACHE, CONTEXT_ROLES, SEQUENCE
+from onnx_cachefix.step.dependence import Dependence
+from onnx_cachefix.step.function import State, Step, slot_input
+from onnx_cachefix.step.inputs import BATCH, CACHE, CONTEXT_ROLES, SEQUENCE, Role
+from onnx_cachefix.step.moves import turning_points
 from onnx_cachefix.targets.finish import Draft
 from onnx_cachefix.weights.precision import convert, keep_in_float32
 from onnx_cachefix.weights.ranges import measure_ranges
@@ -45,12 +51,33 @@ def draft_fallback(fallback: Fallback, sizes: Sizes, options: Options) -> Draft:
     presents = [build.typed(op("Identity", present), dtype(past), dims(past)) for _, past, present in states]
     if options.precision is not None:
         convert(replace(step, outputs=(*outputs, *presents), states=()), options.precision)
-    numbers = numbered(kind for kind, *_ in states)
-    ports = tuple(buffer_port(kind, next(numbers), past) for kind, past, _ in states)
+    outputs = _guarded(outputs, step, fallback)
+    numbers = numbered(held for held, *_ in states)
+    ports = tuple(buffer_port(held, next(numbers), past) for held, past, _ in states)
     results = tuple(ir.Value(name=value.name, type=ir.TensorType(dtype(value)), shape=value.shape) for value in outputs)
     interface = Interface(inputs=step.inputs, results=results, ports=ports, cache_length=sizes.pinned_cache)
     computed = zip((*results, *(port.present for port in ports)), (*outputs, *presents), strict=True)
     return Draft(interface, dict(computed), step.opsets, warnings=[*sizes.warnings, *ranges.warnings])
+
+
+def _guarded(outputs: Sequence[ir.Value], step: Step, fallback: Fallback) -> list[ir.Value]:
+    """Return the outputs, spoiled for a call that goes past the end of a cache which neither wraps nor rolls."""
+    source = fallback.source.step
+    dependence = Dependence.of(source)
+    writes = {source.states[layer[0].state].write: layer[0].shape[2] for layer in fallback.caches}
+    ends = [end for node, end in writes.items() if kind(node) in SCATTERS and not turning_points(node, dependence)]
+    if not ends:
+        return list(outputs)
+    slots = op("Reshape", build.cast(step.position, INT64), [-1])
+    newest = op("ReduceMax", slots, keepdims=0) if size(step.position) > 1 else op("Squeeze", slots)
+    is_inside = op("Less", newest, min(ends) - (step.count - 1) * (slot_input(step.inputs).role is Role.START))
+
+    def guarded(value: ir.Value) -> ir.Value:
+        result = build.typed(spoiled_unless(is_inside, value, dtype(value)), dtype(value), dims(value))
+        result.name, value.name = value.name, None
+        return result
+
+    return [guarded(value) if can_spoil(value) else value for value in outputs]
 
 
 def _states(fallback: Fallback, step: Step) -> list[tuple[PortKind, ir.Value, ir.Value]]:
@@ -62,7 +89,7 @@ def _states(fallback: Fallback, step: Step) -> list[tuple[PortKind, ir.Value, ir
     }
     pairs = (zip((PortKind.KEYS, PortKind.VALUES), layer, strict=False) for layer in fallback.caches)
     return [
-        *((kind, *by_state.pop(layout.state)[1:]) for pair in pairs for kind, layout in pair),
+        *((held, *by_state.pop(layout.state)[1:]) for pair in pairs for held, layout in pair),
         *(by_state[n] for n in sorted(by_state)),
     ]
 

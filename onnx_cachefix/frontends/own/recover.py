@@ -28,6 +28,7 @@ from onnx_cachefix.interface.fixed import FixedModel, as_fixed
 from onnx_cachefix.interface.metadata import PREFIX, Metadata, marks_fixed_file
 from onnx_cachefix.interface.ports import Padding, PortKind
 from onnx_cachefix.ops.attention import GQA
+from onnx_cachefix.ops.guard import remove_guards
 from onnx_cachefix.ops.stages import show_stage
 from onnx_cachefix.step.function import Kind, State, Step
 from onnx_cachefix.step.inputs import BATCH, CACHE, CONTEXT, POSITION_ROLES, SEQUENCE, Role
@@ -125,6 +126,7 @@ def _as_it_is(fixed: FixedModel) -> Step:
 
 def _studied(fixed: FixedModel, step: Step, length: int) -> Step:
     """Return the step at static sizes, in standard operators, with its caches in buffers. Rewires `step` in place."""
+    remove_guards(step)
     rows, count = fixed.batch_size or 1, fixed.sequence_length or 1
     sizes: dict[int | str, int] = {BATCH: rows, SEQUENCE: count, CACHE: length, CONTEXT: SHORT_CONTEXT}
     ports = dict(zip(step.states, fixed.ports, strict=True))
