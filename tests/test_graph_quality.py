@@ -78,8 +78,8 @@ def test_masks_and_indices_are_computed_once_and_no_shape_depends_on_values(out)
     graph = fixed_graph("tf4.52-llama", out)
 
     counts = Counter(node.op_type for node in graph.node)
-    # Three Expands for the indices of the writes, and two for the angles.
-    assert (counts["Where"], counts["Cos"], counts["Expand"]) == (1, 1, 5)
+    # A Where for the mask, and one past the cache's end. Three Expands for the writes' indices, and two for the angles.
+    assert (counts["Where"], counts["Cos"], counts["Expand"]) == (2, 1, 5)
     values = reached_by(graph, ["input_ids", "cache_position"])
     for node in graph.node:
         shape_inputs = {

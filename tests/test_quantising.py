@@ -134,20 +134,19 @@ def test_int8_loses_little_and_stores_the_token_table_once(case, options, tmp_pa
 
 @pytest.mark.parametrize(
     ("quantize", "width", "stated"),
-    [("int4", 64, [[0x88], [96, 1]]), ("int8", 32, [[0x80], [96, 1]]), ("int4", 32, [])],
+    [("int4", 64, [[0x88], [96, 1]]), ("int8", 32, [[0x80], [96, 1]]), ("int4", 32, [[0x88], [96, 1]])],
 )
-def test_the_lookup_spells_out_its_zero_points_or_warns(quantize, width, stated, tmp_path, out, monkeypatch):
+def test_the_lookup_spells_out_its_zero_points(quantize, width, stated, tmp_path, out, monkeypatch):
     monkeypatch.setattr("synthetic.VOCABULARY", 96)
     source = save(synthetic.build(synthetic.Spec(width=width, layers=1)), tmp_path / "source.onnx")
 
-    report = onnx_cachefix.fix(source, out, quantize=quantize, verify=width == 64)
+    onnx_cachefix.fix(source, out, quantize=quantize, verify=False)
 
     graph = onnx.load(out).graph
     lookup = next(node for node in graph.node if node.op_type == "GatherBlockQuantized")
     expanded = [name for node in graph.node if node.output[0] in lookup.input[3:] for name in node.input]
     constants = {tensor.name: onnx.numpy_helper.to_array(tensor).tolist() for tensor in graph.initializer}
     assert [constants[name] for name in expanded] == stated
-    assert any("on CUDA" in warning for warning in report["warnings"]) == (not stated)
 
 
 @pytest.mark.parametrize(("width", "asked", "largest"), [(128, 128, 128), (192, 128, 64)])

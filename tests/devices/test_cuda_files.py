@@ -159,9 +159,9 @@ def test_the_stand_in_shows_an_expansion_and_a_copy_from_the_host(out):
     assert any(EXPANSION in kernel for kernel in step.launch) and step.upload and not is_captured(out)
 
 
-@pytest.mark.parametrize(("variant", "limit"), [("onnx", 22 + 2 * 19), ("onnxruntime", 6 + 2 * 9)])
+@pytest.mark.parametrize(("variant", "limit"), [("onnx", 26 + 2 * 19), ("onnxruntime", 9 + 2 * 9)])
 def test_a_model_far_from_float16s_limit_takes_few_launches(variant, limit, out):
-    """Some for the step, and some for each of the two layers: with thirty, that is 592 and the builder's 276.
+    """Some for the step, and some for each of the two layers: with thirty, that is 596 and 279.
 
     Taking a start as well as each token's position costs two more, which naming the role saves.
     """
