@@ -18,7 +18,9 @@ ODD = Spec(length=40, effects=(LATE_EFFECTS["factor on the scores"],), signature
 
 
 def fix_spec(spec, out, **options):
-    return onnx_cachefix.fix(save(synthetic.build(spec), out.with_name("model.onnx")), out, **options)
+    return onnx_cachefix.fix(
+        save(synthetic.build(spec), out.with_name("model.onnx")), out, assume_complete=True, **options
+    )
 
 
 def softmax_and_neighbours(model):
@@ -67,7 +69,7 @@ def test_a_fallback_is_no_use_to_a_runtime(odd, tmp_path):
 
 def test_a_roll_that_the_optimiser_folded_away_is_not_guessed(out):
     case = Case("hand-rolling")
-    report = onnx_cachefix.fix(case.model, out)
+    report = onnx_cachefix.fix(case.model, out, assume_complete=True)
 
     assert report["dimensions"] == {"batch_size": None, "sequence_length": None, "cache_length": 12}
     assert_matches(out, case, length=12)
@@ -97,7 +99,9 @@ def test_logits_keep_their_shape_where_inference_loses_it(out):
     head.input[0] = g.SequenceAt(both, g.Squeeze(g.Mod("ids", 2)))
     model.graph.value_info.append(onnx.helper.make_tensor_sequence_value_info(both, TensorProto.FLOAT, None))
 
-    report = onnx_cachefix.fix(save(g.insert(model, before=head), out.with_name("model.onnx")), out)
+    report = onnx_cachefix.fix(
+        save(g.insert(model, before=head), out.with_name("model.onnx")), out, assume_complete=True
+    )
 
     assert report["after"]["outputs"][0]["shape"] == [1, 1, synthetic.VOCABULARY]
     onnx.checker.check_model(out, full_check=True)
@@ -108,7 +112,9 @@ def test_scores_that_the_values_shift_work_at_the_exported_sizes(out):
     _, softmax, mix = softmax_and_neighbours(model)
     softmax.input[0] = g.Add(softmax.input[0], g.Transpose(g.ReduceMean(mix.input[1], [3]), perm=[0, 1, 3, 2]))
 
-    report = onnx_cachefix.fix(save(g.insert(model, before=softmax), out.with_name("model.onnx")), out)
+    report = onnx_cachefix.fix(
+        save(g.insert(model, before=softmax), out.with_name("model.onnx")), out, assume_complete=True
+    )
 
     assert report["verified"] and report["dimensions"] == {**EXPORTED, "cache_length": 12}
 

@@ -43,7 +43,9 @@ def test_pinned_sizes_are_static(target, batch, count, out):
 @each_target
 def test_pins_apply_to_an_export_of_other_sizes(target, out):
     case = Case("hand-moe-dense-b2s3")
-    onnx_cachefix.fix(case.model, out, target=target, batch_size=5, sequence_length=2, cache_length=20)
+    onnx_cachefix.fix(
+        case.model, out, target=target, batch_size=5, sequence_length=2, cache_length=20, assume_complete=True
+    )
 
     assert_matches(out, case, batch=5, length=20, chunks=[2])
 
@@ -51,7 +53,7 @@ def test_pins_apply_to_an_export_of_other_sizes(target, out):
 @each_target
 @each_varied
 def test_last_token_logits(case, target, out):
-    onnx_cachefix.fix(case.model, out, target=target, last_token_logits=True)
+    onnx_cachefix.fix(case.model, out, target=target, last_token_logits=True, assume_complete=True)
     tokens, logits, tolerance = case.reference()
     driver = Driver(out, 3, 50)
 
@@ -76,7 +78,7 @@ def test_last_token_logits_skip_the_last_layers_work(out):
 @each_target
 @each_varied
 def test_rows_at_different_positions_equal_each_row_alone(case, target, out):
-    onnx_cachefix.fix(case.model, out, target=target, per_row_positions=True)
+    onnx_cachefix.fix(case.model, out, target=target, per_row_positions=True, assume_complete=True)
     tokens, logits, tolerance = case.reference()
     driver = Driver(out, 3, 50)
 
@@ -103,7 +105,7 @@ def float_types(path):
 @pytest.mark.parametrize("case", [BFLOAT16, Case("tf4.52-qwen2-fp16"), LLAMA, Case("hand-moe")], ids=lambda c: c.name)
 @pytest.mark.parametrize(("dtype", "element"), [("float32", TensorProto.FLOAT), ("float16", TensorProto.FLOAT16)])
 def test_conversion(case, dtype, element, target, out):
-    onnx_cachefix.fix(case.model, out, target=target, dtype=dtype)
+    onnx_cachefix.fix(case.model, out, target=target, dtype=dtype, assume_complete=True)
 
     onnx.checker.check_model(out, full_check=True)
     assert float_types(out) == {element}

@@ -29,7 +29,9 @@ LENGTHS = [20, 3, 14]
 @pytest.mark.parametrize("last", [False, True])
 def test_a_padded_batch_equals_each_row_alone(name, target, last, tmp_path):
     (tmp_path / "config.json").write_text('{"eos_token_id": 2, "model_type": "llama"}')
-    onnx_cachefix.fix(Case(name).model, tmp_path / "out", target=target, config=tmp_path, last_token_logits=last)
+    onnx_cachefix.fix(
+        Case(name).model, tmp_path / "out", target=target, config=tmp_path, last_token_logits=last, assume_complete=True
+    )
     tokens, logits, tolerance = Case(name).reference()
     session, rows = open_session(tmp_path / "out" / "model.onnx"), np.arange(3)
     mask = (np.arange(20) < np.array(LENGTHS)[:, None]).astype(np.int64)[:, :: 1 if target == "genai" else -1]

@@ -60,7 +60,9 @@ def test_a_rows_own_positions_keep_the_rotation_outside(tmp_path, out):
 
 def test_a_rotation_that_stays_outside_cannot_be_folded_in(tmp_path, out):
     """CUDA's optimiser looks for values that come straight from a product."""
-    onnx_cachefix.fix(save(rotary_model(8, own_positions=False), tmp_path / "source.onnx"), out, **FUSED)
+    onnx_cachefix.fix(
+        save(rotary_model(8, own_positions=False), tmp_path / "source.onnx"), out, assume_complete=True, **FUSED
+    )
 
     producers = {name: node for node in onnx.load(out).graph.node for name in node.output}
     kinds = [producers[name].op_type for name in producers["present_key_cache_0"].input[:3]]

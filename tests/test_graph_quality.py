@@ -136,7 +136,7 @@ def test_a_partial_interleaved_rotation_is_fused_on_its_own(out):
 
 
 def test_a_layer_that_the_fused_operator_cannot_express_says_so(out):
-    report = onnx_cachefix.fix(Case("hand-alibi").model, out, target="onnxruntime")
+    report = onnx_cachefix.fix(Case("hand-alibi").model, out, target="onnxruntime", assume_complete=True)
 
     assert report["warnings"][0] == "2 of 2 layers keep standard operators: each has a distance bias or a chunked mask"
 
@@ -207,7 +207,9 @@ def test_a_quantised_export_can_be_fixed(out):
 
 @pytest.mark.parametrize("level", ["ORT_ENABLE_BASIC", "ORT_ENABLE_EXTENDED"])
 def test_an_export_that_onnxruntime_has_optimised_can_be_fixed(level, out):
-    onnx_cachefix.fix(optimise(LLAMA.model, out.with_name("optimised.onnx"), level), out, strict=True)
+    onnx_cachefix.fix(
+        optimise(LLAMA.model, out.with_name("optimised.onnx"), level), out, strict=True, assume_complete=True
+    )
 
     assert_decodes(out)
 

@@ -132,7 +132,7 @@ def test_where_use_does_not_decide_the_user_does(role, shape, out):
     source = save(with_style(), out.with_name("model.onnx"))
     assert_refused(run(source, "-o", out), 4, "--role style=embeds or --role style=context")
 
-    report = json.loads(run(source, "-o", out, "--role", f"style={role}", "--json").stdout)
+    report = json.loads(run(source, "-o", out, "--role", f"style={role}", "--assume-complete", "--json").stdout)
 
     assert report["verified"] and report["after"]["inputs"][2]["shape"] == shape
 
@@ -140,7 +140,7 @@ def test_where_use_does_not_decide_the_user_does(role, shape, out):
 def test_work_on_a_context_that_is_not_attended_to_is_split_off_too(out):
     source = save(with_style(), out.with_name("model.onnx"))
 
-    report = onnx_cachefix.fix(source, out, role={"style": "context"}, split_context=True)
+    report = onnx_cachefix.fix(source, out, role={"style": "context"}, split_context=True, assume_complete=True)
 
     assert [each["name"] for each in report["context"]["inputs"]] == ["style"]
     assert "style" not in [each["name"] for each in report["after"]["inputs"]]
@@ -162,7 +162,12 @@ def test_a_start_counts_on_for_any_number_of_tokens(tokens, out):
     g.Add("start", np.arange(tokens), name="position")
     model.graph.input[1].CopyFrom(onnx.helper.make_tensor_value_info("start", onnx.TensorProto.INT64, []))
 
-    onnx_cachefix.fix(save(g.insert(model, before=model.graph.node[0]), out.with_name("model.onnx")), out, strict=True)
+    onnx_cachefix.fix(
+        save(g.insert(model, before=model.graph.node[0]), out.with_name("model.onnx")),
+        out,
+        strict=True,
+        assume_complete=True,
+    )
 
     ids, logits, tolerance = synthetic.reference(spec, 20)
     np.testing.assert_allclose(Decoder(out, batch_size=3).feed(ids), logits[:, -1], atol=tolerance)
@@ -234,7 +239,11 @@ def test_logits_for_the_last_token_alone_stay_so(tokens, last_token_logits, out)
     del model.graph.output[0].type.tensor_type.shape.dim[1]
 
     report = onnx_cachefix.fix(
-        save(model, out.with_name("model.onnx")), out, last_token_logits=last_token_logits, strict=True
+        save(model, out.with_name("model.onnx")),
+        out,
+        last_token_logits=last_token_logits,
+        strict=True,
+        assume_complete=True,
     )
 
     assert report["after"]["outputs"][0]["shape"] == ["batch_size", synthetic.VOCABULARY]

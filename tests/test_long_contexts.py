@@ -113,7 +113,7 @@ def test_a_cache_that_another_layer_reads_keeps_its_length(out):
     for node in (node for node in model.graph.node if node.input[0] in written[2:]):
         node.input[0] = written[written.index(node.input[0]) - 2]
 
-    report = onnx_cachefix.fix(save(model, out.with_name("model.onnx")), out, **WINDOWS)
+    report = onnx_cachefix.fix(save(model, out.with_name("model.onnx")), out, assume_complete=True, **WINDOWS)
 
     assert report["caches"] == 1 and report["after"]["inputs"][2]["shape"][2] == "cache_length"
 

@@ -64,7 +64,7 @@ def test_verified_or_refused_by_name(kind, options, tmp_path):
     folder = {"config": tmp_path} if options.get("target") in FOLDERS else {}
     try:
         report = onnx_cachefix.fix(
-            FIXTURES / kind / "model.onnx", tmp_path / "out", provider="cpu", **options, **folder
+            FIXTURES / kind / "model.onnx", tmp_path / "out", provider="cpu", assume_complete=True, **options, **folder
         )
     except onnx_cachefix.UnfixableError as refusal:
         assert any(f"--{name.replace('_', '-')}" in str(refusal) for name in options) and "report" not in str(refusal)

@@ -216,7 +216,8 @@ def test_runs_at_once_into_one_folder(tmp_path):
     (tmp_path / "out").mkdir()
 
     runs = [
-        subprocess.Popen([COMMAND, sources[name], "-o", tmp_path / "out" / name, "-q"]) for name in (*cases, "a.onnx")
+        subprocess.Popen([COMMAND, sources[name], "-o", tmp_path / "out" / name, "-q", "--assume-complete"])
+        for name in (*cases, "a.onnx")
     ]
 
     assert [each.wait() for each in runs] == [0, 0, 0]

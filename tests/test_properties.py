@@ -51,7 +51,13 @@ def specs(draw):
 def test_a_random_decoder_matches_numpy(spec, target):
     with tempfile.TemporaryDirectory() as folder:
         out = Path(folder) / "fixed.onnx"
-        onnx_cachefix.fix(save(synthetic.build(spec), out.with_name("model.onnx")), out, strict=True, target=target)
+        onnx_cachefix.fix(
+            save(synthetic.build(spec), out.with_name("model.onnx")),
+            out,
+            strict=True,
+            target=target,
+            assume_complete=True,
+        )
 
         assert_follows(out, *synthetic.reference(spec, 2 * spec.length + 5))
 
@@ -62,7 +68,7 @@ def assert_ends_cleanly(content):
         source.write_bytes(content)
         verified = False
         with contextlib.suppress(onnx_cachefix.CacheFixError):
-            verified = onnx_cachefix.fix(source, out)["verified"]
+            verified = onnx_cachefix.fix(source, out, assume_complete=True)["verified"]
 
         assert sorted(Path(folder).iterdir()) == ([out, source] if verified else [source])
 

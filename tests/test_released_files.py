@@ -63,7 +63,7 @@ def test_the_stored_interface_is_read_and_no_name(out):
     onnx_cachefix.fix(Case("hand-where").model, out, verify=False)
     out.write_bytes(out.read_bytes().replace(b"present_", b"updated_").replace(b"_cache_", b"_store_"))
 
-    assert onnx_cachefix.verify(Case("hand-where").model, out)["caches"] == 2
+    assert onnx_cachefix.verify(Case("hand-where").model, out, assume_complete=True)["caches"] == 2
 
 
 def test_a_later_format_is_refused(out):

@@ -46,7 +46,9 @@ def test_an_adapters_number_is_no_position(shape, out):
 
     spec = Spec(effects=(Effect("x", adapt, lambda x: x @ ADAPTERS[[2, 0, 1]]),))
 
-    report = onnx_cachefix.fix(exported(out, spec, adapter=(TensorProto.INT64, shape)), out, strict=True)
+    report = onnx_cachefix.fix(
+        exported(out, spec, adapter=(TensorProto.INT64, shape)), out, strict=True, assume_complete=True
+    )
 
     assert report["roles"]["adapter"] == "context" and report["max_positions"] is None
     assert_last_logits(Decoder(out, batch_size=3, context={"adapter": np.reshape([2, 0, 1], [3, *shape[1:]])}), spec)
@@ -60,7 +62,8 @@ def test_all_unclear_roles_are_asked_for_at_once(out):
     source = exported(out, Spec(effects=(Effect("x", add, None),)), speaker=ids, segment=ids)
     assert_refused(run(source, "-o", out), 4, "--role speaker=context", "--role segment=tokens")
 
-    report = json.loads(run(source, "-o", out, "--role=speaker=context", "--role=segment=tokens", "--json").stdout)
+    roles = "--role=speaker=context", "--role=segment=tokens"
+    report = json.loads(run(source, "-o", out, *roles, "--assume-complete", "--json").stdout)
 
     assert list(report["roles"].values()) == ["tokens", "positions", "context", "tokens"]
     assert report["verified"] and report["max_positions"] is None
@@ -81,7 +84,7 @@ def with_default(out, matrix):
 def test_an_input_with_a_default_stays_optional(default, target, out, tmp_path):
     (tmp_path / "config.json").write_text("{}")
     folder = {"config": tmp_path} if target == "optimum" else {}
-    onnx_cachefix.fix(with_default(out, default), out, target=target, strict=True, **folder)
+    onnx_cachefix.fix(with_default(out, default), out, target=target, strict=True, assume_complete=True, **folder)
 
     session = open_session(out / "model.onnx" if folder else out)
     assert [each.name for each in session.get_overridable_initializers()] == ["lora"]
@@ -115,7 +118,9 @@ def test_the_logits_need_not_come_first(width, out):
     hidden = model.graph.node[-1].input[0]
     model.graph.output.insert(0, helper.make_tensor_value_info(hidden, TensorProto.FLOAT, [1, 1, width]))
 
-    report = onnx_cachefix.fix(save(model, out.with_name("model.onnx")), out, last_token_logits=True)
+    report = onnx_cachefix.fix(
+        save(model, out.with_name("model.onnx")), out, last_token_logits=True, assume_complete=True
+    )
 
     assert [(each["name"], each["shape"][1]) for each in report["after"]["outputs"][:2]] == [
         (hidden, "sequence_length"),

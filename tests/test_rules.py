@@ -144,7 +144,9 @@ ONE_TOKEN = {
 
 
 def assert_freed(spec, out, **options):
-    report = onnx_cachefix.fix(save(synthetic.build(spec), out.with_name("model.onnx")), out, strict=True, **options)
+    report = onnx_cachefix.fix(
+        save(synthetic.build(spec), out.with_name("model.onnx")), out, strict=True, assume_complete=True, **options
+    )
     assert report["verification"]["batch_sizes"][-1] >= 3
     onnx.checker.check_model(out, full_check=True)
 

@@ -47,8 +47,10 @@ def test_a_padded_batch_gives_each_prompts_own_tokens(target, name, last, tmp_pa
     case = Case(name)
     source = save_external(onnx.load(case.model), tmp_path / "model.onnx")
     config = write_configuration(tmp_path / "config", case)
-    onnx_cachefix.fix(source, out)  # test_exports.py holds this file to PyTorch's logits
-    onnx_cachefix.fix(source, tmp_path / "folder", target=target, config=config, last_token_logits=last)
+    onnx_cachefix.fix(source, out, assume_complete=True)  # test_exports.py holds this file to PyTorch's logits
+    onnx_cachefix.fix(
+        source, tmp_path / "folder", target=target, config=config, last_token_logits=last, assume_complete=True
+    )
 
     assert greedy(target, tmp_path / "folder", PROMPTS) == [greedy_here(out, [prompt])[0] for prompt in PROMPTS]
 
@@ -130,7 +132,9 @@ def test_transformers_js_runs_any_model_type(settings, tmp_path):
 )
 def test_genai_searches_beams_unless_a_warning_says_that_it_cannot(name, windows, tmp_path, config):
     folder = tmp_path / "folder"
-    report = onnx_cachefix.fix(Case(name).model, folder, target="genai", config=config, window_caches=windows)
+    report = onnx_cachefix.fix(
+        Case(name).model, folder, target="genai", config=config, window_caches=windows, assume_complete=True
+    )
 
     search = [python("genai"), SCRIPTS / "run_genai.py", folder, str(PROMPTS[:1]), "8", "3"]
     has_failed = subprocess.run(search, capture_output=True).returncode != 0

@@ -107,14 +107,20 @@ def test_catches_in_other_precisions(fault, name, out):
 def test_a_large_models_budget_passes_a_right_file(name, target, out, monkeypatch):
     monkeypatch.setattr(script, "BUDGETS", script.BUDGETS[-1:])
 
-    positions = onnx_cachefix.fix(Case(name).model, out, target=target)["verification"]["positions"]
+    positions = onnx_cachefix.fix(Case(name).model, out, target=target, assume_complete=True)["verification"][
+        "positions"
+    ]
 
     assert len(positions) > 1
 
 
 def test_a_wrong_edge_far_into_the_cache_is_caught(out):
     source = save(synthetic.build(Spec(length=400, window=300)), out.with_name("model.onnx"))
-    assert onnx_cachefix.fix(source, out)["verification"]["positions"] == [[0, 63], [299, 300], [399, 399]]
+    assert onnx_cachefix.fix(source, out, assume_complete=True)["verification"]["positions"] == [
+        [0, 63],
+        [299, 300],
+        [399, 399],
+    ]
 
     with pytest.raises(VerificationError, match="at position"):
         onnx_cachefix.verify(source, spoil(out, widen_window))
@@ -179,7 +185,7 @@ def drop_the_argmax(model):
 @pytest.mark.parametrize(("fault", "words"), [(pick_the_worst, "is off by"), (drop_the_argmax, "logits, best")])
 def test_an_integer_output_must_be_there_and_right(fault, words, out):
     source = save(with_argmax(synthetic.build(Spec(layers=1))), out.with_name("model.onnx"))
-    onnx_cachefix.fix(source, out)
+    onnx_cachefix.fix(source, out, assume_complete=True)
 
     with pytest.raises(VerificationError, match=words):
         onnx_cachefix.verify(source, spoil(out, fault))
@@ -232,7 +238,7 @@ def test_a_check_that_could_not_fail_is_no_verification(out):
     set_constant(model, nodes(model, "MatMul")[-2], 1, np.zeros_like)  # attention no longer reaches the logits
 
     with pytest.raises(CannotVerifyError, match="prove nothing"):
-        onnx_cachefix.fix(save(model, out.with_name("model.onnx")), out)
+        onnx_cachefix.fix(save(model, out.with_name("model.onnx")), out, assume_complete=True)
 
 
 def nan_for(is_bad, **sizes):
@@ -249,7 +255,7 @@ def nan_for(is_bad, **sizes):
 def test_a_token_that_gives_nan_in_the_source_is_left_out(sizes, out):
     source = save(nan_for(lambda g: g.Equal("ids", 0), **sizes), out.with_name("model.onnx"))
 
-    notes = onnx_cachefix.fix(source, out)["verification"]["notes"]
+    notes = onnx_cachefix.fix(source, out, assume_complete=True)["verification"]["notes"]
 
     assert any("left out: [0" in note for note in notes)
     with pytest.raises(VerificationError, match="is off by"):
@@ -259,15 +265,16 @@ def test_a_token_that_gives_nan_in_the_source_is_left_out(sizes, out):
 def test_nan_at_a_position_cannot_be_avoided(out):
     source = save(nan_for(lambda g: g.Equal("position", 5)), out.with_name("model.onnx"))
 
-    assert_refused(run(source, "-o", out), 5, "source itself gives NaN")
+    assert_refused(run(source, "-o", out, "--assume-complete"), 5, "source itself gives NaN")
 
 
 def test_a_runtime_that_pads_cannot_avoid_a_token(tmp_path):
     source = save(nan_for(lambda g: g.Equal("ids", 0)), tmp_path / "model.onnx")
     config = write_configuration(tmp_path / "config", vocab_size=synthetic.VOCABULARY, head_dim=8)
+    (config / "tokenizer.json").unlink()  # it has more tokens than this model
 
     with pytest.raises(CannotVerifyError, match="token id 0"):
-        onnx_cachefix.fix(source, tmp_path / "out", target="optimum", config=config)
+        onnx_cachefix.fix(source, tmp_path / "out", target="optimum", config=config, assume_complete=True)
 
 
 def test_short_memory_is_said_before_starting(out):
@@ -286,7 +293,8 @@ def test_short_memory_is_said_before_starting(out):
     def limit():
         resource.setrlimit(resource.RLIMIT_AS, (3 << 30, 3 << 30))
 
-    result = run(source, "-o", out, "--provider", "cpu", preexec_fn=limit, env={"OPENBLAS_NUM_THREADS": "1"})
+    flags = "--provider", "cpu", "--assume-complete"
+    result = run(source, "-o", out, *flags, preexec_fn=limit, env={"OPENBLAS_NUM_THREADS": "1"})
     assert_refused(result, 5, "GB of memory", "--no-verify")
     assert sorted(path.name for path in out.parent.iterdir()) == ["model.onnx", "table.bin"]
 

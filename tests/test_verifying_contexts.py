@@ -65,7 +65,7 @@ def test_a_context_is_sampled_small_where_the_model_magnifies_its_rounding(out, 
     spec = Spec(layers=1, effects=(Effect("x", waves, None),))
     source = save(with_inputs(spec, style=[1, WIDTH]), out.with_name("model.onnx"))
 
-    assert onnx_cachefix.fix(source, out, dtype="float16")["verified"]
+    assert onnx_cachefix.fix(source, out, dtype="float16", assume_complete=True)["verified"]
 
     monkeypatch.setattr(contexts, "SIZES", (1,))
     with pytest.raises(VerificationError, match="is off by"):

@@ -15,7 +15,9 @@ from onnx_cachefix import UnfixableError
 
 
 def fix(spec, out, **options):
-    return onnx_cachefix.fix(save(synthetic.build(spec), out.with_name("model.onnx")), out, **options)
+    return onnx_cachefix.fix(
+        save(synthetic.build(spec), out.with_name("model.onnx")), out, assume_complete=True, **options
+    )
 
 
 class SharedBuffer:

@@ -145,7 +145,8 @@ def test_an_old_card_is_not_given_sinks(out, config):
     onnx_cachefix.fix(source, out, verify=False, target="onnxruntime", dtype="float16")
 
     assert_refused(run(*arguments[:-1], "--provider", "cuda", env=old), 5, "below compute capability 8.0")
-    assert_refused(run("verify", source, out, "--provider", "cuda", env=old), 5, "below compute capability 8.0")
+    checked = run("verify", source, out, "--assume-complete", "--provider", "cuda", env=old)
+    assert_refused(checked, 5, "below compute capability 8.0")
     assert "each attention sink for 0" in json.loads(run(*arguments, env=old).stdout)["note"]
     assert json.loads(run(*arguments, env={"STANDIN_CAPABILITY": "80"}).stdout)["provider"] == CUDA
     onnx_cachefix.fix(LLAMA.model, out, verify=False, target="onnxruntime", dtype="float16")

@@ -26,7 +26,7 @@ FILES = [
 @pytest.mark.parametrize(("name", "options"), FILES)
 def test_a_file_is_verified_and_gives_pytorchs_logits(name, options, out, config):
     folder = {"config": config} if "target" in options else {}
-    report = onnx_cachefix.fix(Case(name).model, out, provider="webgpu", **options, **folder)
+    report = onnx_cachefix.fix(Case(name).model, out, provider="webgpu", assume_complete=True, **options, **folder)
     tokens, logits, _ = Case(name).reference()
     decoder = onnx_cachefix.Decoder(out, batch_size=3, cache_length=64, provider="webgpu")
 
