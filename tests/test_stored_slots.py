@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import synthetic
 from onnx import numpy_helper
-from support import Driver, save
+from support import Case, Driver, save
 from synthetic import Effect, Spec
 from test_writes import SharedBuffer
 
@@ -88,3 +88,20 @@ def test_no_prompt_gives_no_slots(positions, out):
     tokens, *_ = synthetic.reference(Spec(), PROMPT)
 
     assert analysed(after_calls(Spec(), tokens, positions, out)).stored_slots == {}
+
+
+@pytest.mark.parametrize(("name", "count"), [("tf5.27-gemma3-window12", 20), ("tf4.52-qwen2-fp16", PROMPT)])
+def test_a_window_that_has_rolled_and_half_precision(name, count, out):
+    tokens, logits, tolerance = Case(name).reference()
+    source = recover(read(Case(name).model), Hints())
+    region, states = source.step.whole(source.step.outputs), [state.blank() for state in source.step.states]
+    for position in range(count):
+        _, *states = region(tokens[:1, position, None], np.array([position]), *states)
+    onnx_cachefix.fix(Case(name).model, out, verify=False)
+    driver = Driver(out, 1, count + 1)
+
+    for cache, slots in analyse(replace(source, cache_contents=states)).stored_slots.items():
+        driver.caches[cache][:, :, :count] = slots
+
+    found = driver(tokens[:1, count, None], [count])
+    np.testing.assert_allclose(found, logits[:1, count, None], rtol=0, atol=tolerance)
