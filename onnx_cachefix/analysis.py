@@ -100,7 +100,7 @@ def _understand_step(source: Source, *, frees_context: bool) -> Program:
     lengths = [Bound(layer.slots.count, layer.length_bound, True) for layer in layers if layer.length_bound]
     lengths += [Bound(limit.count, limit.reason, True) for limit in limits if limit.silent]
     if inherited := source.inherited.cache_bound:
-        lengths.append(Bound(inherited, "the export that this file was made from allowed no more", True))
+        lengths.append(Bound(inherited, "this file does not show that its export allowed more", True))
     return Program(
         source=source,
         step=step,

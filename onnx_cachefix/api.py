@@ -30,9 +30,10 @@ from onnx_cachefix.run.backends import HOST
 from onnx_cachefix.run.choice import blame_machine, check_request
 from onnx_cachefix.targets.build import build_model
 from onnx_cachefix.targets.encoder import with_encoder
-from onnx_cachefix.targets.inherit import inherit
+from onnx_cachefix.targets.inherit import inherit, undoable_flags, undone_warnings
 from onnx_cachefix.targets.stored import store_weights
 from onnx_cachefix.targets.table import choose_target, require_runnable
+from onnx_cachefix.verification.evidence import record_evidence, require_witness, unchecked_evidence, witness_warnings
 from onnx_cachefix.verification.verdict import Verifier, warnings_of
 from onnx_cachefix.weights.calibrate import calibrate
 from onnx_cachefix.weights.quantise import Calibration
@@ -62,22 +63,28 @@ def fix(source: PathLike, output: PathLike, **flags: Any) -> Report:
     check_request(options.provider, options.device)
     model = read(model_in(Path(source)))
     target, options = choose_target(inherit(options, model), Path(source))
+    earlier_flags = undoable_flags(model)
     packager = target.packager(output, options)
     verifier = Verifier(given) if options.verify else None
     with _blaming_no_model():
         analysis = _analysed(model, options)
         require_runnable(analysis, options)
         fixed = build_model(analysis, target, options, packager.configuration)
+        if verifier:
+            require_witness(analysis.source, fixed, options)
         calibration = partial(_calibration, analysis, verifier)
         fixed = with_encoder(store_weights(fixed, options, calibration), analysis.encoder, target, options)
     report = make_report(analysis, fixed) | {"output": os.fspath(output)}
+    report["warnings"] += undone_warnings(earlier_flags, fixed)
     if verifier:
         verifier.require_machine(analysis, fixed)
     with packager.staging(analysis) as staged:
         packager.write(fixed, analysis, staged)
         del fixed  # verification reads the file, and needs the memory
         if verifier:
-            _verify(report, verifier, analysis, open_fixed(staged))
+            record_evidence(staged, _verify(report, verifier, analysis, open_fixed(staged)))
+        elif evidence := unchecked_evidence(analysis.source, options):
+            record_evidence(staged, evidence)
     report["warnings"] += packager.warnings
     return report
 
@@ -95,7 +102,9 @@ def inspect(source: PathLike, **flags: Any) -> Report:
         analysis = _analysed(model, options)
         require_runnable(analysis, options)
         fixed = build_model(analysis, target, options, Configuration({}))
-        return make_report(analysis, with_encoder(fixed, analysis.encoder, target, options))
+        report = make_report(analysis, with_encoder(fixed, analysis.encoder, target, options))
+    report["warnings"] += witness_warnings(analysis.source, fixed)
+    return report
 
 
 @_with_flags_of(VerifyOptions)
@@ -112,6 +121,7 @@ def verify(source: PathLike, fixed: PathLike, **flags: Any) -> Report:
     with _blaming_no_model():
         analysis = _analysed(model.with_constants(frozen), options)
     report = make_report(analysis, opened) | {"output": str(opened.model.path)}
+    require_witness(analysis.source, opened, options)
     verifier.require_machine(analysis, opened)
     _verify(report, verifier, analysis, opened)
     return report
@@ -128,10 +138,12 @@ def _calibration(analysis: Analysis, verifier: Verifier | None) -> Calibration:
     return calibrate(_unrounded(analysis), analysis.source.vocabulary, replay)
 
 
-def _verify(report: Report, verifier: Verifier, analysis: Analysis, fixed: FixedModel) -> None:
+def _verify(report: Report, verifier: Verifier, analysis: Analysis, fixed: FixedModel) -> str:
+    """Put the verification into the report, and return its evidence."""
     found = verifier.verify(analysis, fixed, partial(_unrounded, analysis))
     report["verification"], report["verified"] = found, True
     report["warnings"] += warnings_of(found)
+    return found["evidence"]
 
 
 @contextlib.contextmanager

@@ -15,7 +15,7 @@ FREED = [Case(path.name) for path in sorted((FIXTURES / "cases").iterdir()) if p
 @pytest.mark.parametrize("case", FREED, ids=lambda case: case.name)
 @pytest.mark.parametrize("target", ["onnx", FUSED])
 def test_matches_pytorch_at_other_sizes(case, target, out):
-    report = onnx_cachefix.fix(case.model, out, target=target, strict=True)
+    report = onnx_cachefix.fix(case.model, out, target=target, strict=True, assume_complete=True)
 
     assert report["verified"]
     onnx.checker.check_model(out, full_check=True)
@@ -70,7 +70,7 @@ def test_a_position_table_becomes_a_limit(name, limit, out):
     assert any(f"below {limit}" in warning for warning in report["warnings"])
     metadata = {entry.key: entry.value for entry in onnx.load(out).metadata_props}
     assert metadata["onnx_cachefix.max_positions"] == str(limit)
-    assert metadata["onnx_cachefix.format_version"] == "3"
+    assert metadata["onnx_cachefix.format_version"] == "4"
 
 
 def test_keys_are_keys_and_layers_are_in_order(out):

@@ -47,7 +47,7 @@ def test_any_file_becomes_a_plain_one(name, flags, tmp_path, out):
         tmp_path / "first", out, target="onnx", strict=True, **({} if "target" in flags else {"dtype": "float32"})
     )
 
-    assert (report["form"], report["verification"]["evidence"], operators(out)) == ("given", "source", [])
+    assert (report["form"], report["verification"]["evidence"], operators(out)) == ("given", "none", [])
     assert_matches(out, Case(name))
 
 
@@ -160,3 +160,24 @@ def test_a_file_that_was_changed_by_hand_is_refused(tmp_path, out):
 
     with pytest.raises(UnfixableError, match="original export"):
         onnx_cachefix.fix(save(model, out), tmp_path / "again.onnx", target="onnx")
+
+
+def test_what_a_second_run_undoes_is_named(tmp_path, out):
+    flags = {"batch_size": 1, "cache_length": 64, "per_row_positions": True}
+    onnx_cachefix.fix(LLAMA.model, first := tmp_path / "first.onnx", verify=False, **flags)
+
+    (warning,) = onnx_cachefix.fix(first, out, batch_size=2, verify=False)["warnings"]
+
+    assert "undoes the source's --cache-length 64, --per-row-positions:" in warning
+    assert not onnx_cachefix.fix(first, out, sequence_length=1, verify=False, **flags)["warnings"]
+
+
+def test_a_pin_of_format_2_may_hide_a_bound_and_stays(tmp_path, out):
+    onnx_cachefix.fix(Case("hand-rolling").model, out, verify=False, cache_length=8)
+    model = onnx.load(out)
+    props = {each.key: each.value for each in model.metadata_props if not each.key.endswith("max_cache_length")}
+    onnx.helper.set_model_props(model, props | {"onnx_cachefix.format_version": "2"})
+
+    report = onnx_cachefix.fix(save(model, tmp_path / "old.onnx"), out, batch_size=1, verify=False)
+
+    assert report["dimensions"]["cache_length"] == 8

@@ -58,6 +58,8 @@ class Source:
     possible_starts: frozenset[str] = frozenset()
     # The likely cause, if attention turns out not to work as it is.
     diagnosis: UnfixableError | None = None
+    # The layers that torch lists and the graph lacks, which keep its list of changed buffers from being a witness.
+    lost_layers: Sequence[str] = ()
     # What each of the step's buffers of slots holds in the file, unless all are blank.
     cache_contents: Sequence[Array] = ()
     warnings: tuple[str, ...] = ()
@@ -65,6 +67,8 @@ class Source:
     layouts: Mapping[str, TokenLayout] = field(default_factory=dict)
     # What an earlier run of this tool did to the model, and found.
     inherited: Metadata = field(default_factory=Metadata)
+    # For a file of ours that had no evidence: "assumed" or "none".
+    inherited_doubt: str | None = None
 
     @property
     def vocabulary(self) -> int:

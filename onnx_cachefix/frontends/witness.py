@@ -58,6 +58,10 @@ class Witness(ABC):
         """Return how many positions the oracle must step for it to see any of them."""
         return 0
 
+    def may_vouch(self, step: Step, is_fed_singly: bool) -> bool:
+        """Return False if it is known beforehand that `judge` names no evidence."""
+        return not self.is_control
+
     def observe(self, trial: Trial) -> Parts:
         return {}
 

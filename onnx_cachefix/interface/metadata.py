@@ -12,7 +12,10 @@ PREFIX = "onnx_cachefix."
 CONTEXT_DIGEST = f"{PREFIX}context_digest"
 # Both a file and its encoder hold this hash of the encoder's export.
 ENCODER_DIGEST = f"{PREFIX}encoder_digest"
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
+EVIDENCE_KEY, FIRST_WITH_EVIDENCE = f"{PREFIX}evidence", 4
+# What takes the place of evidence: the user's word, or nothing.
+ASSUMED, NO_EVIDENCE = "assumed", "none"
 DAMAGED = f"The file's {PREFIX}* metadata is damaged. Fix the original export again."
 
 
@@ -42,15 +45,23 @@ class Metadata:
     context: str | None = None
     context_digest: str | None = None
     encoder_digest: str | None = None
+    # As in the report of the run that wrote the file. Missing if that did not verify it, or kept no record.
+    evidence: str | None = None
     warnings: Sequence[str] = ()
     # What `Interface.describe` gives.
     interface: Mapping[str, Any] | None = None
 
     @property
     def cache_bound(self) -> int | None:
-        """Formats 1 and 2 tell such a bound from a pin by their warning alone."""
-        is_bound = any("cache_length stays" in warning for warning in self.warnings)
+        """The longest cache that is known to be right. In formats 1 and 2 a pin may hide a bound."""
+        is_bound = self.format_version < 3 or any("cache_length stays" in warning for warning in self.warnings)
         return self.max_cache_length or (self.cache_length if is_bound else None)
+
+    @property
+    def doubt(self) -> str | None:
+        """What stands in for evidence, unless the file had some."""
+        evidence = self.evidence or NO_EVIDENCE
+        return evidence if evidence in (ASSUMED, NO_EVIDENCE) else None
 
     @property
     def lossy_flags(self) -> list[str]:

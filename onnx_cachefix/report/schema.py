@@ -49,7 +49,8 @@ class Loss(TypedDict):
 
 class Verification(TypedDict):
     provider: str
-    # The strongest witness that no state was left frozen: "reference", "signature", "prompt" or "none".
+    # The strongest witness that no state was left frozen: "reference", "source", "signature" or "prompt".
+    # Without one it is "assumed", on the user's word, or "none".
     evidence: str
     positions: list[list[int]]
     batch_sizes: list[int]

@@ -14,12 +14,15 @@ METRICS = {"max": "largest", "rms": "root mean square"}
 EVIDENCE = {
     "source": "the logits also match those of the source as it is, run with its own cache",
     "reference": "the logits also match your reference",
-    "signature": "no state was missed: the export lists what the model changes as it runs, and all of it was found",
+    "signature": "each buffer that the export lists as changed was found",
     "prompt": "the logits also match the export's for a whole prompt in one call",
 }
-WITHOUT_EVIDENCE = (
-    "verified against the export only. Other frozen state cannot be ruled out: pass the model's logits as --reference"
-)
+BEYOND_EVIDENCE = "only --reference can show what the exporter has lost, such as state in a plain attribute"
+# The verdicts without it.
+DOUBTS = {
+    "assumed": "verified on the assumption that the export shows all state. To test that, pass --reference",
+    "none": "verified against its source only. Other frozen state cannot be ruled out: pass --reference",
+}
 
 
 def printable(text: str) -> str:
@@ -30,7 +33,7 @@ def printable(text: str) -> str:
 def verdict_of(report: Report) -> str:
     if report["verification"] is None:
         return "not verified"
-    return "verified" if report["verification"]["evidence"] in EVIDENCE else WITHOUT_EVIDENCE
+    return DOUBTS.get(report["verification"]["evidence"], "verified")
 
 
 def finding_of(report: Report) -> str:
@@ -147,6 +150,8 @@ def _verification(found: Verification, *, was_frozen: bool) -> Iterator[tuple[st
     yield "", f"{found['frozen_error']:.1e} {control}"
     if found["evidence"] in EVIDENCE:
         yield "evidence", EVIDENCE[found["evidence"]]
+        if was_frozen and found["evidence"] != "reference":
+            yield "", BEYOND_EVIDENCE
     if loss := found["loss"]:
         top = f"the same top token at {loss['top_token_agreement']:.0%} of {loss['tokens']} positions"
         yield "loss", f"KL divergence {loss['kl_divergence']:.2g} from the model before quantising; {top}"

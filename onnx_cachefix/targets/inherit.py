@@ -1,12 +1,14 @@
 """What the flags mean when the source is a file that this tool wrote."""
 
+from collections.abc import Mapping
 from dataclasses import fields, replace
 
 from onnx_cachefix.errors import NoCacheError, UnfixableError
 from onnx_cachefix.files.read import Model
-from onnx_cachefix.interface.fixed import encoder_path
+from onnx_cachefix.frontends.own.recover import tied_lookups
+from onnx_cachefix.interface.fixed import FixedModel, as_fixed, encoder_path
 from onnx_cachefix.interface.metadata import Metadata, marks_fixed_file
-from onnx_cachefix.options import Options, VerifyOptions
+from onnx_cachefix.options import PINS, Options, VerifyOptions, flag
 
 # These say how to check the result or to read the source, and ask for no change.
 NEUTRAL = {"verify", "strict", "target", *(each.name for each in fields(VerifyOptions))} - {"encoder"}
@@ -33,3 +35,30 @@ def inherit(options: Options, model: Model) -> Options:
         options = replace(options, encoder=encoder_path(model.path, earlier))
     options = replace(options, quantize=None, block_size=None) if earlier.quantized_to else options
     return replace(options, last_token_logits=options.last_token_logits or earlier.logits == "last")
+
+
+def undoable_flags(model: Model) -> dict[str, int]:
+    """Return the flags of an earlier run that last only if they are given again, with their values."""
+    return _flags_in_effect(as_fixed(model)) if marks_fixed_file(model.metadata) else {}
+
+
+def undone_warnings(earlier: Mapping[str, int], fixed: FixedModel) -> list[str]:
+    """Return a warning that names each of the `earlier` flags whose effect the new file lacks."""
+    kept = set(_flags_in_effect(fixed))
+    # A runtime that pads has these in its own way, and quantising stores a tied table once.
+    kept |= {"per_row_positions", "split_context"} if fixed.padding else set()
+    kept |= {"tie_weights"} if fixed.metadata.quantized_to else set()
+    undone = [flag(name) + f" {value}" * (name in PINS) for name, value in earlier.items() if name not in kept]
+    warning = f"this run undoes the source's {', '.join(undone)}: a pinned size or a flag stays only if given again"
+    return [warning] if undone else []
+
+
+def _flags_in_effect(fixed: FixedModel) -> dict[str, int]:
+    found = {
+        **{name: getattr(fixed, name) for name in PINS},
+        "per_row_positions": fixed.per_row and not fixed.padding,
+        "window_caches": any(port.window for port in fixed.ports),
+        "split_context": fixed.has_context_file,
+        "tie_weights": any(tied_lookups(fixed.model)),
+    }
+    return {name: value for name, value in found.items() if value}

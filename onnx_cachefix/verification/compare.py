@@ -84,9 +84,10 @@ class Comparison:
         return [check for check, _ in results], sorted({horizon for _, horizons in results for horizon in horizons})
 
     def could_tell(self, check: Check) -> bool:
-        """Whether a frozen cache would have failed the check. Within one call, no cache shows."""
+        """Whether a frozen cache would have failed the check. In a single call of the source, none shows."""
         frozen = Tolerance(check["metric"], check["tolerance"]).worst(self.expected.frozen, self.expected)
-        return min(frozen, FROZEN_ERROR) > check["tolerance"] or len(self.plan.dense) <= self.facts.step.count
+        is_one_call = len(self.plan.dense) <= self.facts.step.count
+        return check["tolerance"] < (FROZEN_ERROR if is_one_call else min(frozen, FROZEN_ERROR))
 
     def _activation_noise(self, fixed: FixedModel) -> float:
         """The error that 8-bit activations alone give a file which has passed the strict check without them."""

@@ -75,6 +75,8 @@ def make_plan(facts: SourceFacts, fixed: FixedModel) -> Plan:
             f"The source works for {span} positions, fewer than one call of {unit} tokens, so there is nothing to "
             "compare with. Verify a file with a shorter --sequence-length, and write this one with --no-verify."
         )
+    if len(dense) == fixed.sequence_length != fixed.cache_length:
+        dense = _with_second_call(facts, fixed, span)
     jumps = list(_jumps(facts, dense.stop, span, unit))
     rows = math.ceil(budget.rows / facts.step.rows) * facts.step.rows
     # Only the oracle's first rows make the jumps.
@@ -84,6 +86,8 @@ def make_plan(facts: SourceFacts, fixed: FixedModel) -> Plan:
 
     def calls(chosen: Sequence[int], positions: range, sizes: Sequence[int]) -> list[Chunk]:
         parts = _split(positions, [fixed.sequence_length] if fixed.sequence_length else sizes)
+        if size := fixed.sequence_length:  # a last call that would be short begins earlier
+            parts = (range(part.stop - size, part.stop) for part in parts)
         return [_chunk(chosen, [part] * len(chosen)) for part in parts]
 
     stepwise = [1] if budget.thorough else [1, len(dense)]
@@ -104,6 +108,17 @@ def make_plan(facts: SourceFacts, fixed: FixedModel) -> Plan:
         ragged = _padded if fixed.padding else _restarted
         scenarios.append(Scenario("ragged rows", short, True, ragged(fixed, other_rows, dense)))
     return Plan(rows, dense, jumps, dense[:: facts.step.count][-1 - budget.thorough :], scenarios)
+
+
+def _with_second_call(facts: SourceFacts, fixed: FixedModel, span: int) -> range:
+    """Return the positions of a first call and of one that overlaps it. A single call never reads an earlier one."""
+    dense = range(span // facts.step.count * facts.step.count)
+    if len(dense) == fixed.sequence_length or fixed.has_other_state:
+        raise CannotVerifyError(
+            f"The source works for {span} positions, fewer than two calls of {fixed.sequence_length} tokens, so a file "
+            "with no memory would pass too. Export it with a longer cache, or write this one with --no-verify."
+        )
+    return dense
 
 
 def _jumps(facts: SourceFacts, reached: int, span: int, unit: int) -> Iterator[range]:

@@ -14,6 +14,7 @@ from onnx_cachefix.graph.ort import VERSION, ort, version_tuple
 from onnx_cachefix.graph.tensors import FLOAT
 from onnx_cachefix.graph.values import declared_shape
 from onnx_cachefix.interface.fixed import FixedModel
+from onnx_cachefix.interface.metadata import NO_EVIDENCE
 from onnx_cachefix.interface.ports import PortKind
 from onnx_cachefix.options import VerifyOptions
 from onnx_cachefix.program import Analysis
@@ -22,8 +23,9 @@ from onnx_cachefix.report.text import BFLOAT16_NOTE
 from onnx_cachefix.run import ram
 from onnx_cachefix.run.choice import Choice, choose_backend, require_support
 from onnx_cachefix.step.samples import Samples
-from onnx_cachefix.verification.compare import Comparison, require_same_interface
+from onnx_cachefix.verification.compare import FROZEN_ERROR, Comparison, require_same_interface
 from onnx_cachefix.verification.encoder import check_encoder
+from onnx_cachefix.verification.evidence import is_fed_singly, strongest_evidence
 from onnx_cachefix.verification.facts import SourceFacts, facts_of
 from onnx_cachefix.verification.failure import advising
 from onnx_cachefix.verification.loss import add_loss
@@ -35,9 +37,10 @@ from onnx_cachefix.verification.tolerance import strictest
 from onnx_cachefix.verification.unpacked import packed_matrices
 from onnx_cachefix.weights.calibrate import Replay
 
-NO_EVIDENCE = (
-    "other frozen state cannot be ruled out, since the file has no complete list of the buffers that the model "
-    "changes: save the model's own logits with numpy.savez(FILE, tokens=..., logits=...), and pass --reference FILE"
+UNPROVEN = (
+    "other frozen state cannot be ruled out, since the source neither lists the buffers that the model changes nor "
+    "records a verification: save the model's own logits with numpy.savez(FILE, tokens=..., logits=...), and pass "
+    "--reference FILE"
 )
 
 
@@ -92,11 +95,16 @@ class Verifier:
         every_file = replace(fixed.model, outputs=tuple(value for model in fixed.models for value in model.outputs))
         expected = run_oracle(facts, plan, partial(round_like, every_file), unpadded=fixed.padding is not None)
         tolerance = strictest(facts, fixed, expected)
-        evidence, is_fed_singly = [], fixed.sequence_length in (None, 1)
+        heard, singly = [], is_fed_singly(fixed)
         for witness, seen in expected.seen.items():
             error = tolerance.worst(seen, expected)
-            evidence.append(
-                witness.judge(Testimony(expected.trial, seen, expected.parts, error, tolerance.limit, is_fed_singly))
+            heard.append(witness.judge(Testimony(expected.trial, seen, expected.parts, error, tolerance.limit, singly)))
+        evidence = "reference" if reference else strongest_evidence(heard, facts.source, fixed, self._options)
+        if tolerance.limit >= FROZEN_ERROR:
+            raise CannotVerifyError(
+                f"{facts.quantised_by} rounds so coarsely that the limit would be {tolerance.limit:.2g} standard "
+                "deviations, which a frozen cache could pass too. Start from the model before it was quantised, and "
+                "pass --quantize. Fixing with --no-verify writes the file unchecked."
             )
 
         comparison = Comparison(facts, plan, expected)
@@ -114,7 +122,7 @@ class Verifier:
         )
         found = Verification(
             provider=choice.backend.name,
-            evidence="reference" if reached else next(filter(None, evidence), "none"),
+            evidence=evidence,
             positions=_ranges([plan.dense, *plan.jumps]),
             batch_sizes=sorted({len(scenario.calls[0].rows) for scenario in plan.scenarios}),
             sequence_lengths=sorted({call.rows.shape[1] for scenario in plan.scenarios for call in scenario.calls}),
@@ -136,8 +144,8 @@ class Verifier:
 
 def warnings_of(found: Verification) -> Iterator[str]:
     """Yield what the verification leaves open."""
-    if found["evidence"] == "none":
-        yield NO_EVIDENCE
+    if found["evidence"] == NO_EVIDENCE:
+        yield UNPROVEN
     for check in found["inconclusive_checks"]:
         yield (
             f"the check in {check['precision']} on {check['provider']} could not tell a right file from a frozen "

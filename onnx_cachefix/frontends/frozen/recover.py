@@ -9,6 +9,7 @@ from onnx_cachefix.errors import UsageError
 from onnx_cachefix.files.read import Model
 from onnx_cachefix.frontends.frozen.accounting.buffers import account_for_buffers
 from onnx_cachefix.frontends.frozen.accounting.constants import account_for_constants, leftover_warnings
+from onnx_cachefix.frontends.frozen.accounting.parameters import lost_layers
 from onnx_cachefix.frontends.frozen.accounting.positions import (
     account_for_folded_counter,
     account_for_rotations,
@@ -84,7 +85,8 @@ def recover_frozen(model: Model, hints: Hints, signature: Signature | None = Non
     several = _for_several_tokens(untouched, step, signature, hints)
     if several is not None:
         step = replace(step, last_token_outputs=account_for_tokens(step, several))
-    witnesses = [*[Accounted()] * is_witness, FirstCall(untouched), LaterCalls(untouched)]
+    skipped = lost_layers(model, step, signature) if signature else []
+    witnesses = [*[Accounted()] * (is_witness and not skipped), FirstCall(untouched), LaterCalls(untouched)]
     positions = {each.name for each in step.with_roles(POSITION_ROLES - {Role.START})} - hints.roles.keys()
     positions &= {each.name for each in untouched.inputs}
     return Source(
@@ -96,6 +98,7 @@ def recover_frozen(model: Model, hints: Hints, signature: Signature | None = Non
         with_long_context=_for_long_context(untouched, step, signature, hints),
         possible_starts=frozenset(positions if step.count == 1 and not several else ()),
         diagnosis=position_folded_away(untouched) if recovered.had_folded_counter else None,
+        lost_layers=skipped,
         cache_contents=recovered.contents,
         warnings=(*lost, *leftover_warnings(step)),
         layouts=layouts,

@@ -30,6 +30,9 @@ class Signature:
     attributes: frozenset[str]
     # For a constant that the optimiser computed, the names of those that it was computed from.
     folded_from: Mapping[str, frozenset[str]]
+    # The names of the module's parameters, and of its other tensors.
+    parameters: frozenset[str] = frozenset()
+    others: frozenset[str] = frozenset()
 
 
 def read_signature(model: Model) -> Signature | None:
@@ -40,4 +43,6 @@ def read_signature(model: Model) -> Signature | None:
     attributes = re.findall(r"CONSTANT_TENSOR target='([^']*)'", text)
     notes = {str(value.name): value.metadata_props.get(FOLDED_FROM, "") for value in stored_constants(model.outputs)}
     folded_from = {name: frozenset(re.findall(r"'([^']*)'", str(note))) for name, note in notes.items() if note}
-    return Signature(tuple(Mutation(buffer, value) for value, buffer in changed), frozenset(attributes), folded_from)
+    parameters, buffers = (frozenset(re.findall(rf"{kind} target='([^']*)'", text)) for kind in ("PARAMETER", "BUFFER"))
+    mutations = tuple(Mutation(buffer, value) for value, buffer in changed)
+    return Signature(mutations, frozenset(attributes), folded_from, parameters, buffers.union(attributes))

@@ -34,6 +34,9 @@ class Untouched(Witness):
 class FirstCall(Untouched):
     """Its first call needs no memory, so it must be the oracle's. One of several tokens is a prompt."""
 
+    def may_vouch(self, step: Step, is_fed_singly: bool) -> bool:
+        return step.count > 1 and is_fed_singly
+
     def observe(self, trial: Trial) -> Parts:
         return trial.runner(self.untouched)(0, 0)[0]
 
@@ -45,7 +48,7 @@ class FirstCall(Untouched):
                 "With empty caches the source does not give its own first step: its frozen caches hold data that it "
                 "needs. Export it again with empty caches."
             )
-        return "prompt" if testimony.trial.step.count > 1 and testimony.is_fed_singly else None
+        return "prompt" if self.may_vouch(testimony.trial.step, testimony.is_fed_singly) else None
 
 
 class LaterCalls(Untouched):
@@ -74,4 +77,4 @@ class WholePrompt(Untouched):
                 f"Given several tokens in one call, the source is off by {testimony.error:.2g} standard deviations "
                 "from itself given them one by one, so they meet in a way that no state holds"
             )
-        return "prompt" if testimony.seen and testimony.is_fed_singly else None
+        return "prompt" if testimony.seen else None

@@ -1,5 +1,6 @@
 """Make a step of a fixed file. Its interface names every state, so nothing has to be found or accounted for."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 import onnx_ir as ir
@@ -69,6 +70,7 @@ def recover_own(model: Model, hints: Hints) -> Source | None:
         free_contexts=[each.name for each in fixed.inputs if CONTEXT in each.shape],
         possible_starts=frozenset(starts - hints.roles.keys()),
         inherited=fixed.metadata,
+        inherited_doubt=fixed.metadata.doubt if marks_fixed_file(model.metadata) else None,
         layouts=given.layouts,
     )
 
@@ -107,16 +109,23 @@ def _in_one_graph(fixed: FixedModel) -> FixedModel:
     given = {value.name: value for value in (*inputs, *(first.outputs if first else ()))}
     for value in (*model.inputs, *(first.inputs if first else ())):
         build.replace(value, given[value.name])
+    for rows, columns, indices in tied_lookups(model):
+        assert columns.const_value is not None
+        table = build.weight(transposed(columns.const_value), f"{columns.name}.table")
+        build.replace(rows, op("Gather", table, indices))
+    files = frozenset(path for each in fixed.models for path in (each.path, *each.data_files) if path != model.path)
+    whole = replace(model, inputs=inputs, defaults=fixed.defaults, data_files=files)
+    return replace(fixed, model=whole, context=None)
+
+
+def tied_lookups(model: Model) -> Iterator[tuple[ir.Value, ir.Value, ir.Value]]:
+    """Yield the result, the stored matrix and the indices of each lookup in a table that lies transposed."""
     for node in upstream(model.outputs):
         lookup = operand(node, 0).producer() if kind(node) == "Transpose" else None
         if lookup and kind(lookup) == "Gather" and attribute(lookup, "axis") == 1 and permutation(node)[-1] == 0:
             columns, indices = operands(lookup)
             if columns.const_value is not None and len(dims(columns)) == 2:
-                table = build.weight(transposed(columns.const_value), f"{columns.name}.table")
-                build.replace(node.outputs[0], op("Gather", table, indices))
-    files = frozenset(path for each in fixed.models for path in (each.path, *each.data_files) if path != model.path)
-    whole = replace(model, inputs=inputs, defaults=fixed.defaults, data_files=files)
-    return replace(fixed, model=whole, context=None)
+                yield node.outputs[0], columns, indices
 
 
 def _as_it_is(fixed: FixedModel) -> Step:

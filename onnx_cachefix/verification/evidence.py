@@ -1,0 +1,79 @@
+"""Decide what shows that all of a model's state was found, refuse where nothing does, and keep that in the file."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+import onnx
+
+from onnx_cachefix.errors import CacheFixError, CannotVerifyError, UnfixableError
+from onnx_cachefix.frontends.source import Source
+from onnx_cachefix.interface.fixed import FixedModel
+from onnx_cachefix.interface.metadata import ASSUMED, EVIDENCE_KEY, FIRST_WITH_EVIDENCE, NO_EVIDENCE
+from onnx_cachefix.options import Options, VerifyOptions
+
+WAYS_ON = (
+    "Save the model's own logits with numpy.savez(FILE, tokens=..., logits=...), and pass --reference FILE. Or pass "
+    "--assume-complete, if you know that the model remembers nothing but what `onnx-cachefix inspect` finds."
+)
+
+
+def is_fed_singly(fixed: FixedModel) -> bool:
+    return fixed.sequence_length in (None, 1)
+
+
+def require_witness(source: Source, fixed: FixedModel, options: VerifyOptions) -> None:
+    """Refuse, before anything is run, a source that no check could give evidence for."""
+    if not _has_witness(source, fixed) and options.reference is None:
+        strongest_evidence((), source, fixed, options)
+
+
+def witness_warnings(source: Source, fixed: FixedModel) -> list[str]:
+    """Return what `inspect` says of a source that `require_witness` would refuse."""
+    warning = "nothing shows that all of the model's state was found, so fixing needs --reference or --assume-complete"
+    return [] if _has_witness(source, fixed) else [warning]
+
+
+def strongest_evidence(heard: Iterable[str | None], source: Source, fixed: FixedModel, options: VerifyOptions) -> str:
+    """Return the first evidence that was `heard`, or what stands in for it. Raises if nothing does.
+
+    Agreeing with a file that we wrote shows no more than was shown for that file.
+    """
+    found = source.inherited_doubt or next(filter(None, heard), NO_EVIDENCE)
+    if found != NO_EVIDENCE:
+        return found
+    if options.assume_complete or fixed.metadata.evidence == ASSUMED:
+        return ASSUMED
+    # A file that exists already on a reference, or by an earlier release's rules, is not taken back.
+    was_accepted = fixed.metadata.evidence is not None or fixed.metadata.format_version < FIRST_WITH_EVIDENCE
+    if source.inherited_doubt or was_accepted:
+        return NO_EVIDENCE
+    raise _refusal(source, options)
+
+
+def unchecked_evidence(source: Source, options: Options) -> str | None:
+    """Return what a file that is written without verification records."""
+    return ASSUMED if options.assume_complete or source.inherited_doubt == ASSUMED else None
+
+
+def record_evidence(graph: Path, evidence: str) -> None:
+    """Add the evidence to a written graph's metadata. Protobuf merges messages that follow each other."""
+    entry = onnx.StringStringEntryProto(key=EVIDENCE_KEY, value=evidence)
+    with graph.open("ab") as file:
+        file.write(onnx.ModelProto(metadata_props=[entry]).SerializeToString())
+
+
+def _has_witness(source: Source, fixed: FixedModel) -> bool:
+    return any(each.may_vouch(source.step, is_fed_singly(fixed)) for each in source.witnesses)
+
+
+def _refusal(source: Source, options: VerifyOptions) -> CacheFixError:
+    outcome = "nothing was written" if isinstance(options, Options) else "the fixed file is not verified"
+    if source.lost_layers:
+        return UnfixableError(
+            f"The model has a layer '{source.lost_layers[0]}' that the export never runs, as happens to one that works "
+            f"on state in a plain attribute. A fixed file could run and be wrong, so {outcome}. {WAYS_ON}"
+        )
+    return CannotVerifyError(
+        f"Nothing shows that all of the model's state was found: '{source.model.path}' has no complete list of the "
+        f"buffers that the model changes. A fixed file could run and be wrong, so {outcome}. {WAYS_ON}"
+    )
