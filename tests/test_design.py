@@ -33,7 +33,20 @@ MODULES = {
 }
 # Each may import only those before it.
 LAYERS = [
-    *("version", "errors", "progress", "options", "graph", "files", "step", "interface", "run", "ops", "tokens"),
+    *(
+        "version",
+        "errors",
+        "progress",
+        "options",
+        "graph",
+        "operators",
+        "files",
+        "step",
+        "interface",
+        "run",
+        "ops",
+        "tokens",
+    ),
     *("frontends", "mixers", "program", "analysis", "fusions", "weights", "conventions", "lowering", "targets"),
     *("report", "verification", "api", "cli"),
 ]

@@ -18,10 +18,10 @@ from onnx_cachefix.graph.build import op
 from onnx_cachefix.graph.tensors import END
 from onnx_cachefix.graph.values import declared_shape, dtype
 from onnx_cachefix.interface.ports import Interface, Padding, Port, PortKind
+from onnx_cachefix.operators.mapper import Axes, Extent, Mapped, shape_tensor
 from onnx_cachefix.ops.op import Op, StateSpec, placed
 from onnx_cachefix.program import Program
 from onnx_cachefix.step.inputs import Input
-from onnx_cachefix.tokens.mapper import Axes, Extent, Mapped, shape_tensor
 
 SWAP_TOKENS_AND_HEADS = [0, 2, 1, 3]
 # A longer range is computed in the graph.

@@ -9,10 +9,10 @@ from onnx_cachefix.conventions.sizes import Sizes
 from onnx_cachefix.graph import build
 from onnx_cachefix.graph.build import op
 from onnx_cachefix.graph.values import dims, dtype
+from onnx_cachefix.operators.mapper import Extent, Mapped, shape_tensor
 from onnx_cachefix.program import Program
 from onnx_cachefix.step.function import Step
 from onnx_cachefix.step.inputs import BATCH, CACHE, CONTEXT, DATA_ROLES, SEQUENCE, Input, Role
-from onnx_cachefix.tokens.mapper import Extent, Mapped, shape_tensor
 
 
 def extent(declared: int | str, value: ir.Value, axis: int) -> Extent:

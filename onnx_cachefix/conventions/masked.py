@@ -14,10 +14,10 @@ from onnx_cachefix.graph.build import op
 from onnx_cachefix.graph.tensors import END, INT64
 from onnx_cachefix.graph.values import dtype
 from onnx_cachefix.interface.ports import Padding, Port
+from onnx_cachefix.operators.mapper import Mapped, shape_tensor
 from onnx_cachefix.ops.op import StateSpec
 from onnx_cachefix.program import Program
 from onnx_cachefix.step.inputs import Input, Role
-from onnx_cachefix.tokens.mapper import Mapped, shape_tensor
 
 
 class MaskCall(Call):

@@ -9,12 +9,12 @@ from onnx_cachefix.graph import build
 from onnx_cachefix.graph.build import op
 from onnx_cachefix.graph.nodes import upstream
 from onnx_cachefix.graph.values import dims, dtype, is_static
+from onnx_cachefix.operators.mapper import Mapper, shape_tensor
 from onnx_cachefix.ops.op import Op, placed
 from onnx_cachefix.program import Bound
 from onnx_cachefix.step.dependence import Dependence
 from onnx_cachefix.step.function import Step
 from onnx_cachefix.step.inputs import BATCH, SEQUENCE
-from onnx_cachefix.tokens.mapper import Mapper, shape_tensor
 
 
 def _leading_axes(step: Step, index: int, dependence: Dependence) -> int:

@@ -13,10 +13,10 @@ from onnx_cachefix.graph.build import op
 from onnx_cachefix.graph.tensors import INT64
 from onnx_cachefix.graph.values import declared_shape, dtype
 from onnx_cachefix.mixers.padding import count_names
+from onnx_cachefix.operators.mapper import Extent, Mapped, shape_tensor
 from onnx_cachefix.program import Program
 from onnx_cachefix.step.function import main_input
 from onnx_cachefix.step.inputs import POSITION_ROLES, SEQUENCE, Input, Role
-from onnx_cachefix.tokens.mapper import Extent, Mapped, shape_tensor
 
 
 class PositionCall(Call):

@@ -19,7 +19,7 @@ from onnx_cachefix.graph.tensors import INT64, load
 # The rules and the emitters are written for this opset and later ones.
 BASE_OPSET = 18
 MAX_PROTO_BYTES = onnx.checker.MAXIMUM_PROTOBUF
-CHANGED_MEANING = ("GroupNormalization", "RoiAlign", "BatchNormalization")
+CHANGED_MEANING = ("GroupNormalization", "RoiAlign")
 
 
 @dataclass(frozen=True)
@@ -183,7 +183,8 @@ def _constant_tensor(node: ir.Node) -> ir.TensorProtocol:
 
 def _upgrade(node: ir.Node) -> None:
     """From opset 13 or later to `BASE_OPSET`. onnx's converter would need the weights, and a graph in order."""
-    if node.op_type in CHANGED_MEANING:
+    # With one output, an old BatchNormalization means what a new one does.
+    if node.op_type in CHANGED_MEANING or (node.op_type == "BatchNormalization" and len(node.outputs) > 1):
         raise Damaged(f"uses {node.op_type} at an old opset. Export it again with opset {BASE_OPSET} or later")
     if node.op_type.startswith("Reduce") and "axes" in node.attributes:
         axes = build.literal(list(node.attributes.pop("axes").as_ints()), INT64)

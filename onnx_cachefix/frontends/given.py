@@ -12,9 +12,10 @@ from onnx_cachefix.frontends.frozen.witnesses import Untouched
 from onnx_cachefix.frontends.source import Hints, Source
 from onnx_cachefix.frontends.witness import Testimony, Trial
 from onnx_cachefix.graph.nodes import kind, operands
-from onnx_cachefix.graph.operators import SCATTERS, VIEWS
+from onnx_cachefix.graph.paths import reached
 from onnx_cachefix.graph.tensors import FLOATS, zeros
 from onnx_cachefix.graph.values import dims, dtype, is_static
+from onnx_cachefix.operators.table import SCATTERS, VIEWS
 from onnx_cachefix.step.function import State, Step
 from onnx_cachefix.step.inputs import CACHE_RANK
 from onnx_cachefix.step.parts import Parts
@@ -72,14 +73,10 @@ def _is_cache(value: ir.Value, uses: Uses) -> bool:
     """Whether the input is extended or written to, as a cache is and an image or a mask is not."""
     if len(value.shape or ()) < CACHE_RANK or not uses.is_read(value) or uses.attentions_masked_by(value):
         return False
-    views = {value}
-    for node in uses.nodes:
-        if views.isdisjoint(operands(node)):
-            continue
+    views = reached(uses.nodes, [value], lambda node: kind(node) in (*VIEWS, "Cast"))
+    for node in (node for node in uses.nodes if not views.isdisjoint(operands(node))):
         if kind(node) in (*SCATTERS, "Concat") or (is_attention(node) and views.isdisjoint(node.inputs[:3])):
             return True
-        if kind(node) in (*VIEWS, "Cast"):
-            views.update(node.outputs)
     return any(output.shape == value.shape for output in uses.outputs)
 
 

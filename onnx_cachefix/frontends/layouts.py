@@ -12,12 +12,13 @@ import onnx_ir as ir
 from onnx_cachefix.files.read import Model
 from onnx_cachefix.graph import build
 from onnx_cachefix.graph.fold import fold
-from onnx_cachefix.graph.follow import Place, follow_axis
 from onnx_cachefix.graph.nodes import kind, operand, upstream
-from onnx_cachefix.graph.operators import CELLS
+from onnx_cachefix.graph.paths import before_casts
 from onnx_cachefix.graph.shapes import InvalidNode
 from onnx_cachefix.graph.tensors import INDEX_TYPES
 from onnx_cachefix.graph.values import declared_shape, dims, is_static, size
+from onnx_cachefix.operators.follow import Place, follow_axis
+from onnx_cachefix.operators.table import CELLS
 from onnx_cachefix.step.function import Step
 from onnx_cachefix.step.layout import USUAL, TokenLayout
 from onnx_cachefix.step.uses import Uses
@@ -96,8 +97,7 @@ def _is_time(node: ir.Node, places: Mapping[ir.Value, Place], uses: Uses) -> boo
     if kind(node) in CELLS:
         return place.axis == 0
     if kind(node) == "Conv":
-        while (before := source.producer()) is not None and kind(before) in ("Cast", "Identity"):
-            source = operand(before, 0)
+        before = before_casts(source).producer()
         return place.axis == 2 and before is not None and kind(before) == "Concat" and before.inputs[0] not in places
     return node in uses.attentions and (place.axis == len(dims(source)) - 2 or dims(source)[place.axis] == 1)
 

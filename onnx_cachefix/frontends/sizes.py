@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from onnx_cachefix.errors import UnfixableError
 from onnx_cachefix.graph.nodes import kind, optional
-from onnx_cachefix.graph.paths import downstream
+from onnx_cachefix.graph.paths import reached
 from onnx_cachefix.graph.shapes import InvalidNode
 from onnx_cachefix.graph.values import constant, declared_shape, size
 from onnx_cachefix.step.function import Step
@@ -22,7 +22,7 @@ SHORT_CONTEXT, LONG_CONTEXT = 5, 4099
 def size_guesses(step: Step) -> list[tuple[int, int]]:
     """Rows and tokens to try: one of each, unless the inputs say more. Relabelled inputs hide the inside's sizes."""
     guesses, nodes = [(1, 1)], step.nodes()
-    from_tokens = downstream(nodes, step.tokens)
+    from_tokens = reached(nodes, [step.tokens])
     for node in (node for node in nodes if node.outputs[0] in from_tokens):
         target = constant(optional(node, 1)) if kind(node) == "Reshape" else None
         for shape in (declared_shape(node.outputs[0]), [] if target is None else target.ravel().tolist()):

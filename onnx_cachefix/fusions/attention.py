@@ -7,7 +7,7 @@ import onnx_ir as ir
 from onnx_cachefix.fusions.projections import packed, packed_parts
 from onnx_cachefix.graph import build
 from onnx_cachefix.graph.nodes import operand, operands
-from onnx_cachefix.graph.paths import before_reshapes, downstream
+from onnx_cachefix.graph.paths import before_reshapes, reached
 from onnx_cachefix.graph.tensors import FLOAT, HALF
 from onnx_cachefix.graph.values import dims, dtype
 from onnx_cachefix.ops.attention import Attend, FusedAttend
@@ -24,7 +24,7 @@ FLASH_HEAD, LARGEST_HEAD = 256, 512
 def fuse_attention(step: Step) -> list[str]:
     """Returns, for each layer that keeps standard operators, the reason."""
     # The operator finds its angles by slot.
-    own_positions = downstream(step.nodes(), *(value for value in step.controls if value is not step.position))
+    own_positions = reached(step.nodes(), (value for value in step.controls if value is not step.position))
     slot_masks = {each.name for each in step.with_roles([Role.SLOT_MASK])}
     obstacles, written = [], set()
     for node, layer in placed(step, Attend).items():

@@ -10,12 +10,13 @@ import onnx_ir as ir
 from onnx_cachefix.graph import build
 from onnx_cachefix.graph.assemble import merge_repeats
 from onnx_cachefix.graph.bounds import clone_clamped
-from onnx_cachefix.graph.nodes import RESHAPES, attribute, kind, operand, operands, read_by, upstream
+from onnx_cachefix.graph.nodes import attribute, kind, operand, operands, read_by, upstream
 from onnx_cachefix.graph.paths import before_reshapes
 from onnx_cachefix.graph.region import Region
 from onnx_cachefix.graph.shapes import Shapes
 from onnx_cachefix.graph.tensors import Array
 from onnx_cachefix.graph.values import Dims, dims, dtype, is_static, size
+from onnx_cachefix.operators.table import VIEWS
 from onnx_cachefix.ops.attention import Attend
 from onnx_cachefix.ops.op import placed
 from onnx_cachefix.ops.rotary import Rotate
@@ -23,19 +24,7 @@ from onnx_cachefix.step.dependence import Dependence
 from onnx_cachefix.step.function import Step
 from onnx_cachefix.step.landmarks import telling_positions
 
-LINEAR = RESHAPES | {
-    "Transpose",
-    "Slice",
-    "Split",
-    "Concat",
-    "Gather",
-    "Expand",
-    "Neg",
-    "Add",
-    "Sub",
-    "Mul",
-    "ScatterND",
-}
+LINEAR = VIEWS | {"Concat", "ScatterND", "Neg", "Add", "Sub", "Mul"}
 LONGEST_REGION = 48
 EARLY_POSITIONS = (1, 2, 7)
 

@@ -6,7 +6,8 @@ from collections.abc import Collection, Hashable, Mapping, Sequence
 import onnx_ir as ir
 
 from onnx_cachefix.graph import build
-from onnx_cachefix.graph.nodes import kind, made_by, operand, operands, read_by, subgraphs, upstream
+from onnx_cachefix.graph.nodes import kind, made_by, operands, read_by, subgraphs, upstream
+from onnx_cachefix.graph.paths import behind
 from onnx_cachefix.graph.shapes import attributes_key
 from onnx_cachefix.graph.tensors import raw_bytes
 
@@ -36,9 +37,7 @@ def assemble(inputs: Sequence[ir.Value], results: Mapping[ir.Value, ir.Value]) -
 
 
 def _held(holder: ir.Value) -> ir.Value:
-    while (node := holder.producer()) is not None and kind(node) == "Identity":
-        holder = operand(node, 0)
-    return holder
+    return behind(holder, lambda node: kind(node) == "Identity")[-1]
 
 
 def merge_repeats(nodes: Sequence[ir.Node], kept: Collection[ir.Value]) -> None:

@@ -6,13 +6,13 @@ import onnx_ir as ir
 
 from onnx_cachefix.graph import build
 from onnx_cachefix.graph.nodes import made_by, upstream
-from onnx_cachefix.graph.paths import downstream
+from onnx_cachefix.graph.paths import reached
 
 
 def body(name: str, inputs: Sequence[ir.Value], outputs: Sequence[ir.Value]) -> ir.Graph:
     """Return the graph of the nodes that depend on `inputs`. What is the same in every turn stays outside."""
     nodes = upstream(outputs)
-    inside = {*downstream(nodes, *inputs), *outputs}
+    inside = {*reached(nodes, inputs), *outputs}
     nodes = [node for node in nodes if node.outputs[0] in inside]
     for index, value in enumerate([*inputs, *(value for value in made_by(nodes) if value.name != "")]):
         value.name = f"{name}_{index}"

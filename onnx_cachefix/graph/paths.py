@@ -1,35 +1,44 @@
 """Follow a value through a graph: to its readers, to its constants, and past the nodes that only move it."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import onnx_ir as ir
 
 from onnx_cachefix.graph.nodes import RESHAPES, attribute, kind, operand, operands, read_by, upstream
-from onnx_cachefix.graph.operators import VIEWS
 from onnx_cachefix.graph.values import dims, is_static, size
 
 
-def downstream(nodes: Iterable[ir.Node], *sources: ir.Value) -> set[ir.Value]:
-    """The sources and every value of `nodes` that depends on one."""
-    reached = set(sources)
+def behind(value: ir.Value, through: Callable[[ir.Node], object]) -> list[ir.Value]:
+    """Return `value` and the first input of each node before it, for as long as `through` holds. The origin is last."""
+    path = [value]
+    while (node := path[-1].producer()) is not None and through(node):
+        path.append(operand(node, 0))
+    return path
+
+
+def reached(
+    nodes: Iterable[ir.Node], sources: Iterable[ir.Value], through: Callable[[ir.Node], object] | None = None
+) -> set[ir.Value]:
+    """Return the sources and every value of `nodes` that depends on one, by way of nodes for which `through` holds."""
+    found = set(sources)
     for node in nodes:
-        if not reached.isdisjoint(operands(node)):
-            reached.update(node.outputs)
-    return reached
+        if not found.isdisjoint(operands(node)) and (through is None or through(node)):
+            found.update(node.outputs)
+    return found
 
 
 def stored_constants(values: Iterable[ir.Value]) -> list[ir.Value]:
     """The constants in the file that `values` are, or are computed from."""
     values = list(values)
-    behind = dict.fromkeys((*values, *read_by(upstream(values))))
-    return [value for value in behind if value.const_value is not None]
+    read = dict.fromkeys((*values, *read_by(upstream(values))))
+    return [value for value in read if value.const_value is not None]
 
 
 def leaves(value: ir.Value) -> set[ir.Value]:
     """The variables that a value is computed from."""
-    behind = (value, *read_by(upstream([value])))
-    return {each for each in behind if each.producer() is None and each.const_value is None}
+    read = (value, *read_by(upstream([value])))
+    return {each for each in read if each.producer() is None and each.const_value is None}
 
 
 def largest_constant(value: ir.Value) -> ir.Value:
@@ -60,15 +69,11 @@ def is_reshape(node: ir.Node) -> bool:
 
 
 def before_reshapes(value: ir.Value) -> ir.Value:
-    while (node := value.producer()) is not None and is_reshape(node):
-        value = operand(node, 0)
-    return value
+    return behind(value, is_reshape)[-1]
 
 
-def before_views(value: ir.Value) -> ir.Value:
-    while (node := value.producer()) is not None and kind(node) in VIEWS:
-        value = operand(node, 0)
-    return value
+def before_casts(value: ir.Value) -> ir.Value:
+    return behind(value, lambda node: kind(node) in ("Cast", "Identity"))[-1]
 
 
 def permutation(node: ir.Node) -> list[int]:

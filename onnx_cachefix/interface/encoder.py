@@ -9,11 +9,12 @@ import onnx_ir as ir
 
 from onnx_cachefix.errors import UsageError
 from onnx_cachefix.files.read import Model, read
-from onnx_cachefix.graph.nodes import kind, operand, operands, upstream
-from onnx_cachefix.graph.operators import GATHERS
+from onnx_cachefix.graph.nodes import RESHAPES, kind, operand, operands, upstream
+from onnx_cachefix.graph.paths import reached
 from onnx_cachefix.graph.region import Region
 from onnx_cachefix.graph.tensors import FLOATS, INDEX_TYPES, Array
 from onnx_cachefix.graph.values import declared_shape, dims
+from onnx_cachefix.operators.table import GATHERS
 from onnx_cachefix.step.inputs import Input, Role
 
 # Takes an array for each of an encoder's inputs, and returns its outputs.
@@ -107,10 +108,8 @@ def read_encoder(path: Path) -> Encoder:
 
 def _table_length(model: Model, ids: ir.Value) -> int | None:
     """The rows of the longest table of floats that `ids` index, after nothing but a change of their shape or type."""
-    reached, lengths = {ids} if ids.dtype in INDEX_TYPES else set(), []
-    for node in upstream(model.outputs):
-        if kind(node) in ("Reshape", "Cast", "Identity", "Flatten", "Unsqueeze") and operand(node, 0) in reached:
-            reached.update(node.outputs)
-        elif kind(node) in GATHERS and operand(node, 1) in reached:
-            lengths += [dims(each)[0] for each in operands(node)[:3] if each.const_value is not None]
-    return max(lengths, default=None)
+    nodes = upstream(model.outputs)
+    same = reached(nodes, [ids] if ids.dtype in INDEX_TYPES else [], lambda node: kind(node) in (*RESHAPES, "Cast"))
+    lookups = (node for node in nodes if kind(node) in GATHERS and operand(node, 1) in same)
+    tables = (each for node in lookups for each in operands(node)[:3] if each.const_value is not None)
+    return max((dims(table)[0] for table in tables), default=None)

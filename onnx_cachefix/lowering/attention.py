@@ -14,9 +14,9 @@ from onnx_cachefix.graph.values import dims, dtype
 from onnx_cachefix.lowering.emitter import Emitter
 from onnx_cachefix.lowering.masks import Mask, attention_mask
 from onnx_cachefix.lowering.scores import BroadcastScores, OperatorScores, Scores
+from onnx_cachefix.operators.mapper import Axes, Extent, Mapped, Mapper, shape_tensor
 from onnx_cachefix.ops.attention import Attend, Attention, CrossAttend
 from onnx_cachefix.step.function import Step
-from onnx_cachefix.tokens.mapper import Axes, Extent, Mapped, Mapper, shape_tensor
 from onnx_cachefix.tokens.vmap import vmap
 
 # Those whose Attention has a CUDA kernel.

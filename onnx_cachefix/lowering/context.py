@@ -11,16 +11,17 @@ from onnx_cachefix.conventions.inputs import extent
 from onnx_cachefix.graph import build
 from onnx_cachefix.graph.build import op
 from onnx_cachefix.graph.nodes import operands, read_by, upstream
-from onnx_cachefix.graph.paths import before_views, leaves
+from onnx_cachefix.graph.paths import leaves
 from onnx_cachefix.graph.tensors import FLOAT
 from onnx_cachefix.graph.values import dims, dtype
 from onnx_cachefix.lowering.masks import Mask, input_mask
+from onnx_cachefix.operators.follow import before_views
+from onnx_cachefix.operators.mapper import Mapped, Mapper, Rule
 from onnx_cachefix.ops.attention import Attention, CrossAttend
 from onnx_cachefix.ops.op import placed
 from onnx_cachefix.step.dependence import Dependence
 from onnx_cachefix.step.function import Step
 from onnx_cachefix.step.inputs import CONTEXT, CONTEXT_ROLES, Input, Role
-from onnx_cachefix.tokens.mapper import Mapped, Mapper, Rule
 from onnx_cachefix.tokens.vmap import vmap
 
 

@@ -10,11 +10,11 @@ from onnx_cachefix.errors import UnfixableError
 from onnx_cachefix.graph import build
 from onnx_cachefix.interface.ports import Port
 from onnx_cachefix.lowering.context import Context
+from onnx_cachefix.operators.mapper import Mapper
 from onnx_cachefix.ops.op import Op, op_of
 from onnx_cachefix.ops.recurrence import Stateful
 from onnx_cachefix.program import Program
 from onnx_cachefix.step.function import Step
-from onnx_cachefix.tokens.mapper import Mapper
 
 # Writes one node's Op for all rows and tokens, and defines its outputs in the mapper.
 Lowering = Callable[["Emitter", Mapper, ir.Node, Any], None]

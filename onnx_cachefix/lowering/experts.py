@@ -16,8 +16,8 @@ from onnx_cachefix.graph.nodes import MICROSOFT, operands
 from onnx_cachefix.graph.tensors import FLOAT, INT64
 from onnx_cachefix.graph.values import dtype, size
 from onnx_cachefix.lowering.emitter import Emitter
+from onnx_cachefix.operators.mapper import Mapper
 from onnx_cachefix.ops.experts import TILE, WRITTEN, Experts, Mixture, Stack, WrittenExperts
-from onnx_cachefix.tokens.mapper import Mapper
 
 BOOL = ir.DataType.BOOL
 # A tile holds this many times an expert's even share of the tokens, so that few experts need a second one.

@@ -9,8 +9,8 @@ from onnx_cachefix.graph.nodes import operand
 from onnx_cachefix.graph.tensors import INT64
 from onnx_cachefix.graph.values import dtype, size
 from onnx_cachefix.lowering.emitter import Emitter
+from onnx_cachefix.operators.mapper import Mapper, shape_tensor
 from onnx_cachefix.ops.guard import Guard, spoiled_unless
-from onnx_cachefix.tokens.mapper import Mapper, shape_tensor
 
 
 def guard(emitter: Emitter, mapper: Mapper, node: ir.Node, _: Guard) -> None:

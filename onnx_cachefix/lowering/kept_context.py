@@ -13,8 +13,8 @@ from onnx_cachefix.graph.tensors import END
 from onnx_cachefix.graph.values import dtype
 from onnx_cachefix.lowering.emitter import Emitter
 from onnx_cachefix.lowering.scores import SWAP_LAST, Scores
+from onnx_cachefix.operators.mapper import Mapper
 from onnx_cachefix.ops.attention import CrossAttend
-from onnx_cachefix.tokens.mapper import Mapper
 
 
 def attend_to_kept_context(emitter: Emitter, mapper: Mapper, node: ir.Node, layer: CrossAttend) -> None:

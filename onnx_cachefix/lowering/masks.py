@@ -12,11 +12,11 @@ from onnx_cachefix.graph import build
 from onnx_cachefix.graph.build import op
 from onnx_cachefix.graph.tensors import END, FLOAT
 from onnx_cachefix.graph.values import dims, dtype
+from onnx_cachefix.operators.mapper import Axes, Mapped, shape_tensor
 from onnx_cachefix.ops.attention import Visibility
 from onnx_cachefix.options import Precision
 from onnx_cachefix.step.function import Step
 from onnx_cachefix.step.inputs import HIDDEN_SCORE, Input
-from onnx_cachefix.tokens.mapper import Axes, Mapped, shape_tensor
 from onnx_cachefix.tokens.vmap import vmap
 from onnx_cachefix.weights.precision import convert
 

@@ -14,6 +14,7 @@ from onnx_cachefix.lowering.moe import fused_experts
 from onnx_cachefix.lowering.recurrence import before_padding, history_input, narrowed, spread_in_float32
 from onnx_cachefix.lowering.standard import LLM_OPSET, STANDARD, declare_norm, rms_norm, rotary_operator
 from onnx_cachefix.lowering.tables import rotary_tables
+from onnx_cachefix.operators.mapper import Core, Mapper, shape_tensor
 from onnx_cachefix.ops.attention import BIAS, COS, GQA, HEAD_SINK, QUERY_SEQLENS, SIN, FusedAttend
 from onnx_cachefix.ops.experts import FusedExperts
 from onnx_cachefix.ops.norm import AddRmsNorm, RmsNorm
@@ -21,7 +22,6 @@ from onnx_cachefix.ops.op import placed
 from onnx_cachefix.ops.recurrence import FusedConvolve, LinearAttend
 from onnx_cachefix.ops.rotary import Rotate
 from onnx_cachefix.step.function import Step
-from onnx_cachefix.tokens.mapper import Core, Mapper, shape_tensor
 
 INT32 = ir.DataType.INT32
 ROTARY_EMBEDDING = f"{MICROSOFT}.RotaryEmbedding"

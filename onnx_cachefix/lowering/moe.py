@@ -16,9 +16,9 @@ from onnx_cachefix.graph.tensors import FLOAT, Array, Derived
 from onnx_cachefix.graph.values import constant
 from onnx_cachefix.lowering.emitter import Emitter
 from onnx_cachefix.lowering.experts import define_mixture, mapped_mixture
+from onnx_cachefix.operators.mapper import Mapper
 from onnx_cachefix.ops.activation import Activation, Pairing
 from onnx_cachefix.ops.experts import EXPERTS, PACKED_EXPERTS, Experts, Mixture, Stack, WrittenExperts
-from onnx_cachefix.tokens.mapper import Mapper
 from onnx_cachefix.weights.quantise import INT8_ARITHMETIC
 
 # Up to 1.26 CUDA ignores the activation's attributes, and no IR version parts those releases from any before this.

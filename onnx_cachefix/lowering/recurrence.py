@@ -13,9 +13,9 @@ from onnx_cachefix.graph.region import widened
 from onnx_cachefix.graph.tensors import END, FLOAT, HALF
 from onnx_cachefix.graph.values import Dims, dims, dtype
 from onnx_cachefix.lowering.emitter import Emitter
+from onnx_cachefix.operators.mapper import Axes, Mapped, Mapper
 from onnx_cachefix.ops.recurrence import Cell, Convolve, LatestTokens, Recur, Stateful
 from onnx_cachefix.options import Precision
-from onnx_cachefix.tokens.mapper import Axes, Mapped, Mapper
 from onnx_cachefix.tokens.vmap import vmap
 from onnx_cachefix.weights.precision import convert
 

@@ -13,6 +13,7 @@ from onnx_cachefix.lowering.emitter import Emitter, Lowerings, has_bfloat16
 from onnx_cachefix.lowering.experts import mix_experts
 from onnx_cachefix.lowering.guard import guard
 from onnx_cachefix.lowering.recurrence import convolve, latest_tokens, recur, run_cell
+from onnx_cachefix.operators.mapper import Core, Mapper
 from onnx_cachefix.ops.attention import Attend, CrossAttend
 from onnx_cachefix.ops.experts import Experts
 from onnx_cachefix.ops.guard import Guard
@@ -21,7 +22,6 @@ from onnx_cachefix.ops.op import placed
 from onnx_cachefix.ops.recurrence import Cell, Convolve, LatestTokens, Recur
 from onnx_cachefix.ops.rotary import Rotate
 from onnx_cachefix.step.function import Step
-from onnx_cachefix.tokens.mapper import Core, Mapper
 
 # The first opset with the Attention, RMSNormalization and RotaryEmbedding operators.
 LLM_OPSET = 23

@@ -12,8 +12,8 @@ from onnx_cachefix.graph.build import op
 from onnx_cachefix.graph.region import EvaluationError, Region
 from onnx_cachefix.graph.tensors import HALF, INT64
 from onnx_cachefix.graph.values import dtype, size
+from onnx_cachefix.operators.mapper import Extent, Mapped, shape_tensor
 from onnx_cachefix.program import Program
-from onnx_cachefix.tokens.mapper import Extent, Mapped, shape_tensor
 from onnx_cachefix.tokens.vmap import vmap
 
 # Of a cache whose length is free, this many rows are constants. They cost a megabyte or two.

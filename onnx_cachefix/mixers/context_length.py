@@ -9,11 +9,11 @@ from itertools import zip_longest
 
 import onnx_ir as ir
 
-from onnx_cachefix.graph.lower import lower_compounds
 from onnx_cachefix.graph.nodes import Unsupported, kind, operands, subgraphs
 from onnx_cachefix.graph.shapes import attributes_key
 from onnx_cachefix.graph.tensors import raw_bytes
 from onnx_cachefix.mixers.cross import attended_inputs, cut_cross_attention
+from onnx_cachefix.operators.table import expand_compounds
 from onnx_cachefix.step.function import Step
 from onnx_cachefix.tokens.shrink import shrink_context
 
@@ -30,7 +30,7 @@ def account_for_context_length(short: Step, long: Step) -> None:
 
 def _for_one_element(step: Step) -> Step:
     step = step.copy()
-    lower_compounds(step.nodes(), step.opsets)
+    expand_compounds(step.nodes(), step.opsets)
     cut_cross_attention(step)
     attended = attended_inputs(step)
     return shrink_context(step, attended) if attended else step

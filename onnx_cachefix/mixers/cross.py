@@ -3,7 +3,6 @@
 import numpy as np
 import onnx_ir as ir
 
-from onnx_cachefix.graph.lower import lower_einsums
 from onnx_cachefix.graph.nodes import Unsupported, kind, operand, operands, read_by, upstream
 from onnx_cachefix.graph.region import Region
 from onnx_cachefix.graph.tensors import Array
@@ -12,6 +11,7 @@ from onnx_cachefix.mixers.attention.find import ScoreProduct, Site
 from onnx_cachefix.mixers.attention.form import softmax_of
 from onnx_cachefix.mixers.attention.measure import slope_and_cap
 from onnx_cachefix.mixers.attention.probe import before_scaling
+from onnx_cachefix.operators.expansions import lower_einsums
 from onnx_cachefix.ops.attention import Attention, CrossAttend, Visibility
 from onnx_cachefix.ops.op import placed
 from onnx_cachefix.step.dependence import Dependence

@@ -12,11 +12,11 @@ import onnx_ir as ir
 
 from onnx_cachefix.graph import build
 from onnx_cachefix.graph.nodes import RESHAPES, kind, operands, upstream
-from onnx_cachefix.graph.operators import ELEMENTWISE
-from onnx_cachefix.graph.paths import downstream
+from onnx_cachefix.graph.paths import reached
 from onnx_cachefix.graph.shapes import Shapes
 from onnx_cachefix.graph.tensors import INT64
 from onnx_cachefix.graph.values import dims, dtype, is_static, size
+from onnx_cachefix.operators.table import ELEMENTWISE
 from onnx_cachefix.step.dependence import Dependence
 from onnx_cachefix.step.function import Step
 from onnx_cachefix.step.inputs import Input, Role
@@ -45,7 +45,7 @@ def count_instead_of_reading(step: Step) -> Step:
     shapes, dependence = Shapes(step.opsets), Dependence.of(step)
     for mask in step.with_roles([Role.SLOT_MASK]) if step.count == 1 else ():
         nodes = step.nodes()
-        masked = downstream(nodes, mask.value) & dependence.position
+        masked = reached(nodes, [mask.value]) & dependence.position
         reads = [node.outputs[0] for node in nodes if kind(node) in READS and operands(node)[0] in masked]
         found = {value: read for value in reads if (read := _what_is_read(value, mask, step))}
         if not found:
@@ -63,7 +63,7 @@ def _what_is_read(value: ir.Value, mask: Input, step: Step) -> MaskRead | None:
     nodes, length = upstream([value]), dims(mask.value)[1]
     is_plain = all(kind(node) in ON_THE_WAY for node in nodes) and max(landmarks(nodes), default=0) <= 1
     others = set(step.controls) - {mask.value, step.position}
-    if not is_plain or not is_static(value) or size(value) != step.rows or value in downstream(nodes, *others):
+    if not is_plain or not is_static(value) or size(value) != step.rows or value in reached(nodes, others):
         return None
     region, rng, fits = step.region([value]), np.random.default_rng(0), set(MaskRead)
     for position in range(0, length, -(-length // MAX_POSITIONS)):

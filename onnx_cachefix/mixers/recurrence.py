@@ -5,8 +5,7 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
-from onnx_cachefix.graph import build, operators
-from onnx_cachefix.graph.axes import picks_last, slides_densely
+from onnx_cachefix.graph import build
 from onnx_cachefix.graph.nodes import (
     PLACEHOLDER,
     Unsupported,
@@ -19,10 +18,13 @@ from onnx_cachefix.graph.nodes import (
     read_by,
     upstream,
 )
-from onnx_cachefix.graph.paths import before_reshapes, downstream, readers
+from onnx_cachefix.graph.paths import before_reshapes, reached, readers
 from onnx_cachefix.graph.tensors import FLOATS
 from onnx_cachefix.graph.values import Dims, dims, dtype, is_static, require_static, size
 from onnx_cachefix.interface.ports import PortKind
+from onnx_cachefix.operators.follow import picks_last
+from onnx_cachefix.operators.reduction import slides_densely
+from onnx_cachefix.operators.table import CELLS, PRODUCTS
 from onnx_cachefix.ops.op import StateSpec, op_of
 from onnx_cachefix.ops.recurrence import Cell, Convolve, LatestTokens, Recur
 from onnx_cachefix.step.dependence import Dependence
@@ -48,7 +50,7 @@ def _spec(state: State, element: ir.DataType, shape: Dims) -> StateSpec:
 def _cut_cells(step: Step) -> Step:
     """For one token, an operator's final hidden state is its result. It has no other state for each token."""
     cells, others = [each for each in step.states if each.is_cell], [each for each in step.states if not each.is_cell]
-    outputs = tuple(_held(value) if kind(value.producer()) in operators.CELLS else value for value in step.outputs)
+    outputs = tuple(_held(value) if kind(value.producer()) in CELLS else value for value in step.outputs)
     step = replace(step, outputs=outputs, states=tuple(others))
     for node in dict.fromkeys(state.write for state in cells):
         results, hidden, *rest = node.outputs
@@ -132,14 +134,14 @@ def _cut_recurrence(state: State, step: Step, name: str) -> None:
 
 def _body(state: State, nodes: Sequence[ir.Node], dependence: Dependence) -> dict[ir.Node, None]:
     """The update, and the nodes around it that handle a tensor as large as the state, which no token needs to keep."""
-    carried = downstream(nodes, state.past)
+    carried = reached(nodes, [state.past])
     body = {node for node in upstream([state.next]) if node.outputs[0] in carried}
 
     def is_large(value: ir.Value) -> bool:
         return is_static(value) and size(value) >= size(state.past) and sum(extent > 1 for extent in dims(value)) > 1
 
     def is_light(node: ir.Node) -> bool:
-        is_weighted = kind(node) in operators.PRODUCTS and not all(map(dependence.varies, operands(node)))
+        is_weighted = kind(node) in PRODUCTS and not all(map(dependence.varies, operands(node)))
         return (not is_weighted and node.domain != PLACEHOLDER and kind(node) != "Identity") or node.outputs[
             0
         ] is state.update

@@ -11,8 +11,9 @@ from onnx_cachefix.graph.nodes import MICROSOFT, operand
 from onnx_cachefix.graph.stacks import matrices_of
 from onnx_cachefix.graph.tensors import FLOAT, Array
 from onnx_cachefix.graph.values import constant, dims
+from onnx_cachefix.operators.operator import Narrowing
 from onnx_cachefix.ops.activation import Activation
-from onnx_cachefix.ops.op import Narrowing, Op
+from onnx_cachefix.ops.op import Op
 
 # The key of a `WrittenExperts`, in the `meta` of the node that gives its result.
 WRITTEN = "experts"

@@ -12,9 +12,9 @@ import onnx_ir as ir
 from onnx_cachefix.graph import build
 from onnx_cachefix.graph.build import op
 from onnx_cachefix.graph.nodes import RESHAPES, kind, operand, operands
-from onnx_cachefix.graph.paths import before_views
 from onnx_cachefix.graph.tensors import FLOATS, INDEX_TYPES
 from onnx_cachefix.graph.values import constant, dims, dtype, is_static, size
+from onnx_cachefix.operators.follow import before_views
 from onnx_cachefix.ops.op import Op
 from onnx_cachefix.step.dependence import Dependence
 from onnx_cachefix.step.function import Step

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from enum import Enum, auto
 from typing import ClassVar, Self, TypeVar
 
 import onnx_ir as ir
@@ -11,18 +10,11 @@ from onnx_cachefix.graph import build
 from onnx_cachefix.graph.nodes import PLACEHOLDER, attribute
 from onnx_cachefix.graph.values import Dims, dims, dtype
 from onnx_cachefix.interface.ports import PortKind
+from onnx_cachefix.operators.operator import Narrowing
 from onnx_cachefix.step.function import Step
 
 AnyOp = TypeVar("AnyOp", bound="Op")
 ATTRIBUTE = "op"
-
-
-class Narrowing(Enum):
-    """When an Op of a float32 model is converted to float16."""
-
-    ALWAYS = auto()
-    WITH_ITS_DATA = auto()
-    NEVER = auto()
 
 
 @dataclass(frozen=True)

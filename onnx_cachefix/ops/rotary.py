@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from onnx_cachefix.ops.op import Narrowing, Op
+from onnx_cachefix.operators.operator import Narrowing
+from onnx_cachefix.ops.op import Op
 
 
 @dataclass(frozen=True)

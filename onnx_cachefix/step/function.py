@@ -11,10 +11,10 @@ from onnx_cachefix.files.read import Model
 from onnx_cachefix.graph import build
 from onnx_cachefix.graph.fold import Spelling, fold
 from onnx_cachefix.graph.nodes import Opsets, kind, read_by, upstream
-from onnx_cachefix.graph.operators import CELLS
 from onnx_cachefix.graph.region import Region, widened
 from onnx_cachefix.graph.tensors import Array
 from onnx_cachefix.graph.values import dims, dtype
+from onnx_cachefix.operators.table import CELLS
 from onnx_cachefix.step.inputs import CACHE, CONTROL_ROLES, DATA_ROLES, Input, Placement, Role
 
 

@@ -4,30 +4,27 @@ The position may choose among these. If that choice is mere counting, from the c
 can change its course only at the cache's two ends, which is where a layer is measured. Anything else is unexplained.
 """
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 
 import numpy as np
 import onnx_ir as ir
 
 from onnx_cachefix.graph.nodes import kind, operands, read_by, upstream
-from onnx_cachefix.graph.operators import COMPARISONS, REDUCTIONS, SCATTERS, TABLE_READS, VIEWS
 from onnx_cachefix.graph.region import Region
 from onnx_cachefix.graph.tensors import FLOATS, Array
 from onnx_cachefix.graph.values import constant, dims, is_static, size
+from onnx_cachefix.operators.table import COMPARISONS, REDUCTIONS, SCATTERS, passed_on
 from onnx_cachefix.step.dependence import Dependence
 from onnx_cachefix.step.function import Step
 from onnx_cachefix.step.landmarks import FARTHEST, landmarks
 
-# Each element of these operators' results is an element of an input.
-SELECTING = VIEWS | TABLE_READS | SCATTERS | {"Cast", "Concat", "Where", "Pad", "ConstantOfShape"}
 # `old * (1 - one_hot) + new * one_hot`
 BLENDING = frozenset({"Add", "Sub", "Mul", "MatMul"})
 # These can change their course at a number that they are given.
 TURNING = COMPARISONS | {"Mod", "Min", "Max", "Clip", "Div"}
 # These make whole numbers of whole numbers.
 COUNTING = (
-    SELECTING
-    | BLENDING
+    BLENDING
     | TURNING
     | {"And", "Or", "Not", "Xor", "Neg", "Abs", "OneHot", "Range", "ReduceSum", "ReduceMax", "ReduceMin"}
 )
@@ -64,8 +61,8 @@ def unexplained_change(
         if value in seen or (node := value.producer()) is None:
             continue
         seen.add(value)
-        if kind(node) in SELECTING:
-            data = selected(node)
+        if only_selects(node):
+            data = passed_on(node)
         elif may_blend and kind(node) in BLENDING and all(map(dependence.varies, operands(node))):
             data = [each for each in operands(node) if each not in dependence.position]
         else:
@@ -78,11 +75,9 @@ def unexplained_change(
     return None
 
 
-def selected(node: ir.Node) -> list[ir.Value]:
-    """The operands whose elements a selecting node passes on."""
-    inputs = operands(node)
-    by_kind = {"Concat": inputs, "Where": inputs[1:], "TensorScatter": inputs[:2], "ConstantOfShape": []}
-    return by_kind.get(kind(node), inputs[::2] if kind(node) in SCATTERS else inputs[:1])
+def only_selects(node: ir.Node) -> bool:
+    """Whether each element of the node's result is an element of an input, or one fixed number."""
+    return bool(passed_on(node)) or kind(node) == "ConstantOfShape"
 
 
 def _only_counts(choice: ir.Value, numbers: Collection[int], step: Step, dependence: Dependence) -> bool:
@@ -90,7 +85,8 @@ def _only_counts(choice: ir.Value, numbers: Collection[int], step: Step, depende
     if choice not in dependence.position:
         return not dependence.varies(choice)
     nodes = [node for node in upstream([choice]) if node.outputs[0] in dependence.position]
-    if any(kind(node) not in COUNTING or (kind(node) == "Div" and node.outputs[0].dtype in FLOATS) for node in nodes):
+    computing = (node for node in nodes if not only_selects(node))
+    if any(kind(n) not in COUNTING or (kind(n) == "Div" and n.outputs[0].dtype in FLOATS) for n in computing):
         return False
     fixed = {value for node in nodes for value in _computed_with(node) if not dependence.varies(value)}
     # Fixed flags that are shorter than the slots pick a layer's part of a buffer.
@@ -100,13 +96,13 @@ def _only_counts(choice: ir.Value, numbers: Collection[int], step: Step, depende
     return all(_is_counter(array.astype(np.float64), numbers) for array in arrays)
 
 
-def _computed_with(node: ir.Node) -> Iterator[ir.Value]:
+def _computed_with(node: ir.Node) -> list[ir.Value]:
     """The operands that are no shapes, axes or fixed places."""
-    inputs = operands(node)
-    if kind(node) in ("Where", "Concat") or kind(node) not in SELECTING | REDUCTIONS | {"OneHot"}:
-        yield from inputs
-    else:
-        yield from inputs[::2] if kind(node) == "OneHot" else selected(node)
+    if kind(node) == "OneHot":
+        return operands(node)[::2]
+    if kind(node) in REDUCTIONS:
+        return operands(node)[:1]
+    return passed_on(node) if only_selects(node) and kind(node) != "Where" else operands(node)
 
 
 def _is_counter(array: Array, numbers: Collection[int]) -> bool:

@@ -5,10 +5,11 @@ from enum import StrEnum
 
 import onnx_ir as ir
 
-from onnx_cachefix.graph.nodes import kind, operand, operands, upstream
-from onnx_cachefix.graph.operators import PRODUCTS, VIEWS
-from onnx_cachefix.graph.paths import before_views
+from onnx_cachefix.graph.nodes import kind, operands, upstream
+from onnx_cachefix.graph.paths import behind
 from onnx_cachefix.graph.tensors import FLOATS, INDEX_TYPES
+from onnx_cachefix.operators.follow import before_views
+from onnx_cachefix.operators.table import PRODUCTS, VIEWS
 from onnx_cachefix.step.uses import Uses
 
 
@@ -28,8 +29,8 @@ def logits_first(
 
 def width(output: ir.Value) -> int:
     """The last dimension of an output, or of what it is the argmax of. It is 0 where it is not known."""
-    while output.dtype not in FLOATS and (node := output.producer()) and kind(node) in {*VIEWS, "ArgMax", "Cast"}:
-        output = operand(node, 0)
+    picking = {*VIEWS, "ArgMax", "Cast"}
+    output = behind(output, lambda node: node.outputs[0].dtype not in FLOATS and kind(node) in picking)[-1]
     return last if output.shape and isinstance(last := output.shape[-1], int) else 0
 
 

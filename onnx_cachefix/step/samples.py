@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from onnx_cachefix.graph.nodes import attribute, kind, operands
-from onnx_cachefix.graph.operators import GATHERS
 from onnx_cachefix.graph.tensors import FLOATS, INDEX_TYPES, Array
 from onnx_cachefix.graph.values import constant, dims, is_static
+from onnx_cachefix.operators.table import GATHERS
 from onnx_cachefix.step.function import Step, slot_input
 from onnx_cachefix.step.inputs import CONTEXT_ROLES, CONTROL_ROLES, DATA_ROLES, MASK_ROLES, Input, Placement, Role
 

@@ -6,15 +6,15 @@ from functools import cached_property
 
 import onnx_ir as ir
 
-from onnx_cachefix.graph import operators
 from onnx_cachefix.graph.nodes import attribute, kind, operand, operands, optional, read_by, upstream
 from onnx_cachefix.graph.paths import stored_constants
 from onnx_cachefix.graph.tensors import INDEX_TYPES, shape_of
 from onnx_cachefix.graph.values import Dims
+from onnx_cachefix.operators.table import COMPARISONS, GATHERS, PRODUCTS, SCATTERS, VIEWS
 from onnx_cachefix.step.function import Step
 
 # These turn whole numbers into other whole numbers.
-INDEX_ARITHMETIC = operators.VIEWS | {
+INDEX_ARITHMETIC = VIEWS | {
     *("Add", "Sub", "Mul", "Div", "Mod", "Neg", "Min", "Max", "Clip", "Where", "Concat", "Range", "Cast", "CastLike")
 }
 
@@ -66,7 +66,7 @@ class Uses:
                 reached.update(node.outputs)
         return reached
 
-    def tables(self, value: ir.Value, readers: Collection[str] = operators.GATHERS | {"GatherND"}) -> set[Dims]:
+    def tables(self, value: ir.Value, readers: Collection[str] = GATHERS | {"GatherND"}) -> set[Dims]:
         """The shape of each stored table that `value` picks rows of."""
         indices = self.indices_from(value)
         reads = (node for node in self.nodes if kind(node) in readers and optional(node, 1) in indices)
@@ -79,7 +79,7 @@ class Uses:
 
     def table_rows(self, value: ir.Value) -> set[int]:
         """The number of rows of each table that `value` reads as an embedding does."""
-        return {shape[0] for shape in self.tables(value, operators.GATHERS)}
+        return {shape[0] for shape in self.tables(value, GATHERS)}
 
     def gives_angles(self, value: ir.Value) -> bool:
         """Whether a sine or a rotation is computed from `value` alone."""
@@ -98,12 +98,9 @@ class Uses:
         """Whether `value` says where a scatter writes, or is compared with a row of numbers."""
         indices = self.indices_from(value)
         for node in self.nodes:
-            if (
-                kind(node) in operators.SCATTERS
-                and optional(node, 2 if kind(node) == "TensorScatter" else 1) in indices
-            ):
+            if kind(node) in SCATTERS and optional(node, 2 if kind(node) == "TensorScatter" else 1) in indices:
                 return True
-            if kind(node) in operators.COMPARISONS and not indices.isdisjoint(node.inputs):
+            if kind(node) in COMPARISONS and not indices.isdisjoint(node.inputs):
                 others = [each for each in operands(node) if each not in indices and not self.sources(each)]
                 if any(each.const_value is None or each.const_value.size > 1 for each in others):
                     return True
@@ -113,7 +110,7 @@ class Uses:
         """The attention operators, or their Softmax nodes, that `value` reaches without passing a product."""
         reached, found = {value}, []
         for node in self.nodes:
-            if reached.isdisjoint(data_operands(node)) or kind(node) in operators.PRODUCTS:
+            if reached.isdisjoint(data_operands(node)) or kind(node) in PRODUCTS:
                 continue
             if is_attention(node):
                 found += [node] if reached.isdisjoint(node.inputs[:3]) and optional(node, 3) in reached else []
@@ -134,7 +131,7 @@ class Uses:
                 continue
             seen.add(node)
             varying = [value for value in data_operands(node) if self.sources(value)]
-            if kind(node) not in operators.PRODUCTS:
+            if kind(node) not in PRODUCTS:
                 pending += varying
             elif len(varying) > 1:
                 return varying[1::-1]

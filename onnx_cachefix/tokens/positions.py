@@ -10,7 +10,7 @@ import onnx_ir as ir
 from onnx_cachefix.graph import build
 from onnx_cachefix.graph.bounds import clone_clamped, indexes_by
 from onnx_cachefix.graph.nodes import describe, kind, operand, operands, optional, read_by, upstream
-from onnx_cachefix.graph.paths import downstream
+from onnx_cachefix.graph.paths import reached
 from onnx_cachefix.graph.region import EvaluationError
 from onnx_cachefix.graph.shapes import Shapes
 from onnx_cachefix.graph.tensors import INDEX_TYPES, Array
@@ -117,9 +117,7 @@ def position_limits(step: Step, exported_length: int) -> list[PositionLimit]:
     copies, excesses = clone_clamped(behind, dependence.position, {})
     tables = {node: limit for node, excess in excesses.items() if (limit := _table_limit(node, excess, step))}
     # A clamped read stops changing at its table's end too.
-    clamped = downstream(
-        behind, *(node.outputs[0] for node, limit in tables.items() if limit.count <= exported_length + 1)
-    )
+    clamped = reached(behind, (node.outputs[0] for node, limit in tables.items() if limit.count <= exported_length + 1))
     unclamped = dependence.position - clamped
     computed = [node for node in behind if node.outputs[0] in unclamped and is_static(node.outputs[0])]
     return [

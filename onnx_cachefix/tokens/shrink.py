@@ -10,22 +10,20 @@ from dataclasses import replace
 import numpy as np
 import onnx_ir as ir
 
-from onnx_cachefix.graph import build, operators
-from onnx_cachefix.graph.axes import acts_along, picks_last, slides_densely
-from onnx_cachefix.graph.follow import Place, place_at
-from onnx_cachefix.graph.nodes import PLACEHOLDER, Unsupported, attribute, kind, operand, operands, subgraphs
+from onnx_cachefix.graph import build
+from onnx_cachefix.graph.nodes import PLACEHOLDER, Unsupported, attribute, kind, operand, operands
 from onnx_cachefix.graph.paths import before_reshapes, is_reshape
 from onnx_cachefix.graph.shapes import InvalidNode, Shapes
 from onnx_cachefix.graph.tensors import END, Array
 from onnx_cachefix.graph.values import Dims, constant, dims, dtype, require_static, size
+from onnx_cachefix.operators.axes import axes_with
+from onnx_cachefix.operators.follow import Place, picks_last, place_at
+from onnx_cachefix.operators.reduction import slides_densely
+from onnx_cachefix.operators.table import operator
 from onnx_cachefix.step.dependence import Dependence
 from onnx_cachefix.step.function import Kind, Step
 from onnx_cachefix.step.inputs import BATCH, SEQUENCE
 from onnx_cachefix.tokens.positions import at_telling_positions, read_each_position
-from onnx_cachefix.tokens.rules import RULES
-
-# The inputs of these line up from their last axis, so one without the token axis may still span it.
-ALIGNED = operators.ELEMENTWISE | {"Concat", "GatherElements", "ScatterElements", "ScatterND", "MatMul"}
 
 
 def shrink(step: Step, watched: Sequence[ir.Value]) -> tuple[Step, dict[ir.Value, Array]]:
@@ -133,7 +131,7 @@ class _Shrinker:
 
     def _shrink(self, node: ir.Node) -> None:
         source, result = operand(node, 0), node.outputs[0]
-        if subgraphs(node) or (kind(node) not in RULES and node.domain != PLACEHOLDER and node not in self.cells):
+        if node.domain != PLACEHOLDER and node not in self.cells and operator(node).vmap is None:
             raise Unsupported(node, "has no rule for other numbers of rows and tokens")
         require_static(node, [*operands(node), result])
         if is_reshape(node):
@@ -194,11 +192,15 @@ class _Shrinker:
 
     def _shrink_by_inference(self, node: ir.Node) -> None:
         """Give the unchanged node shrunk inputs. The axis of its output that shrinks in step holds the tokens."""
-        placed = {value: self.places[value] for value in operands(node) if value in self.places}
-        inners = {place.inner for place in placed.values()}
-        if len(inners) > 1 or any(acts_along(node, value, place.axis) for value, place in placed.items()):
+        relation = operator(node).axes(node)
+        placed = {index: self.places[value] for index, value in enumerate(node.inputs) if value in self.places}
+        lined_up = {(*relation.inputs[index][place.axis], place.inner) for index, place in placed.items()}
+        if len(lined_up) > 1 or not all(relation.is_alike(index, place.axis) for index, place in placed.items()):
             raise _mixes(node)
-        self._again(node, *(value and self._fitted(node, value, placed) for value in node.inputs))
+        *factors, inner = lined_up.pop()
+        spanning = (axes_with(term, factors) for term in relation.inputs)
+        fitted = zip(node.inputs, spanning, strict=True)
+        self._again(node, *(value and self._fitted(node, value, axes, inner) for value, axes in fitted))
         for old, new in ((value, self.copies[value]) for value in node.outputs):
             if old.name == "" or (kind(node) == "DynamicQuantizeLinear" and old is not node.outputs[0]):
                 continue
@@ -206,28 +208,24 @@ class _Shrinker:
             changed = [axis for axis, (a, b) in enumerate(zip(dims(old), dims(new), strict=True)) if a != b]
             if len(changed) != 1 or dims(old)[changed[0]] != dims(new)[changed[0]] * self.length:
                 raise _mixes(node)
-            self.places[old] = Place(changed[0], min(inners))
+            self.places[old] = Place(changed[0], inner)
 
-    def _fitted(self, node: ir.Node, value: ir.Value, placed: Mapping[ir.Value, Place]) -> ir.Value:
-        """An input without the token axis that was expanded along it anyway: keep one token's part."""
-        leader, place = next(iter(placed.items()))
-        from_end = place.axis - len(dims(leader))
-        exempt = (kind(node) == "MatMul" and from_end >= -2) or (kind(node) == "ScatterND" and value is node.inputs[1])
-        if value in placed or kind(node) not in ALIGNED or exempt:
+    def _fitted(self, node: ir.Node, value: ir.Value, axes: Sequence[int], inner: int) -> ir.Value:
+        """Return an input for one token. One that is not made of tokens may span their axis all the same, at `axes`."""
+        if value in self.places or not axes:
             return self._copy(value)
-        if len(dims(value)) < -from_end or dims(value)[from_end] == 1:
-            return self._copy(value)
-        slots = np.arange(dims(value)[from_end]).reshape(-1, self.length, place.inner)
+        (axis,) = axes
+        slots = np.arange(dims(value)[axis]).reshape(-1, self.length, inner)
         if self.dependence.is_data(value) or value in self.dependence.state:
             raise _mixes(node)
         samples = [sample for (sample,) in at_telling_positions(self.step, [value])]
         for sample in samples:
-            parts = [np.take(sample, slots[:, token].ravel(), from_end) for token in range(self.length)]
+            parts = [np.take(sample, slots[:, token].ravel(), axis) for token in range(self.length)]
             if not all(np.array_equal(part, parts[0]) for part in parts):
                 raise _mixes(node)
         if not self.dependence.varies(value):
             return build.literal(parts[0], dtype(value))
-        return self.shapes.op("Gather", self._copy(value), slots[:, 0].ravel(), axis=from_end)
+        return self.shapes.op("Gather", self._copy(value), slots[:, 0].ravel(), axis=axis - len(dims(value)))
 
 
 class _TokenShrinker(_Shrinker):

@@ -5,14 +5,14 @@ from collections.abc import Collection
 import onnx_ir as ir
 
 from onnx_cachefix.graph import build
-from onnx_cachefix.graph.nodes import Unsupported, kind, operands, subgraphs
+from onnx_cachefix.graph.nodes import Unsupported, operands, subgraphs
 from onnx_cachefix.graph.paths import is_reshape
 from onnx_cachefix.graph.values import dims, is_static, require_static
+from onnx_cachefix.operators.layout import map_reshape
+from onnx_cachefix.operators.mapper import Axes, Mapper, Rule
+from onnx_cachefix.operators.table import operator
 from onnx_cachefix.ops.op import op_of
 from onnx_cachefix.step.function import Step
-from onnx_cachefix.tokens.mapper import Axes, Mapper, Rule
-from onnx_cachefix.tokens.rules import RULES
-from onnx_cachefix.tokens.rules.layout import reshape
 
 
 def vmap(function: Step, axes: Axes, lower: Rule | None = None, last_only: Collection[ir.Node] = ()) -> Mapper:
@@ -24,7 +24,7 @@ def vmap(function: Step, axes: Axes, lower: Rule | None = None, last_only: Colle
             continue
         mapper.last_only = node in last_only or all(found.last_only for found in varying)
         try:
-            _apply(mapper, node, lower if op_of(node) else RULES.get(kind(node)))
+            _apply(mapper, node, lower if op_of(node) else operator(node).vmap)
         except Unsupported:
             if (axes.rows, axes.count) != (1, 1) or subgraphs(node) or op_of(node):
                 raise
@@ -38,7 +38,7 @@ def _apply(mapper: Mapper, node: ir.Node, rule: Rule | None) -> None:
         raise Unsupported(node, "has no rule for more than one token")
     read = [value for value in node.outputs if value.name != "" and (value.uses() or value is node.outputs[0])]
     require_static(node, [*operands(node), *read])
-    (reshape if is_reshape(node) else rule)(mapper, node)
+    (map_reshape if is_reshape(node) else rule)(mapper, node)
     if any(value.uses() and not mapper.varies(value) for value in node.outputs):
         raise Unsupported(node, "has an output that is not mapped over tokens")
 

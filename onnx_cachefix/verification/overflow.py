@@ -5,20 +5,18 @@ from dataclasses import replace
 import onnx_ir as ir
 
 from onnx_cachefix.files.read import Model
-from onnx_cachefix.graph import build, operators
+from onnx_cachefix.graph import build
 from onnx_cachefix.graph.build import op
 from onnx_cachefix.graph.nodes import attribute, kind, operand, operands, read_by, subgraphs, upstream
 from onnx_cachefix.graph.tensors import FLOAT, FLOAT16
 from onnx_cachefix.interface.fixed import FixedModel, open_fixed
+from onnx_cachefix.operators.table import COMPARISONS, NORMS, PRODUCTS, REDUCTIONS, SKIP_NORMS
 
 # float32 overflows at 2**128, and float16 at 2**16. Scaling by a power of two rounds nothing.
 HEADROOM = 2.0**112
-NO_FLOATS = operators.COMPARISONS | {"Shape", "Size", "ArgMax", "ArgMin", "IsNaN", "IsInf", "NonZero", "QuantizeLinear"}
+NO_FLOATS = COMPARISONS | {"Shape", "Size", "ArgMax", "ArgMin", "IsNaN", "IsInf", "NonZero", "QuantizeLinear"}
 MAY_GROW = (
-    operators.PRODUCTS
-    | operators.NORMS
-    | operators.REDUCTIONS
-    | {"Add", "Sub", "Mul", "Div", "Sum", "Pow", "Exp", "Reciprocal", "Cast", "CumSum"}
+    PRODUCTS | NORMS | REDUCTIONS | {"Add", "Sub", "Mul", "Div", "Sum", "Pow", "Exp", "Reciprocal", "Cast", "CumSum"}
 )
 
 
@@ -35,7 +33,7 @@ def overflow_inside(model: Model) -> None:
     nodes = upstream(model.outputs)
     halves = _float16_values(nodes)
     for node in (node for node in nodes if node.outputs[0] in halves):
-        if kind(node) in operators.SKIP_NORMS:
+        if kind(node) in SKIP_NORMS:
             # The sum overflows inside the operator, whether or not it is an output.
             total = op("Add", operand(node, 0), operand(node, 1))
             node.replace_input_with(0, op("Add", operand(node, 0), op("Sub", _overflowed(total), total)))

@@ -6,12 +6,13 @@ import numpy as np
 import onnx_ir as ir
 
 from onnx_cachefix.errors import UnfixableError
-from onnx_cachefix.graph import build, operators
+from onnx_cachefix.graph import build
 from onnx_cachefix.graph.build import op
 from onnx_cachefix.graph.nodes import kind, made_by, upstream
 from onnx_cachefix.graph.shapes import Shapes
 from onnx_cachefix.graph.tensors import FLOAT, FLOATS
 from onnx_cachefix.interface.encoder import Encoder
+from onnx_cachefix.operators.table import VIEWS
 from onnx_cachefix.options import Options, Precision
 from onnx_cachefix.step.function import Step
 from onnx_cachefix.weights.calibrate import calibrate_encoder
@@ -52,7 +53,7 @@ def _infer_types(step: Step) -> None:
 def _large_values(encoder: Encoder, step: Step) -> set[str]:
     """The names of the values that come near float16's limit, on a sample."""
     floats = {value.name for value in made_by(step.nodes()) if value.name and value.dtype in FLOATS}
-    computing = (node for node in upstream([encoder.states]) if kind(node) not in operators.VIEWS)
+    computing = (node for node in upstream([encoder.states]) if kind(node) not in VIEWS)
     values = [value for value in made_by(computing) if value.name in floats]
     peaks = encoder.widened([_peak(value) for value in values])
     rows = encoder.pinned(0) or (RANGE_ROWS if encoder.takes_tokens else 1)

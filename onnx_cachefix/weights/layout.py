@@ -13,7 +13,7 @@ import onnx_ir as ir
 
 from onnx_cachefix.graph import build
 from onnx_cachefix.graph.nodes import attribute, kind, operand, optional, upstream
-from onnx_cachefix.graph.paths import transposed_matrix
+from onnx_cachefix.graph.paths import behind, transposed_matrix
 from onnx_cachefix.graph.tensors import BLOCK_ELEMENTS, FLOAT, HALF, blocks, regrouped, shape_of
 from onnx_cachefix.graph.transposed import Transposed, transposed
 from onnx_cachefix.graph.values import dims
@@ -154,9 +154,8 @@ def tie(outputs: Sequence[ir.Value]) -> None:
 
 
 def _rank(value: ir.Value) -> int | None:
-    while value.shape is None and (node := value.producer()) is not None and kind(node) == "Cast":
-        value = operand(node, 0)
-    return None if value.shape is None else len(value.shape)
+    shapes = (each.shape for each in behind(value, lambda node: kind(node) == "Cast"))
+    return next((len(shape) for shape in shapes if shape is not None), None)
 
 
 def declare_product_types(outputs: Sequence[ir.Value]) -> None:

@@ -7,13 +7,15 @@ import numpy as np
 import onnx_ir as ir
 
 from onnx_cachefix.errors import UnfixableError
-from onnx_cachefix.graph import build, operators
-from onnx_cachefix.graph.nodes import RESHAPES, attribute, describe, kind, operand, operands, read_by, subgraphs
+from onnx_cachefix.graph import build
+from onnx_cachefix.graph.nodes import attribute, describe, kind, operand, operands, read_by, subgraphs
 from onnx_cachefix.graph.region import TYPE_ATTRIBUTES
 from onnx_cachefix.graph.tensors import FLOAT, FLOAT16, HALF, Array, Derived, blocks, shape_of
 from onnx_cachefix.graph.values import constant, dims, dtype, size
+from onnx_cachefix.operators.operator import Narrowing
+from onnx_cachefix.operators.table import MOVES, SCATTERS, TABLE, TABLE_READS
 from onnx_cachefix.ops.norm import RmsNorm
-from onnx_cachefix.ops.op import Narrowing, Op, op_of
+from onnx_cachefix.ops.op import Op, op_of
 from onnx_cachefix.options import Precision
 from onnx_cachefix.step.dependence import Dependence
 from onnx_cachefix.step.function import Step
@@ -22,11 +24,6 @@ from onnx_cachefix.weights.ranges import FLOAT16_MAX
 # In the `meta` of a node that `keep_in_float32` chose.
 STAYS_FLOAT32 = "stays_float32"
 EAGER_ELEMENTS = 1 << 16
-# When a float32 model becomes float16: these always do,
-ALWAYS_HALF = {"MatMul", "Gemm", "Einsum", "Gather", "Conv"}
-# these do where their token data has, and all else (powers, sums, angles) stays in float32.
-MOVES = RESHAPES | {"Transpose", "Slice", "Split", "Concat", "Expand", "Tile", "GatherND", "GatherElements"}
-FOLLOWS = (operators.ELEMENTWISE - {"Pow", "Exp", "Cast", "Reciprocal"}) | MOVES | operators.NORMS
 
 
 def convert(step: Step, precision: Precision) -> None:
@@ -81,7 +78,7 @@ def _with_their_copies(step: Step, names: Collection[str]) -> set[ir.Value]:
         count = len(large)
         for node in nodes:
             is_rewritten = not node.outputs[0].name and not isinstance(op_of(node), RmsNorm)
-            is_copy = kind(node) in {*MOVES, *operators.VIEWS, *operators.SCATTERS, "Cast"} or is_rewritten
+            is_copy = kind(node) in MOVES | TABLE_READS | SCATTERS or is_rewritten
             inherits = is_copy and not large.isdisjoint(operands(node))
             large.update(v for v in node.outputs if v.dtype in (FLOAT, *HALF) and (inherits or v.name in names))
         for ends in ({state.past, state.next} for state in step.states):
@@ -140,15 +137,14 @@ def _narrow(step: Step) -> None:
 
 
 def _suits_half(node: ir.Node, floats: list[ir.Value], dependence: Dependence) -> bool:
-    narrowing = (op_of(node) or Op).narrowing
-    if kind(node) in ALWAYS_HALF or narrowing is Narrowing.ALWAYS:
-        return True
+    narrowing = row.half if (row := TABLE.get(kind(node))) else (op_of(node) or Op).narrowing
+    if narrowing is not Narrowing.WITH_ITS_DATA:
+        return narrowing is Narrowing.ALWAYS
     data = [value for value in floats if dependence.is_data(value)]
     scalars = [constant(value) for value in floats if value.const_value is not None and size(value) == 1]
     fits = all(scalar is not None and (scalar == 0 or 1e-4 < abs(scalar) < FLOAT16_MAX) for scalar in scalars)
     squares = kind(node) == "Mul" and node.inputs[0] is node.inputs[1]
-    follows = kind(node) in FOLLOWS or narrowing is Narrowing.WITH_ITS_DATA
-    return follows and bool(data) and all(v.dtype == FLOAT16 for v in data) and fits and not squares
+    return bool(data) and all(v.dtype == FLOAT16 for v in data) and fits and not squares
 
 
 def _converted(tensor: ir.TensorProtocol, target: ir.DataType, name: str) -> ir.TensorProtocol:

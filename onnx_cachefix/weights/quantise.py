@@ -11,10 +11,10 @@ from onnx_cachefix.graph import build
 from onnx_cachefix.graph.bodies import replace_node
 from onnx_cachefix.graph.build import op
 from onnx_cachefix.graph.nodes import MICROSOFT, kind, operand, read_by, upstream, with_inner_nodes
-from onnx_cachefix.graph.operators import CHOICES
-from onnx_cachefix.graph.paths import downstream, readers
+from onnx_cachefix.graph.paths import reached, readers
 from onnx_cachefix.graph.tensors import FLOAT, Array, shape_of
 from onnx_cachefix.graph.values import dims
+from onnx_cachefix.operators.table import CHOICES
 from onnx_cachefix.ops.experts import PACKED_EXPERTS, written_experts
 from onnx_cachefix.options import BLOCK_SIZES
 from onnx_cachefix.weights.experts import Routed, quantise_mixture
@@ -117,7 +117,7 @@ def _routers(nodes: Sequence[ir.Node]) -> set[ir.Node]:
     products = {product.node.outputs[0] for product in products_in(nodes)}
     routers = set()
     for node in (node for node in nodes if kind(node) in CHOICES):
-        if not products.isdisjoint(downstream(nodes, *node.outputs)):
+        if not products.isdisjoint(reached(nodes, node.outputs)):
             scores = {operand(node, 0), *readers(upstream([operand(node, 0)], products))}
             routers |= {producer for value in scores & products if (producer := value.producer())}
     return routers

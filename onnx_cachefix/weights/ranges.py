@@ -10,12 +10,13 @@ import numpy as np
 import onnx_ir as ir
 
 from onnx_cachefix import progress
-from onnx_cachefix.graph import operators
 from onnx_cachefix.graph.nodes import attribute, kind, made_by, operand, operands, optional, read_by, upstream
-from onnx_cachefix.graph.paths import before_views, readers
+from onnx_cachefix.graph.paths import readers
 from onnx_cachefix.graph.region import EvaluationError, Region
 from onnx_cachefix.graph.tensors import BLOCK_ELEMENTS, FLOATS, Array, blocks
 from onnx_cachefix.graph.values import constant, dims, size
+from onnx_cachefix.operators.follow import before_views
+from onnx_cachefix.operators.table import ELEMENTWISE, PRODUCTS, VIEWS
 from onnx_cachefix.options import Precision
 from onnx_cachefix.step.dependence import Dependence
 from onnx_cachefix.step.function import Step
@@ -63,7 +64,7 @@ def measure_ranges(step: Step, length: int | None, precision: Precision | None) 
     except EvaluationError as error:
         return Ranges(obstacle=f"the source does not run here: {error}")
     # Attention computes its scores in the type of its queries and keys.
-    products = (node for node in nodes if kind(node) in operators.PRODUCTS)
+    products = (node for node in nodes if kind(node) in PRODUCTS)
     projected = {node.outputs[0] for node in products if not all(map(dependence.varies, operands(node)))}
     overflowing = large.intersection(before_views(operand(node, 0)) for node in nodes if kind(node) == "Softmax")
     large.update(v for v in read_by(upstream(overflowing, projected)) if dependence.is_data(v))
@@ -73,7 +74,7 @@ def measure_ranges(step: Step, length: int | None, precision: Precision | None) 
 def _scores(nodes: Sequence[ir.Node]) -> set[ir.Value]:
     """Return the values that only a Softmax reads, directly or through work on each element."""
     reading, scores = readers(nodes), set[ir.Value]()
-    passing = operators.ELEMENTWISE | operators.VIEWS | {"Concat", "ReduceMax"}
+    passing = ELEMENTWISE | VIEWS | {"Concat", "ReduceMax"}
     for value in (value for value in made_by(reversed(nodes)) if reading[value]):
         if all(kind(n) == "Softmax" or (kind(n) in passing and n.outputs[0] in scores) for n in reading[value]):
             scores.add(value)
@@ -121,7 +122,7 @@ class _Run:
         self._pending.difference_update(nodes)
         inputs, states = [value for value in known if value in read], tuple(s for s in states if s.past in read)
         # A view or a constant is computed again by whatever reads it later.
-        own = (v for node in nodes if kind(node) not in operators.VIEWS for v in node.outputs if v.name != "")
+        own = (v for node in nodes if kind(node) not in VIEWS for v in node.outputs if v.name != "")
         results = list(dict.fromkeys([*filter(self._varies, own), *wanted, *(state.next for state in carried)]))
         kept: dict[ir.Value, Arrays] = {value: [] for value in results if value in wanted or self._is_needed(value)}
         region = Region([*inputs, *(state.past for state in states)], results, self._step.opsets)
@@ -139,7 +140,7 @@ class _Run:
     def _is_needed(self, value: ir.Value) -> bool:
         """Whether something that is still to be computed reads the value, or a view of it."""
         return any(
-            node in self._pending or (kind(node) in operators.VIEWS and any(map(self._is_needed, node.outputs)))
+            node in self._pending or (kind(node) in VIEWS and any(map(self._is_needed, node.outputs)))
             for node in self._reading[value]
         )
 

@@ -8,14 +8,15 @@ import onnx_ir as ir
 from onnx_cachefix.frontends.frozen.signature import Signature
 from onnx_cachefix.graph import build
 from onnx_cachefix.graph.nodes import attribute, describe, kind, operand, optional, upstream
-from onnx_cachefix.graph.operators import CELLS
-from onnx_cachefix.graph.paths import before_views, largest_constant
+from onnx_cachefix.graph.paths import largest_constant
 from onnx_cachefix.graph.shapes import Shapes
 from onnx_cachefix.graph.tensors import uniform_value
 from onnx_cachefix.graph.values import constant, dims, dtype, is_static
+from onnx_cachefix.operators.follow import before_views
+from onnx_cachefix.operators.table import CELLS
 from onnx_cachefix.step.dependence import Dependence
 from onnx_cachefix.step.function import Kind, State, Step
-from onnx_cachefix.step.moves import SELECTING
+from onnx_cachefix.step.moves import only_selects
 from onnx_cachefix.step.refusals import START_EMPTY, refusal, unless_constant
 from onnx_cachefix.step.uses import Uses
 
@@ -56,8 +57,9 @@ def _may_remember(signature: Signature | None) -> bool:
 
 def initial_states(node: ir.Node) -> Sequence[ir.Value]:
     """The initial states, if all are given."""
-    given = [value for index in range(CELLS[kind(node)]) if (value := optional(node, INITIAL + index)) is not None]
-    return given if len(given) == CELLS[kind(node)] else []
+    count = 1 + (kind(node) == "LSTM")
+    given = [value for index in range(count) if (value := optional(node, INITIAL + index)) is not None]
+    return given if len(given) == count else []
 
 
 def _is_over_time(node: ir.Node, step: Step) -> bool:
@@ -85,7 +87,7 @@ def _require_steppable(node: ir.Node, step: Step) -> None:
 def _initial(start: ir.Value, node: ir.Node) -> float:
     frozen = largest_constant(start)
     initial = None if frozen.const_value is None else uniform_value(frozen.const_value)
-    if initial is None or any(kind(each) not in SELECTING for each in upstream([start])):
+    if initial is None or any(not only_selects(each) for each in upstream([start])):
         raise refusal(
             f"{describe(node)} starts from '{frozen.name}', which holds data, perhaps from an example, or is changed",
             START_EMPTY,

@@ -10,11 +10,12 @@ from onnx_cachefix.frontends.frozen.writes import BUFFER_RANK, SCATTER_INPUTS
 from onnx_cachefix.graph import build
 from onnx_cachefix.graph.build import op
 from onnx_cachefix.graph.nodes import attribute, kind, operand
-from onnx_cachefix.graph.operators import SCATTERS
-from onnx_cachefix.graph.paths import before_views, stored_constants
+from onnx_cachefix.graph.paths import stored_constants
 from onnx_cachefix.graph.shapes import Shapes
 from onnx_cachefix.graph.tensors import INDEX_TYPES
 from onnx_cachefix.graph.values import constant, dims, dtype, is_static
+from onnx_cachefix.operators.follow import before_views
+from onnx_cachefix.operators.table import SCATTERS
 from onnx_cachefix.step.dependence import Dependence
 from onnx_cachefix.step.function import Step
 from onnx_cachefix.step.uses import Uses

@@ -38,11 +38,11 @@ from onnx_cachefix.frontends.sizes import (
 from onnx_cachefix.frontends.source import Hints, Source, no_cache
 from onnx_cachefix.graph import build
 from onnx_cachefix.graph.nodes import describe, kind, operands
-from onnx_cachefix.graph.operators import SCATTERS
-from onnx_cachefix.graph.paths import downstream
+from onnx_cachefix.graph.paths import reached
 from onnx_cachefix.graph.shapes import InvalidNode
 from onnx_cachefix.graph.tensors import INT64, Array
 from onnx_cachefix.graph.values import declared_shape, dims, is_static, size
+from onnx_cachefix.operators.table import SCATTERS
 from onnx_cachefix.ops.stages import show_stage
 from onnx_cachefix.step.function import Kind, Step
 from onnx_cachefix.step.inputs import ADDED_INPUT, MASK_ROLES, POSITION_ROLES, Input, Role
@@ -224,7 +224,7 @@ def _recover(
 def _without_unread(step: Step, index: int, *, is_added: bool) -> Step:
     """The step without the input that was offered for the slots, if each row's own positions name them instead."""
     offered = step.inputs[index].value
-    if downstream(step.nodes(), offered) != {offered}:
+    if reached(step.nodes(), [offered]) != {offered}:
         return step
     kept = () if is_added else (Input(offered, Role.UNUSED),)
     return replace(step, inputs=(*step.inputs[:index], *kept, *step.inputs[index + 1 :]))

@@ -8,15 +8,17 @@ import onnx_ir as ir
 
 from onnx_cachefix.frontends.frozen.accounting.buffers import states_in
 from onnx_cachefix.frontends.frozen.signature import Signature
-from onnx_cachefix.graph import build, operators
+from onnx_cachefix.graph import build
 from onnx_cachefix.graph.nodes import RESHAPES, attribute, describe, kind, operand, operands, read_by, upstream
-from onnx_cachefix.graph.paths import before_views, downstream, largest_constant, readers, stored_constants
+from onnx_cachefix.graph.paths import before_casts, behind, largest_constant, reached, readers, stored_constants
 from onnx_cachefix.graph.shapes import Shapes
 from onnx_cachefix.graph.tensors import END, FLOATS, INDEX_TYPES, uniform_value
 from onnx_cachefix.graph.values import dims, dtype, is_blank, is_static, size
+from onnx_cachefix.operators.follow import before_views
+from onnx_cachefix.operators.table import PRODUCTS, SCATTERS
 from onnx_cachefix.step.dependence import Dependence
 from onnx_cachefix.step.function import Kind, State, Step
-from onnx_cachefix.step.moves import SELECTING
+from onnx_cachefix.step.moves import only_selects
 from onnx_cachefix.step.refusals import EXPORT_UNOPTIMISED, START_EMPTY, refusal
 
 # What torch calls a value that is a buffer's contents, unchanged. The optimiser gives a folded constant such a name.
@@ -51,7 +53,7 @@ def _histories(step: Step, dependence: Dependence, signature: Signature, assumed
     shapes = Shapes(step.opsets)
     taken = {state.written for state in step.states}
     for conv in (node for node in step.nodes() if kind(node) == "Conv"):
-        window = _before_casts(operand(conv, 0))
+        window = before_casts(operand(conv, 0))
         join = window.producer()
         if join is None or kind(join) != "Concat" or len(join.inputs) != 2 or window in taken or not is_static(window):
             continue
@@ -61,19 +63,13 @@ def _histories(step: Step, dependence: Dependence, signature: Signature, assumed
             continue
         if axis != 2 or len(dims(window)) != 3 or dims(window)[0] != step.rows or dims(new)[2] != step.count:
             continue
-        if change := next((node for node in upstream([old]) if kind(node) not in SELECTING), None):
+        if change := next((node for node in upstream([old]) if not only_selects(node)), None):
             raise refusal(f"{describe(change)} changes the history '{frozen.name}' before {describe(conv)} reads it")
         past = build.variable(dtype(window), dims(old))
         join.replace_input_with(0, past)
         taken.add(window)
         tail = shapes.op("Slice", window, [step.count], [END], [axis])
         yield State(Kind.HISTORY, past, tail, window, build.handle(new), frozen, _initial(frozen, join))
-
-
-def _before_casts(value: ir.Value) -> ir.Value:
-    while (node := value.producer()) is not None and kind(node) in ("Cast", "Identity"):
-        value = operand(node, 0)
-    return value
 
 
 def _named_recurrences(
@@ -106,7 +102,7 @@ def _own_update(result: ir.Value, ends: Collection[ir.Value], dependence: Depend
         weights = [
             each for each in operands(node) if not dependence.varies(each) and is_static(each) and len(dims(each)) == 2
         ]
-        if kind(node) not in operators.PRODUCTS or not weights:
+        if kind(node) not in PRODUCTS or not weights:
             found[node] = None
             pending += operands(node)
     return list(found)
@@ -135,9 +131,7 @@ def _decayed_recurrences(
 
 
 def _is_only_moved(value: ir.Value) -> bool:
-    while (node := value.producer()) is not None and kind(node) in (*RESHAPES, "Cast"):
-        value = operand(node, 0)
-    return value.const_value is not None
+    return behind(value, lambda node: kind(node) in (*RESHAPES, "Cast"))[-1].const_value is not None
 
 
 def _same_sized_readers(value: ir.Value, reading: dict[ir.Value, list[ir.Node]]) -> Iterator[ir.Node]:
@@ -165,13 +159,13 @@ def _position_buffers(
     buffers = {each.buffer for each in signature.mutations} - set(assumed)
     for node in step.nodes():
         result = node.outputs[0]
-        if kind(node) not in operators.SCATTERS or result not in dependence.position or result.dtype not in INDEX_TYPES:
+        if kind(node) not in SCATTERS or result not in dependence.position or result.dtype not in INDEX_TYPES:
             continue
         buffer = operand(node, 0)
         before = upstream([buffer])
         named = [value for value in stored_constants([buffer]) if value.name in buffers]
         if len(named) == 1 and is_static(result) and dims(named[0]) == dims(result):
             past = build.variable(dtype(result), dims(result))
-            path = [each for each in before if each.outputs[0] in downstream(before, named[0])]
+            path = [each for each in before if each.outputs[0] in reached(before, [named[0]])]
             node.replace_input_with(0, build.clone(path, {named[0]: past})[buffer])
             yield State(Kind.POSITIONS, past, result, result, result, named[0], _initial(named[0], node))

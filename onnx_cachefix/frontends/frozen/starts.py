@@ -9,10 +9,10 @@ from onnx_cachefix.files.read import Model
 from onnx_cachefix.frontends.frozen.cells import initial_states
 from onnx_cachefix.graph import build
 from onnx_cachefix.graph.nodes import kind, operand
-from onnx_cachefix.graph.operators import CELLS
-from onnx_cachefix.graph.paths import before_views
 from onnx_cachefix.graph.tensors import uniform_value, zeros
 from onnx_cachefix.graph.values import dims, dtype
+from onnx_cachefix.operators.follow import before_views
+from onnx_cachefix.operators.table import CELLS
 from onnx_cachefix.step.uses import Uses
 
 

@@ -11,9 +11,10 @@ import onnx_ir as ir
 
 from onnx_cachefix.graph import build
 from onnx_cachefix.graph.nodes import RESHAPES, describe, kind, operand, operands, upstream
-from onnx_cachefix.graph.paths import before_views, downstream, largest_constant, permutation
+from onnx_cachefix.graph.paths import behind, largest_constant, permutation, reached
 from onnx_cachefix.graph.tensors import FLOATS
 from onnx_cachefix.graph.values import dims, dtype, is_static, size
+from onnx_cachefix.operators.follow import before_views
 from onnx_cachefix.step.dependence import Dependence
 from onnx_cachefix.step.function import Kind, State, Step
 from onnx_cachefix.step.moves import unexplained_change
@@ -94,11 +95,8 @@ def _as_write(node: ir.Node, dependence: Dependence, held: Container[ir.Value]) 
 
 def _is_as_stored(buffer: ir.Value, held: Container[ir.Value]) -> bool:
     """Whether a buffer reaches its write unchanged, and is not shifted, blended or decayed on the way."""
-    while buffer not in held and (node := buffer.producer()) is not None:
-        if kind(node) not in (*RESHAPES, "Transpose", "Cast", "Expand"):
-            return False
-        buffer = operand(node, 0)
-    return True
+    path = behind(buffer, lambda node: kind(node) in (*RESHAPES, "Transpose", "Cast", "Expand"))
+    return path[-1].producer() is None or any(value in held for value in path)
 
 
 def _candidates(node: ir.Node, dependence: Dependence) -> list[tuple[int, ir.Value]]:
@@ -124,9 +122,7 @@ def _candidates(node: ir.Node, dependence: Dependence) -> list[tuple[int, ir.Val
 
 
 def _before_expand(value: ir.Value) -> ir.Value:
-    while (node := value.producer()) is not None and kind(node) in ("Expand", "Identity"):
-        value = operand(node, 0)
-    return value
+    return behind(value, lambda node: kind(node) in ("Expand", "Identity"))[-1]
 
 
 def _selected(value: ir.Value, dependence: Dependence) -> list[ir.Value]:
@@ -142,7 +138,7 @@ def _origin(buffer: ir.Value, result: ir.Value, dependence: Dependence) -> ir.Va
     values = dict.fromkeys(value for node in nodes for value in (*operands(node), *node.outputs))
     fixed = (value for value in values if not dependence.varies(value) and is_static(value))
     sized = [value for value in fixed if value.dtype == result.dtype and size(value) == size(result)]
-    derived = {value for source in sized for value in downstream(nodes, source) - {source}}
+    derived = {value for source in sized for value in reached(nodes, [source]) - {source}}
     origins = [value for value in sized if value not in derived]
     return origins[0] if len(origins) == 1 else None
 
@@ -167,7 +163,7 @@ def _open(write: Write, update: ir.Value, dependence: Dependence) -> State:
 def _moved(past: ir.Value, buffer: ir.Value, origin: ir.Value) -> ir.Value:
     """`past` after the shift or blend that leads from `origin` to `buffer`."""
     nodes = upstream([buffer], {origin})
-    moved = downstream(nodes, origin)
+    moved = reached(nodes, [origin])
     # Keys and values may share the path as well as the constant, so each gets a copy.
     path = [node for node in nodes if node.outputs[0] in moved]
     return build.clone(path, {origin: as_origin(past, buffer, origin)})[buffer]
@@ -175,7 +171,7 @@ def _moved(past: ir.Value, buffer: ir.Value, origin: ir.Value) -> ir.Value:
 
 def as_origin(past: ir.Value, buffer: ir.Value, origin: ir.Value) -> ir.Value:
     """Return `past`, which lies as `buffer` does, laid out as `origin`. That may have been transposed."""
-    moved, value = downstream(upstream([buffer], {origin}), origin), buffer
+    moved, value = reached(upstream([buffer], {origin}), [origin]), buffer
     while value is not origin and (node := value.producer()) is not None:
         value = next(each for each in operands(node) if each in moved)
         if kind(node) == "Transpose":

@@ -8,7 +8,7 @@ from onnx_cachefix.files.read import Model
 from onnx_cachefix.graph import build
 from onnx_cachefix.graph.fold import take_branch
 from onnx_cachefix.graph.nodes import kind, operand, upstream
-from onnx_cachefix.graph.paths import before_views
+from onnx_cachefix.operators.follow import before_views
 from onnx_cachefix.step.function import Step
 
 

@@ -6,12 +6,10 @@ import onnx_ir as ir
 
 from onnx_cachefix.files.read import Model
 from onnx_cachefix.graph.nodes import attribute, kind, optional, upstream
-from onnx_cachefix.graph.operators import VIEWS
 from onnx_cachefix.graph.tensors import FLOATS
 from onnx_cachefix.graph.values import constant, declared_shape
+from onnx_cachefix.operators.table import MOVES
 from onnx_cachefix.step.uses import Uses
-
-MOVES = VIEWS | {"Cast", "Concat"}
 
 
 @dataclass(frozen=True)

@@ -9,12 +9,12 @@ import onnx_ir as ir
 from onnx_cachefix.frontends.own.slots import slot_grid, write_slots
 from onnx_cachefix.graph import build
 from onnx_cachefix.graph.build import op
-from onnx_cachefix.graph.lower import lower_compounds
 from onnx_cachefix.graph.nodes import MICROSOFT, Unsupported, attribute, kind, operand, operands, optional, upstream
 from onnx_cachefix.graph.paths import permutation
 from onnx_cachefix.graph.shapes import Shapes
 from onnx_cachefix.graph.tensors import END, FLOAT
 from onnx_cachefix.graph.values import dims, dtype, size
+from onnx_cachefix.operators.table import expand_compounds
 from onnx_cachefix.ops.attention import BIAS, COS, GQA, HEAD_SINK, QUERY_SEQLENS, SIN
 from onnx_cachefix.step.function import Step
 
@@ -111,7 +111,7 @@ class Speller:
             build.reshape(each, (size(each) // (count * dims(each)[-1]), count, dims(each)[-1])) for each in angles
         )
         holder = op("Identity", op("RotaryEmbedding", x, cos, sin, num_heads=heads, interleaved=interleaved))
-        lower_compounds(upstream([holder], (x, cos, sin)), self._step.opsets)
+        expand_compounds(upstream([holder], (x, cos, sin)), self._step.opsets)
         return holder
 
     def _own_rotation(self, node: ir.Node) -> list[ir.Value]:

@@ -11,10 +11,10 @@ from onnx_cachefix.frontends.whole.scores import LayerScores
 from onnx_cachefix.frontends.whole.tokens import Tokens
 from onnx_cachefix.graph.bounds import clone_clamped
 from onnx_cachefix.graph.nodes import Unsupported, kind, operands, upstream
-from onnx_cachefix.graph.operators import PRODUCTS
-from onnx_cachefix.graph.paths import downstream
+from onnx_cachefix.graph.paths import reached
 from onnx_cachefix.graph.tensors import Array
 from onnx_cachefix.graph.values import dims, size
+from onnx_cachefix.operators.table import PRODUCTS
 from onnx_cachefix.ops.attention import HIDDEN
 from onnx_cachefix.step.inputs import DATA_ROLES, MASK_ROLES, Input, Placement, Role
 from onnx_cachefix.step.landmarks import telling_positions
@@ -30,7 +30,7 @@ def require_causal(tokens: Tokens, outputs: Sequence[ir.Value]) -> None:
     Only scores may read the length, where a Softmax can ignore it.
     """
     numbers, nodes = tokens.numbers, upstream(outputs)
-    data = downstream(nodes, *(each.value for each in tokens.inputs.given.values() if each.role in DATA_ROLES))
+    data = reached(nodes, (each.value for each in tokens.inputs.given.values() if each.role in DATA_ROLES))
     products = {value for value in data if kind(value.producer()) in PRODUCTS}
     probes = [_LengthProbe(scores, tokens, products, data) for scores in tokens.scores]
     distinct: dict[bytes, _LengthProbe] = {}
@@ -64,7 +64,7 @@ class _LengthProbe:
         rng = np.random.default_rng(0)
         self._data = {v: rng.standard_normal(dims(v), np.float32) for v in read if v in data and v not in made}
         self._inputs = [each for each in tokens.inputs.given.values() if each.value in read and each.value not in data]
-        computed = downstream(self.nodes, numbers.position, numbers.slots, numbers.last)
+        computed = reached(self.nodes, [numbers.position, numbers.slots, numbers.last])
         clamped = clone_clamped(self.nodes, computed, {})[0].get(scores.value, scores.value)
         self.region = numbers.region([clamped], *self._data, *(each.value for each in self._inputs))
         self._is_stored = tokens.flow.study.is_fixed or bool(tokens.mask_reader.table_ends)

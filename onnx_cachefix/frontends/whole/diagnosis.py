@@ -10,11 +10,11 @@ from onnx_cachefix.frontends.whole.causality import visible
 from onnx_cachefix.frontends.whole.step import SLOTS
 from onnx_cachefix.frontends.whole.study import LENGTHS, Folded
 from onnx_cachefix.graph.nodes import Unknown, kind, operand, operands, upstream
-from onnx_cachefix.graph.operators import PRODUCTS
 from onnx_cachefix.graph.region import EvaluationError, Region
 from onnx_cachefix.graph.shapes import InvalidNode
 from onnx_cachefix.graph.tensors import Array
 from onnx_cachefix.graph.values import Dims, dims, is_static
+from onnx_cachefix.operators.table import PRODUCTS
 from onnx_cachefix.step.function import Step
 from onnx_cachefix.step.inputs import Input
 from onnx_cachefix.step.uses import Uses

@@ -4,15 +4,13 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
-from onnx_cachefix.frontends.whole.axes import COMBINED, SUMMED, is_known, terms
 from onnx_cachefix.frontends.whole.flow import Flow, ScoreStage
-from onnx_cachefix.frontends.whole.picks import ALL, Index, Pick, Picks, along, in_order, reshaped
+from onnx_cachefix.frontends.whole.picks import ALL, Index, Pick, Picks, along, in_order, lined_up, reshaped
 from onnx_cachefix.frontends.whole.reader import MIXES
 from onnx_cachefix.graph.nodes import RESHAPES, Unsupported, kind, operand, operands
 from onnx_cachefix.graph.values import constant, dims
-
-# These may change how many elements an axis of tokens has.
-RESIZING = ("Slice", "Pad", "Concat", "Conv")
+from onnx_cachefix.operators.axes import AxisMap, Use
+from onnx_cachefix.operators.table import operator
 
 
 def follow(node: ir.Node, flow: Flow) -> Picks:
@@ -21,12 +19,10 @@ def follow(node: ir.Node, flow: Flow) -> Picks:
         return ALL
     if kind(node) in RESHAPES:
         return reshaped(node, flow.picks.get(operand(node, 0), ALL), operand(node, 0), node.outputs[0])
-    if not is_known(node):
-        raise Unsupported(node, "is not known to treat each token by itself")
-    found: dict[tuple[int, int], Pick] = {}
-    for value, term in ((value, term) for value, term in zip(node.inputs, terms(node), strict=True) if value):
-        for pick in in_order(flow.picks.get(value, ALL)):
-            moved = _moved(node, value, pick, term[pick.axis], flow)
+    relation, found = operator(node).axes(node), dict[tuple[int, int], Pick]()
+    for index, value in enumerate(node.inputs):
+        for pick in in_order(flow.picks.get(value, ALL) if value else ALL):
+            moved = _moved(node, relation, index, pick, flow)
             if found.setdefault((moved.axis, moved.inner), moved).extent != moved.extent:
                 raise Unsupported(node, MIXES)
     picks = in_order(frozenset(found.values()))
@@ -35,42 +31,44 @@ def follow(node: ir.Node, flow: Flow) -> Picks:
         picks[-1] = replace(picks[-1], index=Index(flow.numbers.slots))
         is_sound = all(pick.extent == flow.study.length for pick in picks)
     else:
-        is_sound = len(queries) < 2 and all(pick.axis >= 0 or _is_weighted(node, pick.axis, flow) for pick in picks)
+        is_sound = len(queries) < 2 and all(
+            pick.axis >= 0 or _is_weighted(node, relation, pick.axis, flow) for pick in picks
+        )
     if not is_sound:
         raise Unsupported(node, MIXES)
     return frozenset(picks)
 
 
-def _moved(node: ir.Node, value: ir.Value, pick: Pick, axis: int, flow: Flow) -> Pick:
-    """An input's pick on the result's `axis`."""
-    result = node.outputs[0]
-    if axis == COMBINED and kind(node) in ("Gather", "GatherND") and value is node.inputs[0]:
-        return _own_rows(node, pick)
-    if axis == COMBINED and kind(node) == "ScatterND" and len(dims(value)) == len(dims(result)):
+def _moved(node: ir.Node, relation: AxisMap, index: int, pick: Pick, flow: Flow) -> Pick:
+    """Return a pick of the input `index` as one of the result."""
+    value, result, uses = operand(node, index), node.outputs[0], relation.uses(index, pick.axis)
+    axis = lined_up(relation, index)[pick.axis]
+    if Use.INDEXED in uses and kind(node) in ("Gather", "GatherND"):
+        return _own_rows(node, relation, pick)
+    if axis is None and kind(node) == "ScatterND" and len(dims(value)) == len(dims(result)):
         axis = pick.axis  # its rule checks that
-    if axis <= SUMMED:
+    if axis is not None and axis < 0:
         return replace(pick, axis=axis, index=Index(flow.numbers.slots))
-    if axis != COMBINED and dims(result)[axis] == dims(value)[pick.axis]:
+    if axis is not None and dims(result)[axis] == dims(value)[pick.axis]:
         return replace(pick, axis=axis)
-    if axis == COMBINED or kind(node) not in RESIZING or not pick.is_whole_axis_of(value):
+    if axis is None or Use.RESIZED not in uses or not pick.is_whole_axis_of(value):
         raise Unsupported(node, MIXES)
     if not flow.is_query(pick):
         raise Unsupported(node, "changes which tokens attention reads")
     return along(result, axis, pick.index)
 
 
-def _own_rows(node: ir.Node, pick: Pick) -> Pick:
+def _own_rows(node: ir.Node, relation: AxisMap, pick: Pick) -> Pick:
     """The pick after a read along the tokens, if each repeats its own row, as experts are fed with [0, 0, 1, 1]."""
     indices, result = constant(node.inputs[1]), node.outputs[0]
-    axes = [] if indices is None else [a for a in terms(node)[1] if a >= 0 and dims(result)[a] % pick.extent == 0]
+    picked = [] if indices is None else lined_up(relation, 1)
+    axes = [axis for axis in picked if axis is not None and dims(result)[axis] % pick.extent == 0]
     if not axes or pick.inner > 1:
         raise Unsupported(node, MIXES)
     return replace(pick, axis=axes[0], inner=dims(result)[axes[0]] // pick.extent)
 
 
-def _is_weighted(node: ir.Node, summed: int, flow: Flow) -> bool:
+def _is_weighted(node: ir.Node, relation: AxisMap, summed: int, flow: Flow) -> bool:
     """Whether a product's sum over the tokens takes its weights from a Softmax over the slots."""
-    return any(
-        flow.stages.get(value) is ScoreStage.WEIGHTS and (slots := flow.slots_in(value)) and term[slots.axis] == summed
-        for value, term in zip(operands(node), terms(node), strict=False)
-    )
+    weights = {n: flow.slots_in(v) for n, v in enumerate(node.inputs) if v and flow.stages.get(v) is ScoreStage.WEIGHTS}
+    return any(slots and lined_up(relation, index)[slots.axis] == summed for index, slots in weights.items())

@@ -3,13 +3,14 @@
 import numpy as np
 import onnx_ir as ir
 
-from onnx_cachefix.frontends.whole.axes import COMBINED, terms
 from onnx_cachefix.frontends.whole.layout import choose
 from onnx_cachefix.frontends.whole.picks import Index, Picks, along, on_axis
 from onnx_cachefix.frontends.whole.reader import MIXES, Reader, Rule
 from onnx_cachefix.graph import build
 from onnx_cachefix.graph.nodes import Unsupported, attribute, kind, operand
 from onnx_cachefix.graph.values import constant, dims, dtype, integers, size
+from onnx_cachefix.operators.axes import Use
+from onnx_cachefix.operators.table import operator
 
 # What a reduction gives for no elements, as far as a mask needs it.
 NEUTRAL = {"ReduceSum": 0, "ReduceProd": 1}
@@ -18,7 +19,7 @@ NEUTRAL = {"ReduceSum": 0, "ReduceProd": 1}
 def gather(reader: Reader, node: ir.Node, picks: Picks) -> ir.Value | None:
     """A read along the text becomes a pick of the data at the indices, and a read among the picked elements."""
     data, indices = operand(node, 0), operand(node, 1)
-    indexed = [axis for axis, lined_up in enumerate(terms(node)[0]) if lined_up == COMBINED]
+    indexed = operator(node).axes(node).axes_used(0, Use.INDEXED)
     if not any(reader.spans(data, axis) for axis in indexed):
         return None
     own, of_indices = reader.picks_of_inputs(node, picks)[:2]
@@ -93,8 +94,7 @@ def cumulative(reader: Reader, node: ir.Node, picks: Picks) -> ir.Value | None:
 def reduce(reader: Reader, node: ir.Node, picks: Picks) -> ir.Value | None:
     """A reduction over the text is one over the slots up to the text's last."""
     source, numbers = operand(node, 0), reader.numbers
-    term = terms(node)[0]
-    over_text = [axis for axis, lined_up in enumerate(term) if lined_up == COMBINED and reader.spans(source, axis)]
+    over_text = [axis for axis in operator(node).axes(node).axes_used(0, Use.MIXED) if reader.spans(source, axis)]
     if len(over_text) != 1 or reader.given.is_data(source) or reader.extent(source, over_text[0]) != (1, 1):
         return None
     (axis,) = over_text

@@ -8,8 +8,8 @@ import onnx_ir as ir
 from onnx_cachefix.frontends.roles import find_roles, fits
 from onnx_cachefix.frontends.sizes import SHORT_CONTEXT
 from onnx_cachefix.graph.nodes import kind
-from onnx_cachefix.graph.operators import GATHERS, TABLE_READS
 from onnx_cachefix.graph.values import declared_shape
+from onnx_cachefix.operators.table import GATHERS, TABLE_READS
 from onnx_cachefix.step.inputs import BATCH, CACHE, CONTEXT_ROLES, SEQUENCE, Input, Role
 from onnx_cachefix.step.uses import Uses, data_operands
 

@@ -9,12 +9,12 @@ import onnx_ir as ir
 from onnx_cachefix.frontends.whole.picks import Index
 from onnx_cachefix.graph import build
 from onnx_cachefix.graph.nodes import Opsets, kind, operands, upstream
-from onnx_cachefix.graph.operators import COMPARISONS, TABLE_READS
 from onnx_cachefix.graph.paths import leaves
 from onnx_cachefix.graph.region import EvaluationError, Region
 from onnx_cachefix.graph.shapes import PARAMETER_ELEMENTS, Shapes, attributes_key
 from onnx_cachefix.graph.tensors import HALF, INDEX_TYPES, INT64, Array, raw_bytes
 from onnx_cachefix.graph.values import constant, dims, dtype, is_static, size
+from onnx_cachefix.operators.table import COMPARISONS, TABLE_READS
 from onnx_cachefix.step.landmarks import FARTHEST, telling_positions
 
 # A value as `slope * last + intercept`.

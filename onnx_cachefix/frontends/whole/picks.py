@@ -1,12 +1,14 @@
 """A part of a tensor: some elements along some of its axes."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
-from onnx_cachefix.graph.follow import Place, place_at
 from onnx_cachefix.graph.nodes import Unsupported
 from onnx_cachefix.graph.values import Dims, dims, size
+from onnx_cachefix.operators.axes import AxisMap, Use
+from onnx_cachefix.operators.follow import Place, place_at
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,20 @@ def along(value: ir.Value, axis: int, index: Index) -> Pick:
 
 def on_axis(picks: Picks, axis: int) -> Pick | None:
     return next((pick for pick in picks if pick.axis == axis), None)
+
+
+def lined_up(relation: AxisMap, index: int) -> list[int | None]:
+    """Return, for each axis of an input, the axis that a pick on it has in the result, if it can have one.
+
+    A product's sum counts as an axis of the result, with a number below 0.
+    """
+
+    def result_axis(axis: int, factors: Sequence[int]) -> int | None:
+        if relation.uses(index, axis) == {Use.SUMMED}:
+            return -1 - factors[0]
+        return next(iter(relation.result_axes(index, axis)), None)
+
+    return [result_axis(axis, factors) for axis, factors in enumerate(relation.inputs[index])]
 
 
 def in_order(picks: Picks) -> list[Pick]:

@@ -13,9 +13,8 @@ from typing import Protocol
 import numpy as np
 import onnx_ir as ir
 
-from onnx_cachefix.frontends.whole.axes import terms
 from onnx_cachefix.frontends.whole.numbers import Line, Numbers
-from onnx_cachefix.frontends.whole.picks import ALL, Index, Pick, Picks, in_order, on_axis, picked_dims
+from onnx_cachefix.frontends.whole.picks import ALL, Index, Pick, Picks, in_order, lined_up, on_axis, picked_dims
 from onnx_cachefix.frontends.whole.study import Study, unfolded
 from onnx_cachefix.graph import build
 from onnx_cachefix.graph.nodes import Unsupported, kind, operands, subgraphs
@@ -23,6 +22,8 @@ from onnx_cachefix.graph.paths import leaves
 from onnx_cachefix.graph.region import Region
 from onnx_cachefix.graph.tensors import LINEAR_ERROR, Array
 from onnx_cachefix.graph.values import constant, dims, dtype, is_static, size
+from onnx_cachefix.operators.axes import Use
+from onnx_cachefix.operators.table import operator
 
 MIXES = "combines the tokens in a way that no cache or history holds"
 LOOKS_AHEAD = "lets a token's result depend on a later token"
@@ -74,6 +75,10 @@ class Reader:
         rule = self._rules.get(kind(node)) if all(map(is_static, (*operands(node), node.outputs[0]))) else None
         if rule is not None and (part := rule(self, node, picks)) is not None:
             return [part]
+        if picks:  # without a rule, only what treats each element by itself gives a part from parts
+            relation = operator(node).axes(node)
+            if any(pick.axis >= 0 and relation.result_uses(pick.axis) - {Use.ALIKE} for pick in picks):
+                raise Unsupported(node, MIXES)
         return self.clone(node, picks)
 
     def clone(self, node: ir.Node, picks: Picks, inputs: Mapping[int, ir.Value] | None = None) -> Sequence[ir.Value]:
@@ -108,20 +113,22 @@ class Reader:
         """For each input, the picks on its axes that line up with picked ones and do not broadcast."""
         if not picks:
             return [ALL] * len(node.inputs)
+        relation = operator(node).axes(node)
         return [
             frozenset(
                 replace(pick, axis=axis)
-                for axis, lined_up in enumerate(term)
+                for axis, result_axis in enumerate(lined_up(relation, index))
                 for pick in picks
-                if value is not None and lined_up == pick.axis and _fills(value, axis, pick, node.outputs[0])
+                if value is not None and result_axis == pick.axis and _fills(value, axis, pick, node.outputs[0])
             )
-            for value, term in zip(node.inputs, terms(node), strict=True)
+            for index, value in enumerate(node.inputs)
         ]
 
-    def _axes_behind(self, node: ir.Node, own: Sequence[Picks]) -> set[int]:
+    def _axes_behind(self, node: ir.Node, own: Sequence[Picks]) -> set[int | None]:
         if not any(own):
             return set()
-        return {term[pick.axis] for term, picks in zip(terms(node), own, strict=True) for pick in picks}
+        relation = operator(node).axes(node)
+        return {lined_up(relation, index)[pick.axis] for index, picks in enumerate(own) for pick in picks}
 
     def spans(self, value: ir.Value, axis: int) -> bool:
         """Whether the axis runs over the text."""

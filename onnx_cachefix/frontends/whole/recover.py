@@ -16,8 +16,8 @@ from onnx_cachefix.frontends.whole.step import Rewritten, rewrite
 from onnx_cachefix.frontends.whole.study import LENGTHS
 from onnx_cachefix.frontends.whole.witnesses import KEEP, WholeTexts
 from onnx_cachefix.graph.nodes import Unknown, Unsupported, describe, kind, operand, upstream
-from onnx_cachefix.graph.operators import SCATTERS
 from onnx_cachefix.graph.shapes import InvalidNode
+from onnx_cachefix.operators.table import SCATTERS
 from onnx_cachefix.step.function import Step
 from onnx_cachefix.step.layout import TokenLayout
 from onnx_cachefix.step.refusals import refusal

@@ -5,15 +5,17 @@ from dataclasses import dataclass, replace
 import numpy as np
 import onnx_ir as ir
 
-from onnx_cachefix.frontends.whole.axes import COMBINED, terms
 from onnx_cachefix.frontends.whole.flow import Flow, ScoreStage
 from onnx_cachefix.frontends.whole.numbers import Numbers
 from onnx_cachefix.frontends.whole.picks import Index, along
 from onnx_cachefix.frontends.whole.reader import MIXES, Reader
 from onnx_cachefix.graph import build
 from onnx_cachefix.graph.nodes import Unsupported, kind, operand, operands
+from onnx_cachefix.graph.paths import behind
 from onnx_cachefix.graph.tensors import INT64
 from onnx_cachefix.graph.values import dims, dtype, integers, size
+from onnx_cachefix.operators.axes import Use
+from onnx_cachefix.operators.table import operator
 
 # These do not notice a score of minus infinity.
 NORMALISING = ("Softmax", "ReduceMax", "ReduceLogSumExp")
@@ -35,13 +37,12 @@ class LayerScores:
 
 def before_normalising(softmax: ir.Node) -> ir.Value:
     """A Softmax's input before it is cast, lowered by its maximum, or joined by sinks."""
-    scores = operand(softmax, 0)
-    while (node := scores.producer()) is not None:
+
+    def prepares(node: ir.Node) -> bool:
         lowers = kind(node) == "Sub" and kind(operand(node, 1).producer()) == "ReduceMax"
-        if not lowers and kind(node) not in ("Cast", "Concat"):
-            break
-        scores = operand(node, 0)
-    return scores
+        return lowers or kind(node) in ("Cast", "Concat")
+
+    return behind(operand(softmax, 0), prepares)[-1]
 
 
 def note_stage(node: ir.Node, flow: Flow) -> None:
@@ -61,10 +62,11 @@ def rebuild_along_slots(node: ir.Node, flow: Flow, reader: Reader) -> bool:
         return False
     others, count, inputs = flow.picks[source] - {slots}, size(flow.numbers.slots), {0: flow.own_part(source)}
     if name in NORMALISING and stage is ScoreStage.MASKED:
-        term = terms(node)[0]
-        if [axis for axis, lined_up in enumerate(term) if lined_up == COMBINED] != [slots.axis]:
+        relation = operator(node).axes(node)
+        if relation.axes_used(0, Use.MIXED) != [slots.axis]:
             raise Unsupported(node, MIXES)
-        picks = flow.picks[source] if name == "Softmax" else frozenset(replace(p, axis=term[p.axis]) for p in others)
+        kept = frozenset(replace(pick, axis=relation.result_axes(0, pick.axis)[0]) for pick in others)
+        picks = flow.picks[source] if name == "Softmax" else kept
     elif name in ("Concat", "Slice") and dims(result)[slots.axis] != slots.extent:
         sinks = dims(result)[slots.axis] - flow.study.length
         drops_sinks = name == "Slice" and not sinks and integers(node, 1) == [0]

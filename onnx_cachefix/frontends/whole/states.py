@@ -7,7 +7,7 @@ from onnx_cachefix.frontends.whole.picks import ALL, Picks, along, on_axis, pick
 from onnx_cachefix.frontends.whole.reader import LOOKS_AHEAD, MIXES, Reader
 from onnx_cachefix.graph import build
 from onnx_cachefix.graph.nodes import RESHAPES, Unsupported, attribute, kind, operand, optional
-from onnx_cachefix.graph.paths import leaves
+from onnx_cachefix.graph.paths import behind, leaves
 from onnx_cachefix.graph.region import Region
 from onnx_cachefix.graph.tensors import FLOATS
 from onnx_cachefix.graph.values import constant, dims, dtype, size
@@ -79,9 +79,8 @@ def convolve(flow: Flow, reader: Reader, node: ir.Node, picks: Picks) -> ir.Valu
 
 def _leading_zeros(value: ir.Value, flow: Flow, reader: Reader) -> int:
     """How many zeros were put before the first token, at most."""
-    while (node := value.producer()) is not None and kind(node) in (*RESHAPES, "Transpose", "Cast"):
-        value = operand(node, 0)
-    if node is None or len(flow.picks.get(value, ALL)) != 1:
+    value = behind(value, lambda node: kind(node) in (*RESHAPES, "Transpose", "Cast"))[-1]
+    if (node := value.producer()) is None or len(flow.picks.get(value, ALL)) != 1:
         return 0
     (pick,) = flow.picks[value]
     if kind(node) == "Pad" and attribute(node, "mode", "constant") == "constant":

@@ -16,9 +16,9 @@ from onnx_cachefix.frontends.whole.study import Study
 from onnx_cachefix.frontends.whole.tokens import Tokens
 from onnx_cachefix.frontends.witness import Forgetful, Witness
 from onnx_cachefix.graph import build
-from onnx_cachefix.graph.nodes import Unsupported, kind, operand, operands, upstream
-from onnx_cachefix.graph.operators import VIEWS
+from onnx_cachefix.graph.nodes import Unsupported, kind, operand, upstream
 from onnx_cachefix.graph.values import dims, dtype, is_static, size
+from onnx_cachefix.operators.table import MOVES, passed_on
 from onnx_cachefix.ops.stages import show_stage
 from onnx_cachefix.step.function import Step
 from onnx_cachefix.step.inputs import CACHE_RANK, Role
@@ -128,8 +128,8 @@ def _moved_from(values: Sequence[ir.Value]) -> set[ir.Value]:
     found, pending = set(), list(values)
     while pending:
         node = (value := pending.pop()).producer()
-        if node is not None and kind(node) in {*VIEWS, "Cast", "Concat"}:
-            pending += operands(node) if kind(node) == "Concat" else [operand(node, 0)]
+        if node is not None and kind(node) in MOVES:
+            pending += passed_on(node)
         else:
             found.add(value)
     return found

@@ -7,9 +7,9 @@ import onnx_ir as ir
 
 from onnx_cachefix.graph import build
 from onnx_cachefix.graph.fold import fold
-from onnx_cachefix.graph.lower import lower_compounds
 from onnx_cachefix.graph.nodes import RESHAPES, Unsupported, attribute, kind, operand, operands, optional, subgraphs
 from onnx_cachefix.graph.values import constant, dims, is_static
+from onnx_cachefix.operators.table import expand_compounds
 from onnx_cachefix.step.function import Step
 from onnx_cachefix.step.inputs import Input
 from onnx_cachefix.step.landmarks import FARTHEST
@@ -36,7 +36,7 @@ class Folded:
         nodes = step.nodes()
         nodes += [inner for node in nodes for graph in subgraphs(node) for inner in graph.all_nodes()]
         fold(step.outputs, step.opsets, {})
-        lower_compounds(step.nodes(), step.opsets)
+        expand_compounds(step.nodes(), step.opsets)
         return cls(step, [node for node in nodes if kind(node) == "If" and operands(node)[0].const_value is not None])
 
     @property

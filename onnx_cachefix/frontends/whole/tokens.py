@@ -7,7 +7,6 @@ from functools import partial
 import onnx_ir as ir
 
 from onnx_cachefix.frontends.whole import indexing, layout, states
-from onnx_cachefix.frontends.whole.axes import COMBINED, terms
 from onnx_cachefix.frontends.whole.controls import Inputs
 from onnx_cachefix.frontends.whole.flow import Flow, ScoreStage
 from onnx_cachefix.frontends.whole.follow import follow
@@ -18,8 +17,8 @@ from onnx_cachefix.frontends.whole.scores import LayerScores, before_normalising
 from onnx_cachefix.frontends.whole.study import Study
 from onnx_cachefix.graph import build
 from onnx_cachefix.graph.nodes import Unsupported, attribute, kind, operand, operands
-from onnx_cachefix.graph.operators import PRODUCTS, VIEWS
 from onnx_cachefix.graph.values import constant, dims, integers, is_static, require_static, size
+from onnx_cachefix.operators.table import PRODUCTS, VIEWS, operator
 from onnx_cachefix.step.inputs import DATA_ROLES
 
 
@@ -104,7 +103,7 @@ class Tokens:
         if kind(node) not in ("Gather", "GatherND", "Slice") or len(flow.picks.get(source, ALL)) != 1:
             return False
         (pick,), place = flow.picks[source], constant(node.inputs[1])
-        is_along = dims(result)[pick.axis] == 1 if kind(node) == "Slice" else terms(node)[0][pick.axis] == COMBINED
+        is_along = not operator(node).axes(node).is_alike(0, pick.axis)
         is_one = place is not None and place.size == 1 and size(result) * flow.study.length == size(source)
         if not (is_along and is_one and flow.is_query(pick) and flow.is_in_step(source)):
             return False

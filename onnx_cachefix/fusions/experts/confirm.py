@@ -27,12 +27,12 @@ from onnx_cachefix.graph.nodes import (
     read_by,
     upstream,
 )
-from onnx_cachefix.graph.operators import SCATTERS, TABLE_READS, VIEWS
-from onnx_cachefix.graph.paths import downstream
+from onnx_cachefix.graph.paths import reached
 from onnx_cachefix.graph.region import EvaluationError, Region
 from onnx_cachefix.graph.stacks import stacked
 from onnx_cachefix.graph.tensors import FLOATS, Array, load
 from onnx_cachefix.graph.values import constant, dims, is_static, size
+from onnx_cachefix.operators.table import SCATTERS, TABLE_READS, VIEWS
 from onnx_cachefix.ops.activation import Activation, Curve, Pairing
 from onnx_cachefix.ops.experts import Stack
 
@@ -122,7 +122,7 @@ def _possible_shares(candidate: Candidate) -> Iterator[tuple[ir.Value, list[ir.N
     """Yield each value that could be the router's last, the likeliest first, with the nodes that come after it."""
     ends, k = {candidate.x, candidate.chosen}, size(candidate.chosen)
     nodes = upstream([candidate.result], ends)
-    computed = downstream(nodes, *(each.result for chain in candidate.chains for each in chain))
+    computed = reached(nodes, (each.result for chain in candidate.chains for each in chain))
     values = [v for v in reversed(made_by(nodes)) if v.dtype in FLOATS and is_static(v) and v not in computed]
     for shares in (
         value for wanted in dict.fromkeys((k, candidate.count)) for value in values if size(value) == wanted

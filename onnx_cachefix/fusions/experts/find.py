@@ -9,10 +9,10 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from onnx_cachefix.graph.nodes import kind, made_by, operand, operands, optional, read_by, upstream
-from onnx_cachefix.graph.operators import CHOICES, VIEWS
-from onnx_cachefix.graph.paths import before_reshapes, is_reshape, readers
+from onnx_cachefix.graph.paths import before_reshapes, behind, is_reshape, readers
 from onnx_cachefix.graph.tensors import FLOAT, HALF
 from onnx_cachefix.graph.values import dims, is_static, size
+from onnx_cachefix.operators.table import CHOICES, VIEWS
 from onnx_cachefix.ops.op import op_of
 
 Readers = Mapping[ir.Value, Sequence[ir.Node]]
@@ -104,8 +104,7 @@ def _before_copies(value: ir.Value, width: int) -> ir.Value:
 
 def _stored(value: ir.Value | None) -> ir.Value | None:
     """Return the float constant that `value` takes its elements from."""
-    while value is not None and (node := value.producer()):
-        value = operand(node, 0) if kind(node) in {*VIEWS, "GatherND", "Cast"} else None
+    value = value and behind(value, lambda node: kind(node) in {*VIEWS, "GatherND", "Cast"})[-1]
     return value if value is not None and value.const_value is not None and value.dtype in (FLOAT, *HALF) else None
 
 

@@ -6,9 +6,9 @@ from onnx_cachefix.fusions.experts.confirm import Confirmed, confirm
 from onnx_cachefix.fusions.experts.find import Candidate, find_candidates
 from onnx_cachefix.graph import build
 from onnx_cachefix.graph.nodes import Unsupported, kind, made_by, operand, operands
-from onnx_cachefix.graph.operators import TABLE_READS, VIEWS
 from onnx_cachefix.graph.tensors import HALF
 from onnx_cachefix.graph.values import constant, dims, dtype, size
+from onnx_cachefix.operators.table import TABLE_READS, VIEWS
 from onnx_cachefix.ops.activation import Curve, Pairing
 from onnx_cachefix.ops.experts import Experts, FusedExperts
 from onnx_cachefix.ops.op import placed

@@ -5,7 +5,7 @@ import onnx_ir as ir
 
 from onnx_cachefix.graph import build
 from onnx_cachefix.graph.nodes import Unsupported, describe, kind, upstream
-from onnx_cachefix.graph.paths import downstream
+from onnx_cachefix.graph.paths import reached
 from onnx_cachefix.graph.tensors import FLOATS, Array
 from onnx_cachefix.graph.values import dims, dtype
 from onnx_cachefix.mixers.attention.find import find_attention
@@ -47,7 +47,7 @@ def as_cache(state: State, layout: CacheLayout) -> tuple[ir.Value, ir.Value]:
 def _refuse_lost_choice(state: State) -> None:
     """Refuse a choice between the past and itself: an optimiser has merged the empty cache with what replaces it."""
     nodes = upstream([state.next], {state.update})
-    carried = downstream(nodes, state.past)
+    carried = reached(nodes, [state.past])
     for node in (node for node in nodes if kind(node) == "Where" and node.outputs[0] in carried):
         if node.inputs[1] is node.inputs[2]:
             raise refusal(f"{describe(node)} resets or moves a cache, and the export has lost how", EXPORT_UNOPTIMISED)

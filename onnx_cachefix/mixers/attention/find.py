@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 import numpy as np
 import onnx_ir as ir
 
-from onnx_cachefix.graph.lower import lower_compounds, lower_einsums
 from onnx_cachefix.graph.nodes import describe, kind, operand, operands, read_by, subgraphs, upstream
-from onnx_cachefix.graph.operators import REDUCTIONS, SCATTERS
-from onnx_cachefix.graph.paths import downstream
+from onnx_cachefix.graph.paths import reached
 from onnx_cachefix.graph.values import dims, is_static, size
+from onnx_cachefix.operators.expansions import lower_einsums
+from onnx_cachefix.operators.table import REDUCTIONS, SCATTERS, expand_compounds
 from onnx_cachefix.step.dependence import Dependence
 from onnx_cachefix.step.function import Kind, State, Step
 from onnx_cachefix.step.refusals import EXPORT_AGAIN, refusal, unless_constant
@@ -54,7 +54,7 @@ class Sites:
 
 def find_attention(step: Step) -> Sites:
     """Find the attention over the step's states. Spells out compound operators in place, so give it a copy."""
-    lower_compounds(step.nodes(), step.opsets)
+    expand_compounds(step.nodes(), step.opsets)
     sites = _trace(step)
     if any(kind(node) == "Einsum" for site in sites.layers for node in (site.product.node, site.mix)):
         lower_einsums(step.nodes(), step.opsets, sites.cached)
@@ -127,7 +127,7 @@ def cone(
 ) -> tuple[list[ir.Node], list[ir.Value]]:
     """The nodes between `sources` and `outputs`, and the other data that they read."""
     nodes = upstream(outputs, set(sources))
-    inside = downstream(nodes, *sources)
+    inside = reached(nodes, sources)
     nodes = [node for node in nodes if node.outputs[0] in inside]
     read = (value for value in read_by(nodes) if value not in inside)
     return nodes, list(dict.fromkeys(value for value in read if dependence.is_data(value) or value in dependence.state))

@@ -8,20 +8,20 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from onnx_cachefix.graph import operators
 from onnx_cachefix.graph.nodes import Unsupported, attribute, kind, operand, operands
-from onnx_cachefix.graph.paths import before_views, downstream, largest_constant
+from onnx_cachefix.graph.paths import largest_constant, reached
 from onnx_cachefix.graph.region import Region
 from onnx_cachefix.graph.tensors import FLOATS, uniform_value
 from onnx_cachefix.graph.values import dims, is_blank, require_static, size
 from onnx_cachefix.mixers.attention.find import Site, cone
 from onnx_cachefix.mixers.attention.prefix import prefix_joins
+from onnx_cachefix.operators.follow import before_views
+from onnx_cachefix.operators.table import ELEMENTWISE, MOVES, SCATTERS, VIEWS
 from onnx_cachefix.ops.attention import HIDDEN
 from onnx_cachefix.step.dependence import Dependence
 from onnx_cachefix.step.function import Step
 from onnx_cachefix.step.moves import unexplained_change
 
-MOVES = operators.VIEWS | {"Cast", "Concat", "Dropout"}
 # From the products to the Softmax. A Concat adds sinks, and a ReduceMax keeps the exponentials small.
 ON_SCORES = MOVES | {"Add", "Sub", "Mul", "Div", "Where", "Tanh", "Max", "Clip", "ReduceMax"}
 # From the Softmax to the values. An exporter replaces the NaN of a row that sees nothing.
@@ -46,7 +46,7 @@ def softmax_of(site: Site, dependence: Dependence) -> ir.Node:
     require_static(softmax, softmax.outputs)
     if attribute(softmax, "axis", -1) not in (-1, len(dims(softmax.outputs[0])) - 1):
         raise Unsupported(softmax, "does not run over its last axis")
-    weights = downstream(between, softmax.outputs[0])
+    weights = reached(between, [softmax.outputs[0]])
     _check_scores([node for node in between if node.outputs[0] not in weights], product.node.outputs[0], dependence)
     on_weights = [node for node in between if node.outputs[0] in weights and node is not softmax]
     _check_alike(on_weights, ON_WEIGHTS, weights, dependence)
@@ -67,7 +67,7 @@ def works_on_slots(site: Site, step: Step, dependence: Dependence) -> bool:
     written = [state.written for state in site.states]
     nodes, _ = cone([site.product.keys, site.values], written, dependence)
     allowed = MOVES - {"Concat"} | {"Mul", "Div", "Add"}
-    inside = downstream(nodes, *written)
+    inside = reached(nodes, written)
     # In one buffer for all layers, the later writes lie on the way.
     shared = [state for state in step.states if state.frozen is None]
     writing = {state.write for state in shared} | {reader for state in shared for reader, _ in state.past.uses()}
@@ -89,7 +89,7 @@ def _puts_back(node: ir.Node, inside: set[ir.Value], dependence: Dependence) -> 
 
 
 def _check_scores(nodes: Sequence[ir.Node], products: ir.Value, dependence: Dependence) -> None:
-    inside = downstream(nodes, products)
+    inside = reached(nodes, [products])
     shifted: set[ir.Value] = set()
     for node in nodes:
         name, sides = kind(node), [value for value in operands(node) if value not in inside]
@@ -124,7 +124,7 @@ def _check_alike(
         if kind(node) not in allowed:
             raise Unsupported(node, "does work inside attention that no record holds")
         for value in (value for value in operands(node) if value not in inside):
-            is_needed_alike = dependence.varies(value) or kind(node) in operators.ELEMENTWISE
+            is_needed_alike = dependence.varies(value) or kind(node) in ELEMENTWISE
             if is_needed_alike and not _is_alike(value, dependence):
                 raise Unsupported(node, "makes attention depend on the position or the slot, beyond a bias or a mask")
 
@@ -138,15 +138,15 @@ def _is_alike(value: ir.Value, dependence: Dependence) -> bool:
         return True
     if node is None:
         return is_blank(value)
-    if kind(node) in operators.VIEWS:
+    if kind(node) in VIEWS:
         return _is_alike(operand(node, 0), dependence)
-    return kind(node) in operators.ELEMENTWISE and all(_is_alike(each, dependence) for each in operands(node))
+    return kind(node) in ELEMENTWISE and all(_is_alike(each, dependence) for each in operands(node))
 
 
 def _adds_nothing(node: ir.Node, inside: set[ir.Value], step: Step, dependence: Dependence) -> bool:
     """Whether the node adds a blank buffer in which the position has cleared a slot, as `index_fill_` leaves it."""
     cleared = next((value.producer() for value in operands(node) if value not in inside), None)
-    if kind(node) != "Add" or cleared is None or kind(cleared) not in operators.SCATTERS:
+    if kind(node) != "Add" or cleared is None or kind(cleared) not in SCATTERS:
         return False
     parts = operands(cleared)[::2]
     if not all(_is_alike(part, dependence) for part in parts):

@@ -9,10 +9,10 @@ import onnx_ir as ir
 from onnx_cachefix.errors import UnfixableError
 from onnx_cachefix.graph.bounds import clone_clamped
 from onnx_cachefix.graph.nodes import describe, kind, operand, operands, upstream
-from onnx_cachefix.graph.operators import SCATTERS
 from onnx_cachefix.graph.tensors import INT64, Array
 from onnx_cachefix.graph.values import dims, is_static, size
 from onnx_cachefix.mixers.attention.find import Site, cone
+from onnx_cachefix.operators.table import SCATTERS
 from onnx_cachefix.step.dependence import Dependence
 from onnx_cachefix.step.function import Step
 from onnx_cachefix.step.moves import turning_points

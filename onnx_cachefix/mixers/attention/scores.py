@@ -9,12 +9,12 @@ import onnx_ir as ir
 from onnx_cachefix.graph import build
 from onnx_cachefix.graph.bounds import clone_clamped
 from onnx_cachefix.graph.nodes import Unsupported, kind, operand, operands, read_by, upstream
-from onnx_cachefix.graph.operators import REDUCTIONS, TABLE_READS, VIEWS
-from onnx_cachefix.graph.paths import downstream
+from onnx_cachefix.graph.paths import reached
 from onnx_cachefix.graph.region import Region
 from onnx_cachefix.graph.shapes import Shapes
 from onnx_cachefix.graph.tensors import FLOAT, FLOATS, INDEX_TYPES, INT64, LINEAR_ERROR, Array
 from onnx_cachefix.graph.values import constant, dims, dtype, is_static
+from onnx_cachefix.operators.table import REDUCTIONS, TABLE_READS, VIEWS
 from onnx_cachefix.step.function import Step
 from onnx_cachefix.step.inputs import CONTROL_ROLES
 from onnx_cachefix.step.landmarks import landmarks, telling_positions
@@ -35,7 +35,7 @@ class ScoreProbe:
         self.nodes = upstream([self.logits], {products})
         read = set(read_by(self.nodes))
         self.inputs = [each for each in step.with_roles(CONTROL_ROLES) if each.value in read]
-        from_products = downstream(self.nodes, products)
+        from_products = reached(self.nodes, [products])
         masking = [node for node in self.nodes if node.outputs[0] not in from_products]
         self.landmarks, self.telling_positions = landmarks(masking), telling_positions(masking)
 
@@ -48,7 +48,7 @@ class ScoreProbe:
             with_prefix = shapes.op("Concat", np.arange(prefix)[None], after, axis=1)
             counting, more_tables = counting_constants(self.nodes, with_prefix, shapes)
             self.counting, tables = self.counting | counting, tables or more_tables
-        copies, excesses = clone_clamped(self.nodes, downstream(masking, *step.controls, *self.counting), self.counting)
+        copies, excesses = clone_clamped(self.nodes, reached(masking, [*step.controls, *self.counting]), self.counting)
         # Whether the mask is stored and not computed, so that nothing shows how it goes on.
         self.reads_table = tables or any(self._has_slots(operand(node, 0)) for node in excesses)
         self.region = Region(

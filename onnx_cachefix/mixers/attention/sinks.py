@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from onnx_cachefix.graph import build
 from onnx_cachefix.graph.nodes import attribute, kind, operand, operands
-from onnx_cachefix.graph.paths import is_reshape
+from onnx_cachefix.graph.paths import behind, is_reshape
 from onnx_cachefix.graph.shapes import Shapes
 from onnx_cachefix.graph.values import constant, dims, dtype, is_static, size
 from onnx_cachefix.step.dependence import Dependence
@@ -43,9 +43,7 @@ def sinks_as_logits(step: Step) -> None:
 
 
 def _unchanged(value: ir.Value) -> ir.Value:
-    while (node := value.producer()) is not None and (is_reshape(node) or kind(node) == "Cast"):
-        value = operand(node, 0)
-    return value
+    return behind(value, lambda node: is_reshape(node) or kind(node) == "Cast")[-1]
 
 
 def _behind(value: ir.Value, *operators: str) -> ir.Node | None:

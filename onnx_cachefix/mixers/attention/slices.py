@@ -10,7 +10,7 @@ import onnx_ir as ir
 from onnx_cachefix.graph import build
 from onnx_cachefix.graph.build import op
 from onnx_cachefix.graph.nodes import Unsupported, kind, operand, optional, upstream
-from onnx_cachefix.graph.paths import downstream
+from onnx_cachefix.graph.paths import reached
 from onnx_cachefix.graph.shapes import InvalidNode
 from onnx_cachefix.graph.tensors import INT64
 from onnx_cachefix.graph.values import constant, dims, dtype, is_static
@@ -24,8 +24,8 @@ def mask_instead_of_slicing(step: Step) -> None:
         nodes = step.nodes()
         softmaxes: dict[ir.Node, ir.Node] = {}
         for cut in cuts:
-            reached = downstream(nodes, cut.outputs[0])
-            readers = (node for node in nodes if kind(node) in ("Softmax", "MatMul") and node.outputs[0] in reached)
+            after = reached(nodes, [cut.outputs[0]])
+            readers = (node for node in nodes if kind(node) in ("Softmax", "MatMul") and node.outputs[0] in after)
             first = next(filter(_is_scored, readers), None)
             if first is None:
                 raise Unsupported(cut, "cuts a cache at the position, outside attention")

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import onnx_ir as ir
 
-from onnx_cachefix.graph import build, operators
+from onnx_cachefix.graph import build
 from onnx_cachefix.graph.nodes import Unsupported, attribute, kind, made_by, operand, operands, upstream
 from onnx_cachefix.graph.shapes import Shapes
 from onnx_cachefix.graph.tensors import FLOAT, FLOATS, INT64, uniform_value
@@ -18,6 +18,7 @@ from onnx_cachefix.graph.values import constant, dims, dtype, is_static, size
 from onnx_cachefix.mixers.attention.find import Site
 from onnx_cachefix.mixers.attention.layouts import cache_layout
 from onnx_cachefix.mixers.attention.scores import counting_constants
+from onnx_cachefix.operators.table import ELEMENTWISE, VIEWS
 from onnx_cachefix.ops.attention import Attend
 from onnx_cachefix.ops.op import Op, op_of, placed
 from onnx_cachefix.step.dependence import Dependence
@@ -51,7 +52,7 @@ def with_work_before_writes(step: Step, site: Site) -> Step:
 
     columns = build.variable(INT64, (1, length), "slots")
     counting, _ = counting_constants(
-        [node for node in nodes if kind(node) in operators.ELEMENTWISE or not dependence.varies(node.outputs[0])],
+        [node for node in nodes if kind(node) in ELEMENTWISE or not dependence.varies(node.outputs[0])],
         columns,
         shapes,
     )
@@ -85,7 +86,7 @@ def _before_moves(value: ir.Value, written: Sequence[ir.Value]) -> ir.Value:
         sides = [each for each in operands(node) if not is_static(each) or size(each) > 1]
         if kind(node) in ("Mul", "Div") and len(sides) == 1:
             value = sides[0]
-        elif kind(node) in operators.VIEWS:
+        elif kind(node) in VIEWS:
             value = operand(node, 0)
         else:
             break
@@ -97,7 +98,7 @@ def _tables_by_slot(
 ) -> dict[ir.Value, ir.Value]:
     """Each stored table with a row for each slot, read at `columns`."""
     length, tables = dims(columns)[1], {}
-    for value in (value for node in nodes if kind(node) in operators.ELEMENTWISE for value in operands(node)):
+    for value in (value for node in nodes if kind(node) in ELEMENTWISE for value in operands(node)):
         tensor = value.const_value
         if tensor is None or value in done or dims(value)[-2:-1] != (length,) or uniform_value(tensor) is not None:
             continue

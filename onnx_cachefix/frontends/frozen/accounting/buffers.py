@@ -7,12 +7,12 @@ import onnx_ir as ir
 from onnx_cachefix.frontends.frozen.cells import later_layers
 from onnx_cachefix.frontends.frozen.signature import Mutation, Signature
 from onnx_cachefix.graph.nodes import kind, made_by, operands, read_by, upstream
-from onnx_cachefix.graph.operators import ELEMENTWISE, PRODUCTS
 from onnx_cachefix.graph.paths import stored_constants
 from onnx_cachefix.graph.values import size
+from onnx_cachefix.operators.table import ELEMENTWISE, PRODUCTS, passed_on
 from onnx_cachefix.step.dependence import Dependence
 from onnx_cachefix.step.function import Kind, State, Step
-from onnx_cachefix.step.moves import SELECTING, selected
+from onnx_cachefix.step.moves import only_selects
 from onnx_cachefix.step.refusals import EXPORT_AGAIN, refusal
 from onnx_cachefix.step.uses import Uses
 
@@ -137,8 +137,8 @@ def states_in(value: ir.Value, step: Step, dependence: Dependence) -> set[State]
             # In one buffer for several writes, the earlier ones lie behind this one.
             if by_result[value].frozen is None:
                 pending += [each for each in operands(node) if _merges(each, by_result[value])]
-        elif kind(node) in SELECTING and dependence.position.isdisjoint(operands(node)):
-            pending += selected(node)
+        elif only_selects(node) and dependence.position.isdisjoint(operands(node)):
+            pending += passed_on(node)
         elif dependence.varies(value):
             return set()
     return found

@@ -11,16 +11,17 @@ import onnx_ir as ir
 
 from onnx_cachefix.frontends.frozen.signature import Signature
 from onnx_cachefix.frontends.frozen.writes import SCATTER_INPUTS
-from onnx_cachefix.graph import operators
 from onnx_cachefix.graph.nodes import attribute, describe, kind, operand, operands, upstream
-from onnx_cachefix.graph.paths import before_views, downstream, largest_constant, readers, stored_constants
+from onnx_cachefix.graph.paths import largest_constant, reached, readers, stored_constants
 from onnx_cachefix.graph.tensors import FLOATS
 from onnx_cachefix.graph.values import dims, is_blank, is_static, size
+from onnx_cachefix.operators.follow import before_views
+from onnx_cachefix.operators.table import ELEMENTWISE, PRODUCTS, SCATTERS, TABLE_READS, VIEWS
 from onnx_cachefix.step.dependence import Dependence
 from onnx_cachefix.step.function import Kind, Step
 from onnx_cachefix.step.refusals import refusal, unless_constant
 
-PASSING = operators.VIEWS | {"Cast"}
+PASSING = VIEWS | {"Cast"}
 # A node, the constant that it reads, and what it does with it.
 Suspect = tuple[ir.Node, ir.Value, str]
 
@@ -91,7 +92,7 @@ class _ConstantUses:
             # Beside empty caches, a filled constant of their form is a table, unless it is written to.
             may_be_table = are_blank and not is_blank(value)
             for node in self._reads_by_position(value):
-                if may_be_table and kind(node) not in operators.SCATTERS:
+                if may_be_table and kind(node) not in SCATTERS:
                     continue
                 if not is_blank(value) or not self._reads_own_slot(node):
                     yield node, value, what.replace("apart", "by position, apart")
@@ -100,18 +101,15 @@ class _ConstantUses:
 
     def _arithmetic_on(self, value: ir.Value) -> Iterator[ir.Node]:
         """The nodes that compute with the tokens' data and with a constant that comes from `value`."""
-        derived = {each for each in downstream(self.nodes, value) if not self.dependence.varies(each)}
+        derived = {each for each in reached(self.nodes, [value]) if not self.dependence.varies(each)}
         for node in self.nodes:
-            is_arithmetic = kind(node) in operators.ELEMENTWISE | operators.PRODUCTS
+            is_arithmetic = kind(node) in ELEMENTWISE | PRODUCTS
             if is_arithmetic and node.outputs[0] in self.dependence.token and not derived.isdisjoint(operands(node)):
                 yield node
 
     def _reads_by_position(self, value: ir.Value) -> Iterator[ir.Node]:
         for node in self.readers[value]:
-            if (
-                kind(node) in operators.TABLE_READS | operators.SCATTERS | {"Slice"}
-                and node.outputs[0] in self.dependence.position
-            ):
+            if kind(node) in TABLE_READS | SCATTERS | {"Slice"} and node.outputs[0] in self.dependence.position:
                 yield node
             elif kind(node) in PASSING and self._is_constant(node.outputs[0]):
                 yield from self._reads_by_position(node.outputs[0])
@@ -171,7 +169,7 @@ class _ConstantUses:
     def _only_places_writes(self, value: ir.Value) -> bool:
         """Whether `value` serves the writes alone, as a one-hot of the position does."""
         beyond = upstream(self.step.outputs, self.written)
-        return downstream(beyond, value) == {value}
+        return reached(beyond, [value]) == {value}
 
     def _changes_nothing(self, node: ir.Node) -> bool:
         is_control = node.outputs[0] in self.dependence.position

@@ -8,10 +8,11 @@ from collections.abc import Mapping
 import numpy as np
 import onnx_ir as ir
 
-from onnx_cachefix.graph.axes import acts_along, picks_last
 from onnx_cachefix.graph.nodes import describe, kind, made_by, operands, read_by
 from onnx_cachefix.graph.tensors import Array
 from onnx_cachefix.graph.values import Dims, dims, is_static, size
+from onnx_cachefix.operators.follow import picks_last
+from onnx_cachefix.operators.table import TABLE, operator
 from onnx_cachefix.step.dependence import Dependence
 from onnx_cachefix.step.function import Step
 from onnx_cachefix.step.refusals import refusal
@@ -55,13 +56,26 @@ def _first_suspect(one: Step, several: Step) -> ir.Node | None:
             return node
         if any(axis is not None and picks_last(node, axis) for axis in axes.values()):
             shared.update(node.outputs)
-        elif any(axis is not None and acts_along(node, value, axis) for value, axis in axes.items()):
+            continue
+        results = node.outputs[:1] if kind(node) == "DynamicQuantizeLinear" else node.outputs
+        shared.update(node.outputs[len(results) :])
+        grown = {value: _token_axis(value, single, several.count) for value in results}
+        if any(value.uses() and axis is None for value, axis in grown.items()):
             return node
-        elif kind(node) == "DynamicQuantizeLinear":
-            shared.update(node.outputs[1:])
-        elif any(value.uses() and _token_axis(value, single, several.count) is None for value in node.outputs):
+        if not _keeps_apart(node, axes, grown[node.outputs[0]]):
             return node
     return None
+
+
+def _keeps_apart(node: ir.Node, axes: Mapping[ir.Value, int | None], result_axis: int | None) -> bool:
+    """Whether the node treats the elements along these axes of its inputs alike, and gives them along `result_axis`."""
+    if kind(node) not in TABLE or not all(map(is_static, (*operands(node), node.outputs[0]))):
+        return False
+    relation = operator(node).axes(node)
+    places = (
+        (index, axis) for index, value in enumerate(node.inputs) if value and (axis := axes.get(value)) is not None
+    )
+    return all(relation.is_alike(*place) and result_axis in (None, *relation.result_axes(*place)) for place in places)
 
 
 def _key(value: ir.Value) -> str:

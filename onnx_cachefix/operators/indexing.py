@@ -1,21 +1,93 @@
 """Operators that read or write at places which a tensor names."""
 
 import math
+from collections.abc import Callable, Hashable
 
 import numpy as np
 import onnx_ir as ir
 
-from onnx_cachefix.graph import build, operators
+from onnx_cachefix.graph import build
 from onnx_cachefix.graph.build import op
 from onnx_cachefix.graph.nodes import Unsupported, attribute, kind, operand, operands
 from onnx_cachefix.graph.values import dims, size
-from onnx_cachefix.tokens.mapper import LEAD, Core, Mapper, Rule
-from onnx_cachefix.tokens.rules.layout import gather_rows
+from onnx_cachefix.operators.axes import AxisMap, Use, relate
+from onnx_cachefix.operators.layout import gather_rows
+from onnx_cachefix.operators.mapper import LEAD, Core, Mapper, Rule
+from onnx_cachefix.operators.operator import Family, Narrowing, Operator, passing_on
 
 
-def gather(mapper: Mapper, node: ir.Node) -> None:
+def table_read(axes: Callable[[ir.Node], AxisMap], vmap: Rule) -> Operator:
+    return Operator(axes, passing_on(0), vmap, Narrowing.WITH_ITS_DATA, Family.TABLE_READ)
+
+
+def scatter(axes: Callable[[ir.Node], AxisMap], vmap: Rule | None, updates: int = 2) -> Operator:
+    """Return the row of a scatter. Its `reduction` may combine the elements that it brings together."""
+    return Operator(axes, passing_on(0, updates), vmap, Narrowing.NEVER, Family.SCATTER)
+
+
+def gather_axes(node: ir.Node) -> AxisMap:
+    own, picks = range(len(dims(operand(node, 0)))), [("pick", n) for n in range(len(dims(operand(node, 1))))]
+    axis = own[_gathered_axis(node)]
+    # A quantised table has scales beside it, which follow none of its axes one to one.
+    uses = {} if len(node.inputs) == 2 else dict.fromkeys(own, Use.MIXED)
+    return relate(node, [own, picks], [[*own[:axis], *picks, *own[axis + 1 :]]], uses | {axis: Use.INDEXED})
+
+
+def gather_nd_axes(node: ir.Node) -> AxisMap:
+    own, shared, (*outer, depth) = (
+        range(len(dims(operand(node, 0)))),
+        attribute(node, "batch_dims", 0),
+        dims(operand(node, 1)),
+    )
+    picks = [*own[:shared], *(("pick", n) for n in range(shared, len(outer)))]
+    indexed = dict.fromkeys(own[shared : shared + depth], Use.INDEXED)
+    return relate(node, [own, [*picks, None]], [[*picks, *own[shared + depth :]]], indexed)
+
+
+def scatter_nd_axes(node: ir.Node) -> AxisMap:
+    own, depth = range(len(dims(operand(node, 0)))), dims(operand(node, 1))[-1]
+    return relate(node, [own, (), own[depth:]], [own], dict.fromkeys(own[:depth], Use.INDEXED))
+
+
+def gather_elements_axes(node: ir.Node) -> AxisMap:
+    own, uses = _by_element(node)
+    picks = ["pick" if uses.get(axis) is Use.INDEXED else axis for axis in own]
+    return relate(node, [own, picks], [picks], uses)
+
+
+def scatter_elements_axes(node: ir.Node) -> AxisMap:
+    own, uses = _by_element(node)
+    picks = [None if uses.get(axis) is Use.INDEXED else axis for axis in own]
+    return relate(node, [own, picks, picks], [own], uses)
+
+
+def tensor_scatter_axes(node: ir.Node) -> AxisMap:
+    own = range(len(dims(operand(node, 0))))
+    axis = own[attribute(node, "axis", -2)]
+    return relate(node, [own, [None if each == axis else each for each in own], [0]], [own], {axis: Use.INDEXED})
+
+
+def one_hot_axes(node: ir.Node) -> AxisMap:
+    result = range(len(dims(node.outputs[0])))
+    axis = result[attribute(node, "axis", -1)]
+    return relate(node, [[each for each in result if each != axis]], [result], {axis: Use.MIXED})
+
+
+def _gathered_axis(node: ir.Node) -> int:
+    return int(attribute(node, "gather_axis", attribute(node, "axis", 0)))
+
+
+def _by_element(node: ir.Node) -> tuple[range, dict[Hashable, Use]]:
+    """Return the axes of the data, and their uses. The indices may cover only the start of the other axes."""
+    data, indices = dims(operand(node, 0)), dims(operand(node, 1))
+    own = range(len(data))
+    shorter: dict[Hashable, Use] = {axis: Use.MIXED for axis in own if indices[axis] != data[axis]}
+    return own, shorter | {own[attribute(node, "axis", 0)]: Use.INDEXED}
+
+
+def map_gather(mapper: Mapper, node: ir.Node) -> None:
     data, indices, result = operand(node, 0), operand(node, 1), node.outputs[0]
-    axis = attribute(node, "axis" if kind(node) == "Gather" else "gather_axis", 0) % len(dims(data))
+    axis = _gathered_axis(node) % len(dims(data))
     picks = Core(dims(indices)).of(indices)
     if not mapper.varies(data) and axis == 0:
         mapper.require_fixed(node, node.inputs[2:])
@@ -68,7 +140,7 @@ def _flat_indices(mapper: Mapper, node: ir.Node) -> ir.Value:
     return op("ReduceSum", op("Mul", op("Mod", tuples, extents), strides), [-1], keepdims=1)
 
 
-def gather_nd(mapper: Mapper, node: ir.Node) -> None:
+def map_gather_nd(mapper: Mapper, node: ir.Node) -> None:
     data, indices = operands(node)
     if attribute(node, "batch_dims"):
         raise Unsupported(node, "has batch dimensions of its own")
@@ -84,7 +156,7 @@ def gather_nd(mapper: Mapper, node: ir.Node) -> None:
     mapper.define(node, picked, (*picks, *dims(data)[depth:]))
 
 
-def scatter_nd(mapper: Mapper, node: ir.Node) -> None:
+def map_scatter_nd(mapper: Mapper, node: ir.Node) -> None:
     data, indices, updates = operands(node)
     _, indexed, after = _blocks(data, 0, dims(indices)[-1])
     shape = (1, size(updates) // after, after)
@@ -94,37 +166,27 @@ def scatter_nd(mapper: Mapper, node: ir.Node) -> None:
     mapper.define(node, scattered, (1, indexed, after))
 
 
-def by_element(mapper: Mapper, node: ir.Node) -> None:
+def map_by_element(mapper: Mapper, node: ir.Node) -> None:
     axis = attribute(node, "axis", 0)
     core = Core(dims(operand(node, 0)), [axis])
     inputs = (mapper.spread(node, value, core.of(value)) for value in operands(node))
     mapper.define(node, build.like(node, *inputs, axis=core.axis(axis))[0], core.of(node.outputs[0]))
 
 
-def scatter_elements(mapper: Mapper, node: ir.Node) -> None:
+def map_scatter_elements(mapper: Mapper, node: ir.Node) -> None:
     """`out[:, i] = new` in a loop that ran once replaces all of `out`."""
     data, _, updates = operands(node)
     replaces_all = dims(data)[attribute(node, "axis", 0)] == 1 and dims(updates) == dims(data)
     if replaces_all and attribute(node, "reduction", "none") == "none" and mapper.varies(updates):
         mapper.alias(node, updates)
     else:
-        by_element(mapper, node)
+        map_by_element(mapper, node)
 
 
-def one_hot(mapper: Mapper, node: ir.Node) -> None:
+def map_one_hot(mapper: Mapper, node: ir.Node) -> None:
     indices, result = operand(node, 0), node.outputs[0]
     mapper.require_fixed(node, node.inputs[1:])
     axis = attribute(node, "axis", -1) % len(dims(result)) + LEAD
     mapper.define(
         node, build.like(node, mapper.view(indices, dims(indices)), *node.inputs[1:], axis=axis)[0], dims(result)
     )
-
-
-RULES: dict[str, Rule] = {
-    **dict.fromkeys(operators.GATHERS, gather),
-    "GatherND": gather_nd,
-    "ScatterND": scatter_nd,
-    "GatherElements": by_element,
-    "ScatterElements": scatter_elements,
-    "OneHot": one_hot,
-}

@@ -8,11 +8,28 @@ from onnx_cachefix.graph.build import op
 from onnx_cachefix.graph.nodes import Unsupported, attribute, operand, optional
 from onnx_cachefix.graph.tensors import FLOAT
 from onnx_cachefix.graph.values import dims, size
-from onnx_cachefix.tokens.mapper import LEAD, Core, Mapper, Rule
-from onnx_cachefix.tokens.rules.contraction import on_last_axis
+from onnx_cachefix.operators.axes import AxisMap, Use, along, relate
+from onnx_cachefix.operators.contraction import map_on_last_axis
+from onnx_cachefix.operators.mapper import LEAD, Core, Mapper
 
 
-def static(mapper: Mapper, node: ir.Node) -> None:
+def static_axes(node: ir.Node) -> AxisMap:
+    """Return the map of a QuantizeLinear or a DequantizeLinear, with a scale for all, for an axis or for blocks."""
+    own, scale = range(len(dims(node.outputs[0]))), operand(node, 1)
+    if size(scale) == 1:
+        return along(node, {})
+    axis = own[attribute(node, "axis", 1)]
+    if attribute(node, "block_size"):
+        return along(node, {axis: Use.MIXED}, len(node.inputs))
+    return relate(node, [own, [axis], [axis]], [own])
+
+
+def dynamic_axes(node: ir.Node) -> AxisMap:
+    """Return the map of a DynamicQuantizeLinear. Its one scale is overlooked: it decides only how elements round."""
+    return along(node, {})
+
+
+def map_static(mapper: Mapper, node: ir.Node) -> None:
     source = operand(node, 0)
     mapper.require_fixed(node, node.inputs[1:])
     if attribute(node, "block_size"):
@@ -24,7 +41,7 @@ def static(mapper: Mapper, node: ir.Node) -> None:
     mapper.define(node, build.like(node, mapper.view(source, shape), *node.inputs[1:], **changed)[0], shape)
 
 
-def dynamic(mapper: Mapper, node: ir.Node) -> None:
+def map_dynamic(mapper: Mapper, node: ir.Node) -> None:
     """DynamicQuantizeLinear takes one scale over all its input, which would let rows and tokens affect each other.
 
     Each token gets its own instead, as it did in the source.
@@ -43,12 +60,12 @@ def dynamic(mapper: Mapper, node: ir.Node) -> None:
     mapper.define(node, build.cast(zero_point, ir.DataType.UINT8), (1,), 2)
 
 
-def matmul_integer(mapper: Mapper, node: ir.Node) -> None:
+def map_matmul_integer(mapper: Mapper, node: ir.Node) -> None:
     left, weight, zero_point = operand(node, 0), operand(node, 1), optional(node, 2)
     if len(dims(weight)) != 2:
         raise Unsupported(node, "is not a product of tokens with a weight")
     if zero_point is None or not mapper.varies(zero_point):
-        on_last_axis(mapper, node)
+        map_on_last_axis(mapper, node)
         return
     mapper.require_fixed(node, [weight, optional(node, 3)])
     # onnxruntime takes one zero point for all rows: (x - z) @ w is x @ w - z * (ones @ w).
@@ -57,11 +74,3 @@ def matmul_integer(mapper: Mapper, node: ir.Node) -> None:
     sums = op("MatMulInteger", build.literal(np.ones((1, dims(left)[-1])), left.dtype), weight, None, optional(node, 3))
     offset = op("Mul", build.cast(mapper.view(zero_point, (1,) * len(core.axes)), ir.DataType.INT32), sums)
     mapper.define(node, op("Sub", product, offset), core.of(node.outputs[0]))
-
-
-RULES: dict[str, Rule] = {
-    "QuantizeLinear": static,
-    "DequantizeLinear": static,
-    "DynamicQuantizeLinear": dynamic,
-    "MatMulInteger": matmul_integer,
-}

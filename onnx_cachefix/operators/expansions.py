@@ -1,7 +1,7 @@
-"""Rewrite compound operators as plain ones, so that each later stage has one form to understand."""
+"""Compound operators, and their spellings in plain ones."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
 import onnx_ir as ir
@@ -10,19 +10,38 @@ from onnx_cachefix.graph import build
 from onnx_cachefix.graph.nodes import Opsets, attribute, kind, operand, operands, optional
 from onnx_cachefix.graph.shapes import Shapes
 from onnx_cachefix.graph.values import dims, dtype, is_static
+from onnx_cachefix.operators.axes import AxisMap, Use, relate
+from onnx_cachefix.operators.operator import COMPUTES, Expansion, Family, Narrowing, Operator
 
 ATTENTION_ATTRIBUTES = {"is_causal", "kv_num_heads", "q_num_heads", "qk_matmul_output_mode", "scale", "softcap",
                         "softmax_precision"}  # fmt: skip
 
 
-def lower_compounds(nodes: Sequence[ir.Node], opsets: Opsets) -> None:
-    rules = {"Attention": _attention, "com.microsoft.FusedMatMul": _fused_matmul}
-    rules |= dict.fromkeys(("RotaryEmbedding", "com.microsoft.RotaryEmbedding"), _rotary)
-    shapes = Shapes(opsets)
-    for node in nodes:
-        rule = rules.get(kind(node))
-        if rule and all(map(is_static, operands(node))) and not any(value.uses() for value in node.outputs[1:]):
-            _substitute(node, rule(node, shapes))
+def compound(axes: Callable[[ir.Node], AxisMap], expand: Expansion, family: Family = Family.NONE) -> Operator:
+    """Return the row of an operator that is spelled out before it is mapped."""
+    return Operator(axes, COMPUTES, None, Narrowing.NEVER, family, expand)
+
+
+def attention_axes(node: ir.Node) -> AxisMap:
+    """Rows and queries are alike, unless the operator's own mask tells the queries apart."""
+    queries = ["rows", None, "queries", None] if len(dims(operand(node, 0))) == 4 else ["rows", "queries", None]
+    by_row = [["rows", *[None] * (len(dims(value)) - 1)] if value else [] for value in (*node.inputs, *node.outputs)]
+    inputs = [queries, *by_row[1:3], ["rows", None, "queries", None], *by_row[4 : len(node.inputs)]]
+    has_own_mask = attribute(node, "is_causal") or _unknown_attributes(node)
+    return relate(
+        node, inputs, [queries, *by_row[len(node.inputs) + 1 :]], {"queries": Use.ORDERED} if has_own_mask else {}
+    )
+
+
+def rotary_axes(node: ir.Node) -> AxisMap:
+    own = ["rows", None, "tokens", None] if len(dims(operand(node, 0))) == 4 else ["rows", "tokens", None]
+    places, ids = ["rows", "tokens"], optional(node, 1 if node.domain else 3)
+    if ids is None:
+        return relate(node, [own, [*places, None], [*places, None]], [own])
+    # One number is the first token's position, from which the others count on.
+    if len(dims(ids)) < 2:
+        return relate(node, [own], [own], {"tokens": Use.ORDERED})
+    return relate(node, [own, places] if node.domain else [own, (), (), places], [own])
 
 
 def lower_einsums(nodes: Sequence[ir.Node], opsets: Opsets, right: Collection[ir.Value]) -> None:
@@ -30,10 +49,10 @@ def lower_einsums(nodes: Sequence[ir.Node], opsets: Opsets, right: Collection[ir
     shapes = Shapes(opsets)
     for node in nodes:
         if kind(node) == "Einsum" and any(value in right for value in operands(node)):
-            _substitute(node, _einsum(node, shapes, swap=operand(node, 0) in right))
+            substitute(node, _einsum(node, shapes, swap=operand(node, 0) in right))
 
 
-def _substitute(node: ir.Node, result: ir.Value | None) -> None:
+def substitute(node: ir.Node, result: ir.Value | None) -> None:
     if result is not None:
         result.name = node.outputs[0].name
         build.replace(node.outputs[0], result)
@@ -53,9 +72,12 @@ def _merge_heads(value: ir.Value, rank: int, shapes: Shapes) -> ir.Value:
     return build.reshape(shapes.op("Transpose", value, perm=[0, 2, 1, 3]), (rows, count, heads * width))
 
 
-def _attention(node: ir.Node, shapes: Shapes) -> ir.Value | None:
-    unknown = [name for name in node.attributes if name not in ATTENTION_ATTRIBUTES and attribute(node, name) != -1]
-    if unknown or optional(node, 4) is not None:
+def _unknown_attributes(node: ir.Node) -> list[str]:
+    return [name for name in node.attributes if name not in ATTENTION_ATTRIBUTES and attribute(node, name) != -1]
+
+
+def expand_attention(node: ir.Node, shapes: Shapes) -> ir.Value | None:
+    if _unknown_attributes(node) or optional(node, 4) is not None:
         return None
     op, element = shapes.op, dtype(operand(node, 0))
     query = _split_heads(operand(node, 0), attribute(node, "q_num_heads"), shapes)
@@ -83,7 +105,7 @@ def _attention(node: ir.Node, shapes: Shapes) -> ir.Value | None:
     return _merge_heads(mixed, len(dims(operand(node, 0))), shapes)
 
 
-def _rotary(node: ir.Node, shapes: Shapes) -> ir.Value | None:
+def expand_rotary(node: ir.Node, shapes: Shapes) -> ir.Value | None:
     op, source = shapes.op, operand(node, 0)
     cos, sin, ids = (optional(node, index) for index in ((2, 3, 1) if node.domain else (1, 2, 3)))
     if cos is None or sin is None or attribute(node, "is_packed_batching") or attribute(node, "scale", 1.0) != 1.0:
@@ -110,7 +132,7 @@ def _rotary(node: ir.Node, shapes: Shapes) -> ir.Value | None:
     return _merge_heads(op("Concat", *parts, axis=3), len(dims(source)), shapes)
 
 
-def _fused_matmul(node: ir.Node, shapes: Shapes) -> ir.Value | None:
+def expand_fused_matmul(node: ir.Node, shapes: Shapes) -> ir.Value | None:
     if attribute(node, "transBatchA") or attribute(node, "transBatchB"):
         return None
     sides = []
