@@ -270,6 +270,13 @@ def test_one_position_table_does_not_hide_a_smaller_limit(out):
         lambda g, x, _: g.Transpose(
             g.Conv(g.Transpose(x, perm=[0, 2, 1]), noise(16, 1, 3), group=16, pads=[2, 0]), perm=[0, 2, 1]
         ),
+        # A Gemm's sum over the tokens, and a GatherND whose batch axis hides that it shifts them.
+        lambda g, x, _: g.Add(x, g.Gemm(g.Squeeze(g.ReduceMax(x, [2]), [0]), g.Squeeze(x, [0]), transA=1)),
+        lambda g, x, _: g.GatherND(
+            x, g.Reshape(g.Max(g.Sub(g.Sub("position", g.ReduceMin("position")), 1), 0), [1, -1, 1]), batch_dims=1
+        ),
+        # A Reshape that deals the tokens' elements out anew.
+        lambda g, x, _: g.Transpose(g.Reshape(x, [1, 16, -1]), perm=[0, 2, 1]),
     ],
 )
 def test_tokens_that_meet_only_within_a_call_are_refused(mixing, out):

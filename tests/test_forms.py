@@ -142,6 +142,20 @@ def test_the_source_bears_witness_to_a_random_decoder(decoder):
     assert report["verification"]["evidence"] == ("prompt" if decoder[1].name == "whole" else "source")
 
 
+@pytest.mark.parametrize("opset", [17, 20])
+def test_a_batch_norm_over_the_channels_is_freed(opset, out):
+    scale, shift, mean, variance = np.random.default_rng(0).uniform(0.5, 1.5, (4, SPEC.width))
+
+    def graph(g, x):
+        normed = g.BatchNormalization(g.Transpose(x, perm=[0, 2, 1]), scale, shift, mean, variance, epsilon=0.0)
+        return g.Transpose(normed, perm=[0, 2, 1])
+
+    spec = replace(SPEC, opset=opset, effects=(on_x(graph, lambda x: (x - mean) / variance**0.5 * scale + shift),))
+    fix(out, spec, verify=False)
+
+    assert_equals_whole_run(out, spec)
+
+
 @pytest.mark.parametrize("export", exports("forms"), ids=str)
 def test_an_export_equals_pytorch(export, out):
     report = onnx_cachefix.fix(export.model, out, strict=True, verify=False)
