@@ -142,6 +142,17 @@ def test_the_source_bears_witness_to_a_random_decoder(decoder):
     assert report["verification"]["evidence"] == ("prompt" if decoder[1].name == "whole" else "source")
 
 
+def test_a_symbol_that_no_role_explains_is_tried_at_each_extent(out):
+    """The graph is valid only where the second axis of this input, whose numbers nothing reads, is 1."""
+    spec = replace(
+        SPEC, effects=(on_x(lambda g, x: g.Reshape(x, g.Mul(g.Shape(x), g.Shape("spare", start=1))), lambda x: x),)
+    )
+    model = texts.build(spec, Form())
+    model.graph.input.append(onnx.helper.make_tensor_value_info("spare", FLOAT, [1, "unexplained"]))
+
+    assert fix(out, model=model, verify=False)["roles"]["spare"] == "unused"
+
+
 @pytest.mark.parametrize("opset", [17, 20])
 def test_a_batch_norm_over_the_channels_is_freed(opset, out):
     scale, shift, mean, variance = np.random.default_rng(0).uniform(0.5, 1.5, (4, SPEC.width))

@@ -10,6 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnx_cachefix.files.read import Model
+from onnx_cachefix.frontends.sizes import Extents, at_extents
 from onnx_cachefix.graph import build
 from onnx_cachefix.graph.fold import fold
 from onnx_cachefix.graph.nodes import kind, operand, upstream
@@ -28,12 +29,10 @@ def find_layouts(model: Model, data: Sequence[ir.Value]) -> dict[str, TokenLayou
     """Return the unusual layouts by name, among the outputs and the inputs that hold `data`, the main one first."""
     if _is_plainly_usual(model, data):
         return {}
-    step = Step.without_roles(model).copy()
-    inputs = {each.name: each.value for each in step.inputs}
-    for value in inputs.values():
-        value.shape = ir.Shape([dim if isinstance(dim, int) and dim > 0 else 1 for dim in value.shape or ()])
-    numbers = [value for value in inputs.values() if value.dtype in INDEX_TYPES and size(value) == 1]
     try:
+        step = at_extents(Step.without_roles(model), Extents())
+        inputs = {each.name: each.value for each in step.inputs}
+        numbers = [value for value in inputs.values() if value.dtype in INDEX_TYPES and size(value) == 1]
         fold(step.outputs, step.opsets, {value: [np.zeros(dims(value))] for value in numbers})
     except InvalidNode:
         return {}

@@ -29,11 +29,13 @@ from onnx_cachefix.frontends.layouts import find_layouts, with_usual_layouts
 from onnx_cachefix.frontends.roles import Undecided, data_inputs, find_roles, fits
 from onnx_cachefix.frontends.sizes import (
     LONG_CONTEXT,
-    SHORT_CONTEXT,
+    SEVERAL_TOKENS,
+    Extents,
+    at_extents,
+    exported_slots,
     free_contexts,
+    guesses,
     has_symbol,
-    size_guesses,
-    specialised,
 )
 from onnx_cachefix.frontends.source import Hints, Source, no_cache
 from onnx_cachefix.graph import build
@@ -50,13 +52,11 @@ from onnx_cachefix.step.layout import TokenLayout
 from onnx_cachefix.step.refusals import refusal
 from onnx_cachefix.step.uses import Uses
 
-# Enough tokens for a first, a last and one between.
-SEVERAL_TOKENS = 3
-
 
 @dataclass(frozen=True)
 class _Recovered:
     step: Step
+    extents: Extents
     counters: list[str]
     had_folded_counter: bool
     contents: list[Array]
@@ -82,7 +82,7 @@ def recover_frozen(model: Model, hints: Hints, signature: Signature | None = Non
     if step.states:
         account_for_constants(step, signature if is_witness else None, hints.constants)
         account_for_rotations(step, hints.constants)
-    several = _for_several_tokens(untouched, step, signature, hints)
+    several = _for_several_tokens(untouched, recovered, signature, hints)
     if several is not None:
         step = replace(step, last_token_outputs=account_for_tokens(step, several))
     skipped = lost_layers(model, step, signature) if signature else []
@@ -95,7 +95,7 @@ def recover_frozen(model: Model, hints: Hints, signature: Signature | None = Non
         step=step,
         witnesses=(*witnesses, *([WholePrompt(untouched)] if several else [])),
         free_contexts=[each.name for each in free_contexts(untouched)],
-        with_long_context=_for_long_context(untouched, step, signature, hints),
+        with_long_context=_for_long_context(untouched, recovered, signature, hints),
         possible_starts=frozenset(positions if step.count == 1 and not several else ()),
         diagnosis=position_folded_away(untouched) if recovered.had_folded_counter else None,
         lost_layers=skipped,
@@ -155,29 +155,29 @@ def _refuse_guessed_updates(step: Step, signature: Signature | None) -> None:
 
 def _at_exported_sizes(model: Model, untouched: Step, signature: Signature | None, hints: Hints) -> _Recovered:
     problems = []
-    for rows, count in size_guesses(untouched):
+    for extents in guesses(untouched, Extents(slots=exported_slots(untouched))):
         try:
-            return _recover(untouched, signature, hints, rows, count)
+            return _recover(untouched, signature, hints, extents)
         except InvalidNode as problem:
             problems.append(problem)
     raise UsageError(f"'{model.path}' is not a valid graph: {problems[0]}. Export it again.")
 
 
-def _for_several_tokens(untouched: Step, step: Step, signature: Signature | None, hints: Hints) -> Step | None:
+def _for_several_tokens(untouched: Step, one: _Recovered, signature: Signature | None, hints: Hints) -> Step | None:
     """The step for a longer call, if the export takes one. A relabelled input only claims to."""
-    if not has_symbol(untouched.tokens, 1) or step.count > 1 or not step.states:
+    if not has_symbol(untouched.tokens, 1) or one.step.count > 1 or not one.step.states:
         return None
     try:
-        return _recover(untouched, signature, hints, step.rows, SEVERAL_TOKENS).step
+        return _recover(untouched, signature, hints, replace(one.extents, tokens=SEVERAL_TOKENS)).step
     except InvalidNode:
         return None
 
 
-def _for_long_context(untouched: Step, step: Step, signature: Signature | None, hints: Hints) -> Step | None:
+def _for_long_context(untouched: Step, short: _Recovered, signature: Signature | None, hints: Hints) -> Step | None:
     if not (free := free_contexts(untouched)):
         return None
     try:
-        return _recover(untouched, signature, hints, step.rows, step.count, LONG_CONTEXT).step
+        return _recover(untouched, signature, hints, replace(short.extents, context=LONG_CONTEXT)).step
     except InvalidNode as problem:
         raise refusal(
             f"The input '{free[0].name}' has a free size, but does not work with a size of {LONG_CONTEXT}: {problem}",
@@ -185,22 +185,15 @@ def _for_long_context(untouched: Step, step: Step, signature: Signature | None, 
         ) from problem
 
 
-def _recover(
-    untouched: Step,
-    signature: Signature | None,
-    hints: Hints,
-    rows: int,
-    count: int,
-    context_length: int = SHORT_CONTEXT,
-) -> _Recovered:
+def _recover(untouched: Step, signature: Signature | None, hints: Hints, extents: Extents) -> _Recovered:
     offered, spare = _with_slot_input(untouched)
-    step = specialised(offered, rows, count, context_length)
+    step = at_extents(offered, extents)
     counters = drive_counters(step, signature)
     step.fold({each.buffer for each in signature.mutations} if signature else ())
     logits = step.outputs[0]
     # Frames may come out at another rate, so only sizes that were guessed are put in doubt.
     shape = dims(logits) if is_static(logits) and not is_static(untouched.tokens) else ()
-    if len(shape) == 3 and (shape[0] != rows or shape[1] not in (1, count)):
+    if len(shape) == 3 and (shape[0] != extents.rows or shape[1] not in (1, extents.tokens)):
         raise InvalidNode(f"tokens of shape {step.tokens.shape} give logits of shape {logits.shape}")
     join_row_writes(step)
     writes = find_writes(step, hints.constants)
@@ -218,7 +211,7 @@ def _recover(
         step = _without_unread(step, spare, is_added=spare == len(untouched.inputs))
     last_only = (index for index, value in enumerate(step.outputs) if is_static(value) and _has_rows_alone(value, step))
     contents = [held[state.written] for state in step.states_of(Kind.SLOTS) if held]
-    return _Recovered(replace(step, last_token_outputs=frozenset(last_only)), counters, was_folded, contents)
+    return _Recovered(replace(step, last_token_outputs=frozenset(last_only)), extents, counters, was_folded, contents)
 
 
 def _without_unread(step: Step, index: int, *, is_added: bool) -> Step:

@@ -3,31 +3,28 @@
 import contextlib
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 
 import onnx_ir as ir
 
 from onnx_cachefix.files.read import Model
 from onnx_cachefix.frontends.growing.branches import branches
 from onnx_cachefix.frontends.growing.pasts import Past, find_pasts
-from onnx_cachefix.frontends.sizes import has_symbol, size_guesses
+from onnx_cachefix.frontends.sizes import SEVERAL_TOKENS, Extents, guesses, has_symbol
 from onnx_cachefix.frontends.source import Hints, Source
-from onnx_cachefix.frontends.whole.inputs import Sizing, text_roles
+from onnx_cachefix.frontends.whole.inputs import text_roles
 from onnx_cachefix.frontends.whole.recover import require_no_buffers, rewrite_whole, whole_texts
-from onnx_cachefix.frontends.whole.step import NOT_BY_TOKEN, Rewritten, rewrite
+from onnx_cachefix.frontends.whole.step import NOT_BY_TOKEN, Rewritten, first_valid
 from onnx_cachefix.frontends.whole.study import LENGTHS, Folded
 from onnx_cachefix.frontends.whole.witnesses import KEEP, OwnPast, WholeTexts, shares_a_scale
 from onnx_cachefix.graph.nodes import Unsupported, describe
 from onnx_cachefix.graph.shapes import InvalidNode
 from onnx_cachefix.graph.values import dims, is_static
 from onnx_cachefix.step.function import State, Step
-from onnx_cachefix.step.inputs import CACHE_RANK, Input, Role
+from onnx_cachefix.step.inputs import CACHE, CACHE_RANK, Input, Role
 from onnx_cachefix.step.refusals import refusal
 from onnx_cachefix.step.uses import Uses
 
 WITHOUT_PAST = "Give the tool the export of the same model without a past"
-# Enough tokens for a first, a last and one between.
-SEVERAL = 3
 
 
 def recover_growing(model: Model, hints: Hints) -> Source | None:
@@ -52,7 +49,7 @@ def _from_past(model: Model, later: Model, pasts: Sequence[Past], hints: Hints) 
     shown = _stepped(
         later, inputs, [export.outputs[index] for index in rewritten.kept], {p.value: p.present for p in pasts}
     )
-    stepped = OwnPast(first=shown, later=shown, sizing=rewritten.sizing, needs_counting=bool(rewritten.counting))
+    stepped = OwnPast(first=shown, later=shown, extents=rewritten.extents, needs_counting=bool(rewritten.counting))
     return rewritten.source("growing", model, [stepped, *(_prompts(shown, rewritten) if takes_prompts else ())])
 
 
@@ -86,9 +83,9 @@ def _from_both(model: Model, first: Model, later: Model, pasts: Sequence[Past], 
         )
         for branch in (first, later)
     )
-    sizing = replace(rewritten.sizing, pasts=_axes(pasts))
-    stepped = OwnPast(first=starting, later=going_on, sizing=sizing, needs_counting=bool(rewritten.counting))
-    return rewritten.source("growing", model, [stepped, *_prompts(starting, replace(rewritten, sizing=sizing))])
+    extents = replace(rewritten.extents, pasts=_axes(pasts))
+    stepped = OwnPast(first=starting, later=going_on, extents=extents, needs_counting=bool(rewritten.counting))
+    return rewritten.source("growing", model, [stepped, *_prompts(starting, replace(rewritten, extents=extents))])
 
 
 def _prompts(first: Step, rewritten: Rewritten) -> list[WholeTexts]:
@@ -141,15 +138,15 @@ def _without_presents(model: Model, pasts: Sequence[Past], roles: Mapping[str, R
 
 def _rewrite_growing(export: Step, axes: Mapping[str, int]) -> tuple[Rewritten, bool]:
     """The rewrite, and whether the export takes several tokens in a call."""
-    rows, count = size_guesses(export)[0]
+    tried = guesses(export, Extents(pasts=axes, unexplained=CACHE))
+    rows, count = tried[0].rows, tried[0].tokens
     if count > 1:
         raise refusal(f"The export takes exactly {count} tokens in each call", "Export it again with a dynamic length")
-    sizing = Sizing(export.tokens, rows, pasts=axes)
-    rewritten = rewrite(export, sizing, LENGTHS)
+    rewritten = first_valid(export, ((each, LENGTHS) for each in tried if (each.rows, each.tokens) == (rows, 1)))
     step, several = rewritten.step, None
     if has_symbol(export.tokens, 1):
         with contextlib.suppress(InvalidNode):  # tracing may have fixed it
-            several = Folded.at(export, partial(sizing, count=SEVERAL), LENGTHS[0]).step.outputs
+            several = Folded.at(export, rewritten.extents.of_text(LENGTHS[0], SEVERAL_TOKENS)).step.outputs
     last_only = set()
     for number, (index, one) in enumerate(zip(rewritten.kept, step.outputs, strict=True)):
         if not is_static(one) or (several is not None and not is_static(several[index])):
@@ -157,6 +154,6 @@ def _rewrite_growing(export: Step, axes: Mapping[str, int]) -> tuple[Rewritten, 
         shape = dims(one if several is None else several[index])
         if (shape[1:2] != (1,)) if several is None else shape == dims(one):
             last_only.add(number)
-        elif several is not None and shape != (rows, SEVERAL, *dims(one)[2:]):
+        elif several is not None and shape != (rows, SEVERAL_TOKENS, *dims(one)[2:]):
             raise Unsupported(None, f"The output '{one.name}' {NOT_BY_TOKEN}")
     return replace(rewritten, step=replace(step, last_token_outputs=frozenset(last_only))), several is not None

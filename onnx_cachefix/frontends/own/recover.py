@@ -14,7 +14,7 @@ from onnx_cachefix.frontends.own.slots import by_position, write_slots
 from onnx_cachefix.frontends.own.spell import Speller, take_rotary_rows
 from onnx_cachefix.frontends.own.states import as_state, open_state
 from onnx_cachefix.frontends.own.witness import OwnInterface
-from onnx_cachefix.frontends.sizes import SHORT_CONTEXT
+from onnx_cachefix.frontends.sizes import Extents, at_extents
 from onnx_cachefix.frontends.source import Hints, Source
 from onnx_cachefix.frontends.witness import Forgetful
 from onnx_cachefix.graph import build
@@ -52,7 +52,7 @@ def recover_own(model: Model, hints: Hints) -> Source | None:
     untouched = _as_it_is(fixed)
     length = fixed.cache_length or min(STUDIED_LENGTH, fixed.metadata.max_positions or STUDIED_LENGTH)
     try:
-        step = _studied(fixed, untouched.copy(), length)
+        step = _studied(fixed, untouched, length)
     except (InvalidNode, Unsupported) as problem:
         raise UnfixableError(
             f"'{model.path}' cannot be read back: {problem}. Start from the original export."
@@ -134,13 +134,11 @@ def _as_it_is(fixed: FixedModel) -> Step:
 
 
 def _studied(fixed: FixedModel, step: Step, length: int) -> Step:
-    """Return the step at static sizes, in standard operators, with its caches in buffers. Rewires `step` in place."""
-    remove_guards(step)
+    """Return the step at static sizes, in standard operators, with its caches in buffers."""
     rows, count = fixed.batch_size or 1, fixed.sequence_length or 1
-    sizes: dict[int | str, int] = {BATCH: rows, SEQUENCE: count, CACHE: length, CONTEXT: SHORT_CONTEXT}
+    step = at_extents(step, Extents(rows, count, length), {name: name for name in (BATCH, SEQUENCE, CACHE)})
     ports = dict(zip(step.states, fixed.ports, strict=True))
-    for value in (*(each.value for each in step.inputs), *(state.past for state in step.states)):
-        value.shape = ir.Shape([dim if isinstance(dim, int) else sizes.get(dim, 1) for dim in declared_shape(value)])
+    remove_guards(step)
     step = by_position(step, length, is_masked=fixed.padding is not None)
     for state, port in ports.items():
         if port.kind is not PortKind.OTHER:

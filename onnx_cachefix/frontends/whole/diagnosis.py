@@ -6,6 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnx_cachefix.files.read import Model
+from onnx_cachefix.frontends.sizes import Extents
 from onnx_cachefix.frontends.whole.causality import visible
 from onnx_cachefix.frontends.whole.step import SLOTS
 from onnx_cachefix.frontends.whole.study import LENGTHS, Folded
@@ -16,7 +17,7 @@ from onnx_cachefix.graph.tensors import Array
 from onnx_cachefix.graph.values import Dims, dims, is_static
 from onnx_cachefix.operators.table import PRODUCTS
 from onnx_cachefix.step.function import Step
-from onnx_cachefix.step.inputs import Input
+from onnx_cachefix.step.inputs import CACHE
 from onnx_cachefix.step.uses import Uses
 
 
@@ -30,13 +31,8 @@ def self_attention(model: Model) -> dict[ir.Node, bool] | None:
     fixed = [dim for dim in declared if isinstance(dim, int)]
     for length in fixed[:1] if fixed == declared else (SLOTS, SLOTS // 2, SLOTS // 4, *LENGTHS):
         with contextlib.suppress(InvalidNode, Unknown, EvaluationError):
-            return _measure(Folded.at(export, _shape, length).step) if length > 1 else {}
+            return _measure(Folded.at(export, Extents(unexplained=CACHE).of_text(length)).step) if length > 1 else {}
     return None
-
-
-def _shape(given: Input, length: int) -> list[int]:
-    free = [length] if given.rank == 1 else [1, *[length] * given.rank]
-    return [dim if isinstance(dim, int) else free[axis] for axis, dim in enumerate(given.shape)]
 
 
 def _measure(step: Step) -> dict[ir.Node, bool]:

@@ -1,16 +1,13 @@
-"""What the inputs of an export with no buffers mean, and their shapes for a text of some length."""
+"""What the inputs of an export with no buffers mean."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
 from onnx_cachefix.frontends.roles import find_roles, fits
-from onnx_cachefix.frontends.sizes import SHORT_CONTEXT
 from onnx_cachefix.graph.nodes import kind
-from onnx_cachefix.graph.values import declared_shape
 from onnx_cachefix.operators.table import GATHERS, TABLE_READS
-from onnx_cachefix.step.inputs import BATCH, CACHE, CONTEXT_ROLES, SEQUENCE, Input, Role
+from onnx_cachefix.step.inputs import Input, Role
 from onnx_cachefix.step.uses import Uses, data_operands
 
 
@@ -40,37 +37,3 @@ def _embedders(value: ir.Value, uses: Uses) -> set[str]:
             elif uses.sources(node.outputs[0]) == {value}:
                 own.update(node.outputs)
     return found
-
-
-@dataclass(frozen=True)
-class Sizing:
-    """Gives each input its shape for a text of some length."""
-
-    tokens: ir.Value
-    rows: int
-    context_length: int = SHORT_CONTEXT
-    # For each input that holds a past, the axis of its tokens. With any, a call has one token by default.
-    pasts: Mapping[str, int] = field(default_factory=dict)
-
-    def __call__(self, given: Input, length: int, count: int = 0) -> list[int]:
-        """`count` is how many of the text's last tokens the call has."""
-        count = count or (1 if self.pasts else length)
-        if given.name in self.pasts:
-            by_axis = {0: self.rows, self.pasts[given.name]: length - count}
-        else:
-            named = {BATCH: self.rows, SEQUENCE: count, CACHE: length}
-            by_axis = {axis: extent for name, extent in named.items() if (axis := given.axis(name)) is not None}
-        symbols = dict(zip(declared_shape(self.tokens), (self.rows, count), strict=False))
-
-        def extent(axis: int, dim: int | str) -> int:
-            if isinstance(dim, int) and dim > 0:
-                return dim
-            if axis in by_axis:
-                return by_axis[axis]
-            if given.role in CONTEXT_ROLES:
-                return self.context_length
-            if given.rank == 1:
-                return count
-            return symbols.get(dim, length if axis else self.rows)
-
-        return [extent(axis, dim) for axis, dim in enumerate(given.shape)]

@@ -8,17 +8,18 @@ from onnx_cachefix.files.read import Model
 from onnx_cachefix.frontends.frozen.signature import read_signature
 from onnx_cachefix.frontends.layouts import find_layouts, with_usual_layouts
 from onnx_cachefix.frontends.roles import Undecided, data_inputs
-from onnx_cachefix.frontends.sizes import has_symbol, size_guesses
+from onnx_cachefix.frontends.sizes import Extents, guesses, has_symbol
 from onnx_cachefix.frontends.source import Hints, Source
 from onnx_cachefix.frontends.whole.diagnosis import self_attention
-from onnx_cachefix.frontends.whole.inputs import Sizing, text_roles
-from onnx_cachefix.frontends.whole.step import Rewritten, rewrite
+from onnx_cachefix.frontends.whole.inputs import text_roles
+from onnx_cachefix.frontends.whole.step import Rewritten, first_valid
 from onnx_cachefix.frontends.whole.study import LENGTHS
 from onnx_cachefix.frontends.whole.witnesses import KEEP, WholeTexts
 from onnx_cachefix.graph.nodes import Unknown, Unsupported, describe, kind, operand, upstream
 from onnx_cachefix.graph.shapes import InvalidNode
 from onnx_cachefix.operators.table import SCATTERS
 from onnx_cachefix.step.function import Step
+from onnx_cachefix.step.inputs import CACHE
 from onnx_cachefix.step.layout import TokenLayout
 from onnx_cachefix.step.refusals import refusal
 from onnx_cachefix.step.uses import Uses
@@ -75,20 +76,13 @@ def _recover(model: Model, hints: Hints) -> Source | None:
 def whole_texts(first: Step, rewritten: Rewritten) -> list[WholeTexts]:
     """The witnesses that `first` is, at each length that it takes."""
     witness = WholeTexts(
-        first=first, sizing=rewritten.sizing, needs_counting=bool(rewritten.counting), length=rewritten.fixed_length
+        first=first, extents=rewritten.extents, needs_counting=bool(rewritten.counting), length=rewritten.fixed_length
     )
     return [witness] if rewritten.fixed_length else [witness, replace(witness, are_short=True)]
 
 
 def rewrite_whole(export: Step) -> Rewritten:
-    """The rewrite at the first sizes at which the export is a valid graph."""
-    problems: list[Exception] = []
-    for rows, lengths in _sizes(export):
-        try:
-            return rewrite(export, Sizing(export.tokens, rows), lengths)
-        except InvalidNode as problem:
-            problems.append(problem)
-    raise problems[0] if problems else Unsupported(None, "The export takes a single token")
+    return first_valid(export, _sizes(export))
 
 
 def changed_buffer(model: Model, hints: Hints) -> str | None:
@@ -107,12 +101,12 @@ def require_no_buffers(model: Model, hints: Hints) -> None:
         )
 
 
-def _sizes(export: Step) -> Iterator[tuple[int, Sequence[int]]]:
-    """Rows, and the lengths to study. Tracing may have fixed inside what the inputs declare to be free."""
-    guesses = size_guesses(export)
+def _sizes(export: Step) -> Iterator[tuple[Extents, Sequence[int]]]:
+    """Yield extents, with the lengths to study. Tracing may have fixed inside what the inputs declare to be free."""
+    tried = guesses(export, Extents(unexplained=CACHE))
     if has_symbol(export.tokens, 1):
-        yield from ((rows, LENGTHS) for rows in dict.fromkeys(rows for rows, _ in guesses))
-    yield from ((rows, [count]) for rows, count in guesses if count > 1)
+        yield from ((each, LENGTHS) for each in {(each.rows, each.unexplained): each for each in tried}.values())
+    yield from ((each, [each.tokens]) for each in tried if each.tokens > 1)
 
 
 def _has_buffer(uses: Uses) -> bool:

@@ -1,22 +1,22 @@
 """Make the step for one token, with its states, out of an export that reads a whole text or a growing past."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx_ir as ir
 
 from onnx_cachefix.files.read import Model
-from onnx_cachefix.frontends.sizes import LONG_CONTEXT, free_contexts
+from onnx_cachefix.frontends.sizes import LONG_CONTEXT, Extents, free_contexts
 from onnx_cachefix.frontends.source import Source
 from onnx_cachefix.frontends.whole.causality import ON_LENGTH, require_causal
-from onnx_cachefix.frontends.whole.inputs import Sizing
 from onnx_cachefix.frontends.whole.picks import ALL, Index, along
 from onnx_cachefix.frontends.whole.study import Study
 from onnx_cachefix.frontends.whole.tokens import Tokens
 from onnx_cachefix.frontends.witness import Forgetful, Witness
 from onnx_cachefix.graph import build
 from onnx_cachefix.graph.nodes import Unsupported, kind, operand, upstream
+from onnx_cachefix.graph.shapes import InvalidNode
 from onnx_cachefix.graph.values import dims, dtype, is_static, size
 from onnx_cachefix.operators.table import MOVES, passed_on
 from onnx_cachefix.ops.stages import show_stage
@@ -37,7 +37,7 @@ class Rewritten:
     kept: Sequence[int]
     # The inputs of positions that a mask reads, where they are taken to count up by one.
     counting: Sequence[str]
-    sizing: Sizing
+    extents: Extents
     # The export's number of tokens, if it takes no other.
     fixed_length: int | None
     # The contexts that the export takes at any length, and the step for a long one.
@@ -61,19 +61,30 @@ class Rewritten:
         )
 
 
-def rewrite(export: Step, sizing: Sizing, lengths: Sequence[int]) -> Rewritten:
+def first_valid(export: Step, sizes: Iterable[tuple[Extents, Sequence[int]]]) -> Rewritten:
+    """Return the rewrite at the first extents and lengths at which the export is a valid graph."""
+    problems: list[Exception] = []
+    for extents, lengths in sizes:
+        try:
+            return rewrite(export, extents, lengths)
+        except InvalidNode as problem:
+            problems.append(problem)
+    raise problems[0] if problems else Unsupported(None, "The export takes a single token")
+
+
+def rewrite(export: Step, extents: Extents, lengths: Sequence[int]) -> Rewritten:
     """The export for one token, from a study at `lengths`. Raises `Unsupported` where no state would do."""
-    own = _rewrite(Study(export, sizing, lengths), sizing)
+    own = _rewrite(Study(export, extents, lengths), extents)
     if not (free := [each.name for each in free_contexts(export)]):
         return own
-    long = replace(sizing, context_length=LONG_CONTEXT)
+    long = replace(extents, context=LONG_CONTEXT)
     return replace(own, free_contexts=free, with_long_context=_rewrite(Study(export, long, lengths), long).step)
 
 
-def _rewrite(study: Study, sizing: Sizing) -> Rewritten:
-    tokens = Tokens(study, study.length if study.is_fixed else min(SLOTS, study.end), sizing.pasts)
+def _rewrite(study: Study, extents: Extents) -> Rewritten:
+    tokens = Tokens(study, study.length if study.is_fixed else min(SLOTS, study.end), extents.pasts)
     if (stored := min(tokens.mask_reader.table_ends, default=0)) > SLOTS:  # all of a stored mask must be looked at
-        tokens = Tokens(study, stored, sizing.pasts)
+        tokens = Tokens(study, stored, extents.pasts)
     if not tokens.scores:
         raise Unsupported(None, "No attention runs over the tokens")
     for node in study.decided:
@@ -92,7 +103,7 @@ def _rewrite(study: Study, sizing: Sizing) -> Rewritten:
     last_only = frozenset(number for number, value in enumerate(kept.values()) if value in tokens.last_only)
     step = Step(inputs, outputs, study.step.opsets, tuple(states), last_only).copy()
     step.fold()
-    return Rewritten(step, list(kept), list(tokens.inputs.counting), sizing, study.length if study.is_fixed else None)
+    return Rewritten(step, list(kept), list(tokens.inputs.counting), extents, study.length if study.is_fixed else None)
 
 
 def _is_by_token(output: ir.Value, tokens: Tokens) -> bool:

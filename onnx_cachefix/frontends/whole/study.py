@@ -1,23 +1,21 @@
 """An export at one length of its text, beside the same at another, which shows what grows with the text."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import onnx_ir as ir
 
+from onnx_cachefix.frontends.sizes import Extents, at_extents
 from onnx_cachefix.graph import build
 from onnx_cachefix.graph.fold import fold
 from onnx_cachefix.graph.nodes import RESHAPES, Unsupported, attribute, kind, operand, operands, optional, subgraphs
 from onnx_cachefix.graph.values import constant, dims, is_static
 from onnx_cachefix.operators.table import expand_compounds
 from onnx_cachefix.step.function import Step
-from onnx_cachefix.step.inputs import Input
 from onnx_cachefix.step.landmarks import FARTHEST
 
 # Short, since every table of positions must be as long.
 LENGTHS = (5, 7)
-# The shape of an input for a text of some length.
-Sizing = Callable[[Input, int], Sequence[int]]
 
 
 @dataclass(frozen=True)
@@ -29,10 +27,8 @@ class Folded:
     decided: Sequence[ir.Node]
 
     @classmethod
-    def at(cls, export: Step, sizing: Sizing, length: int) -> "Folded":
-        step = export.copy()
-        for each in step.inputs:
-            each.value.shape = ir.Shape(sizing(each, length))
+    def at(cls, export: Step, extents: Extents) -> "Folded":
+        step = at_extents(export, extents)
         nodes = step.nodes()
         nodes += [inner for node in nodes for graph in subgraphs(node) for inner in graph.all_nodes()]
         fold(step.outputs, step.opsets, {})
@@ -53,8 +49,8 @@ def unfolded(value: ir.Value) -> ir.Value:
 class Study:
     """`step` is the export for `length` tokens. One of a fixed length is compared with itself, so nothing grows."""
 
-    def __init__(self, export: Step, sizing: Sizing, lengths: Sequence[int]) -> None:
-        own, *others = (Folded.at(export, sizing, length) for length in lengths)
+    def __init__(self, export: Step, extents: Extents, lengths: Sequence[int]) -> None:
+        own, *others = (Folded.at(export, extents.of_text(length)) for length in lengths)
         self.step, self.decided, self.length, self.is_fixed = own.step, own.decided, lengths[0], not others
         self._distance = lengths[-1] - lengths[0]
         self._growth: dict[ir.Value, list[int]] = {}

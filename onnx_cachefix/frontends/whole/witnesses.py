@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from onnx_cachefix.frontends.whole.inputs import Sizing
+from onnx_cachefix.frontends.sizes import Extents, token_symbols
 from onnx_cachefix.frontends.witness import Testimony, Trial, Witness
 from onnx_cachefix.graph.tensors import Array
 from onnx_cachefix.step.function import Step
@@ -25,7 +25,7 @@ def shares_a_scale(step: Step) -> bool:
 class TextWitness(Witness):
     # The export for a call with no tokens before it. Its states are its pasts, if it has any.
     first: Step
-    sizing: Sizing
+    extents: Extents
     # Whether to leave out the rows whose positions do not count up by one.
     needs_counting: bool
 
@@ -36,7 +36,7 @@ class TextWitness(Witness):
     def calls(self, trial: Trial, first_row: int, plan: Sequence[tuple[Step, range]]) -> Parts:
         """What the export gives for some rows, with each range of tokens as one call to its step."""
         seen = Parts()
-        pasts = [np.zeros(self.sizing(Input(state.past, Role.UNUSED), 1, 1)) for state in self.first.states]
+        pasts = [self._zeros(Input(state.past, Role.UNUSED), 1, 1) for state in self.first.states]
         for step, span in plan:
             rows, slots = np.broadcast_arrays(first_row + np.arange(trial.step.rows)[:, None], np.array(span))
             feeds = [self._fed(each, trial, rows, slots) for each in step.inputs]
@@ -49,8 +49,11 @@ class TextWitness(Witness):
     def _fed(self, given: Input, trial: Trial, rows: Array, slots: Array) -> Array:
         length = int(slots.max()) + 1
         if given.role is Role.UNUSED:  # its shape may still be read
-            return np.zeros(self.sizing(given, length, slots.shape[1]))
+            return self._zeros(given, length, slots.shape[1])
         return trial.samples.value(given, rows, slots, length)
+
+    def _zeros(self, given: Input, length: int, count: int) -> Array:
+        return np.zeros(self.extents.of_text(length, count).shape(given, token_symbols(self.first)))
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
