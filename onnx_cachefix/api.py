@@ -33,7 +33,7 @@ from onnx_cachefix.targets.encoder import with_encoder
 from onnx_cachefix.targets.inherit import inherit, undoable_flags, undone_warnings
 from onnx_cachefix.targets.stored import store_weights
 from onnx_cachefix.targets.table import choose_target, require_runnable
-from onnx_cachefix.verification.evidence import record_evidence, require_witness, unchecked_evidence, witness_warnings
+from onnx_cachefix.verification.evidence import require_witness, unchecked_evidence, witness_warnings
 from onnx_cachefix.verification.verdict import Verifier, warnings_of
 from onnx_cachefix.weights.calibrate import calibrate
 from onnx_cachefix.weights.quantise import Calibration
@@ -82,9 +82,9 @@ def fix(source: PathLike, output: PathLike, **flags: Any) -> Report:
         packager.write(fixed, analysis, staged)
         del fixed  # verification reads the file, and needs the memory
         if verifier:
-            record_evidence(staged, _verify(report, verifier, analysis, open_fixed(staged)))
+            packager.record_evidence(staged, _verify(report, verifier, analysis, open_fixed(staged)))
         elif evidence := unchecked_evidence(analysis.source, options):
-            record_evidence(staged, evidence)
+            packager.record_evidence(staged, evidence)
     report["warnings"] += packager.warnings
     return report
 

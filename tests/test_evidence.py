@@ -6,6 +6,7 @@ import synthetic
 from effects import MEMORIES
 from support import FIXTURES, LLAMA, Case, assert_follows, assert_refused, run, save
 from synthetic import Spec
+from test_stored_slots import after_calls
 
 import onnx_cachefix
 from onnx_cachefix import CannotVerifyError, UnfixableError, api
@@ -141,3 +142,16 @@ def test_a_limit_that_a_frozen_cache_could_pass_verifies_nothing(out, monkeypatc
 
     with pytest.raises(CannotVerifyError, match="rounds so coarsely"):
         onnx_cachefix.fix(Case("post-int8").model, out)
+
+
+@pytest.mark.parametrize("target", ["onnx", "optimum"])
+def test_a_graph_with_its_evidence_is_still_ours_to_replace(target, tmp_path):
+    source = after_calls(Spec(), synthetic.reference(Spec(), 3)[0], range(3), tmp_path / "model.onnx")
+    (tmp_path / "config.json").write_text('{"eos_token_id": 2}')
+    output, config = (tmp_path / "out" / "m.onnx", None) if target == "onnx" else (tmp_path / "out", tmp_path)
+    onnx_cachefix.fix(source, output, target=target, config=config, assume_complete=True)
+    assert list((tmp_path / "out").glob("*.npz"))
+
+    onnx_cachefix.fix(export(Spec(), source), output, target=target, config=config, verify=False)
+
+    assert not list((tmp_path / "out").glob("*.npz"))

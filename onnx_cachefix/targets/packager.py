@@ -6,17 +6,20 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import ClassVar
 
+import onnx
+
 from onnx_cachefix.errors import UsageError
 from onnx_cachefix.files.configuration import Configuration
 from onnx_cachefix.files.staging import at_rest, refuse_overwriting, staged
 from onnx_cachefix.files.write import plan_data_files, write
 from onnx_cachefix.interface.fixed import FixedModel, context_file, encoder_path
+from onnx_cachefix.interface.metadata import EVIDENCE_KEY
 from onnx_cachefix.ops.attention import Attend
 from onnx_cachefix.options import Options, PathLike
 from onnx_cachefix.program import Analysis
 from onnx_cachefix.targets.output import FileOutput, FolderOutput
 from onnx_cachefix.targets.ownership import RECORD
-from onnx_cachefix.targets.saved_slots import slots_file, slots_for, write_slots
+from onnx_cachefix.targets.saved_slots import sign_slots, slots_file, slots_for, write_slots
 
 
 class Packager:
@@ -109,3 +112,11 @@ class Packager:
             (stage / name).write_bytes(content)
         with at_rest(self.root):
             self.place.require_room_for(stage)
+
+    def record_evidence(self, path: Path, evidence: str) -> None:
+        """Add the evidence to the written graph's metadata. Protobuf merges messages that follow each other."""
+        entry = onnx.StringStringEntryProto(key=EVIDENCE_KEY, value=evidence)
+        with path.open("ab") as file:
+            file.write(onnx.ModelProto(metadata_props=[entry]).SerializeToString())
+        if slots_file(path).exists():
+            sign_slots(path)

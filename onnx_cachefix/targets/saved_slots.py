@@ -38,10 +38,16 @@ def slots_for(analysis: Analysis, fixed: Interface) -> dict[str, Array]:
 def write_slots(slots: Mapping[str, Array], graph: Path) -> None:
     """Write the side file of a graph that is written already. Unlike `np.savez`, this can sign it."""
     with zipfile.ZipFile(slots_file(graph), "w") as archive:
-        archive.comment = _signature(graph)
         for name, array in slots.items():
             np.save(content := io.BytesIO(), array)
             archive.writestr(zipfile.ZipInfo(f"{name}.npy"), content.getvalue())  # it has a fixed date
+    sign_slots(graph)
+
+
+def sign_slots(graph: Path) -> None:
+    """Mark the side file as the one of this graph, as that is now."""
+    with zipfile.ZipFile(slots_file(graph), "a") as archive:
+        archive.comment = _signature(graph)
 
 
 def has_own_slots(graph: Path) -> bool:

@@ -1,14 +1,11 @@
-"""Decide what shows that all of a model's state was found, refuse where nothing does, and keep that in the file."""
+"""Decide what shows that all of a model's state was found, and refuse where nothing does."""
 
 from collections.abc import Iterable
-from pathlib import Path
-
-import onnx
 
 from onnx_cachefix.errors import CacheFixError, CannotVerifyError, UnfixableError
 from onnx_cachefix.frontends.source import Source
 from onnx_cachefix.interface.fixed import FixedModel
-from onnx_cachefix.interface.metadata import ASSUMED, EVIDENCE_KEY, FIRST_WITH_EVIDENCE, NO_EVIDENCE
+from onnx_cachefix.interface.metadata import ASSUMED, FIRST_WITH_EVIDENCE, NO_EVIDENCE
 from onnx_cachefix.options import Options, VerifyOptions
 
 WAYS_ON = (
@@ -53,13 +50,6 @@ def strongest_evidence(heard: Iterable[str | None], source: Source, fixed: Fixed
 def unchecked_evidence(source: Source, options: Options) -> str | None:
     """Return what a file that is written without verification records."""
     return ASSUMED if options.assume_complete or source.inherited_doubt == ASSUMED else None
-
-
-def record_evidence(graph: Path, evidence: str) -> None:
-    """Add the evidence to a written graph's metadata. Protobuf merges messages that follow each other."""
-    entry = onnx.StringStringEntryProto(key=EVIDENCE_KEY, value=evidence)
-    with graph.open("ab") as file:
-        file.write(onnx.ModelProto(metadata_props=[entry]).SerializeToString())
 
 
 def _has_witness(source: Source, fixed: FixedModel) -> bool:
