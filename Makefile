@@ -37,7 +37,7 @@ test-wheel:
 
 # Each device's packages lie in a folder of their own, which goes ahead of the usual environment.
 DEVICES = $(abspath $(ENVS))
-ON_STANDIN = PYTHONPATH=$(DEVICES)/standin LD_LIBRARY_PATH=$(DEVICES)/standin/lib:$(DEVICES)/standin/cudnn
+ON_STANDIN = PYTHONPATH=$(DEVICES)/standin:fixtures LD_LIBRARY_PATH=$(DEVICES)/standin/lib:$(DEVICES)/standin/cudnn
 ON_LAVAPIPE = LD_LIBRARY_PATH=$(DEVICES)/vulkan/lib ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER=1 \
 	VK_ICD_FILENAMES=$(DEVICES)/vulkan/share/vulkan/icd.d/lvp_icd.x86_64.json
 DEVICE_TESTS = $(VENV)/bin/pytest -n auto --dist worksteal -m devices
@@ -61,6 +61,8 @@ test-runtimes: $(VENV)/.done $(RUNTIMES)
 test-real: $(VENV)/.done $(RUNTIMES) $(EXPORTERS) $(ENVS)/tf5.27/.package
 	$(VENV)/bin/pytest -m real
 
+bench: export PYTHONPATH = fixtures
+bench-%: export PYTHONPATH = fixtures
 BENCH_ENV = $(if $(filter cuda,$(PROVIDER)),$(ENVS)/gpu,$(VENV))
 
 bench: $(BENCH_ENV)/.bench $(ENVS)/tf5.27/.done
