@@ -6,10 +6,12 @@ import re
 from collections import Counter
 from dataclasses import dataclass, fields, replace
 
+import make
 import numpy as np
 import onnx
 import pytest
-from support import LLAMA, ROOT, assert_matches, open_session
+import synthetic
+from support import FIXTURES, LLAMA, ROOT, assert_matches, code_block, open_session, save
 
 import onnx_cachefix
 from onnx_cachefix.cli import commands
@@ -18,6 +20,9 @@ from onnx_cachefix.graph.build import op
 from onnx_cachefix.graph.nodes import kind, operand
 from onnx_cachefix.graph.values import dims
 from onnx_cachefix.lowering.standard import STANDARD
+from onnx_cachefix.operators import table
+from onnx_cachefix.operators.elementwise import elementwise
+from onnx_cachefix.operators.table import TABLE
 from onnx_cachefix.ops.op import Op
 from onnx_cachefix.options import Options
 from onnx_cachefix.targets.passes import COMMON_PASSES
@@ -100,6 +105,48 @@ def test_the_command_and_python_have_the_same_flags():
 
     assert keywords == ["source", "output", *(each.name for each in fields(Options))]
     assert flags == set(keywords[2:]) - {"verify"}
+
+
+def test_each_fixture_has_a_recipe_or_an_origin():
+    origins, speech = (FIXTURES / "README.md").read_text(), (FIXTURES / "export_speech.py").read_text()
+    folders = [path.parent for path in FIXTURES.glob("*/*/model.onnx")]
+
+    def is_explained(folder):
+        has_recipe = f'"{folder.name}"' in speech if folder.parent.name == "speech" else folder.name in make.CASES
+        return has_recipe or f"`{folder.parent.name}/{folder.name}`" in origins
+
+    assert folders and not [folder.name for folder in folders if not is_explained(folder)]
+
+
+def fix_with(extra, out):
+    """Fix an export of several rows and tokens that applies `extra` to its embeddings, and free all its sizes."""
+    spec = synthetic.Spec(layers=1, batch=2, tokens=3, extra=extra, signature=True)
+    return onnx_cachefix.fix(save(synthetic.build(spec), out.with_name("model.onnx")), out, strict=True)
+
+
+def test_a_new_elementwise_operator_is_one_line(monkeypatch, out):
+    monkeypatch.delitem(TABLE, "Mish")
+    with pytest.raises(onnx_cachefix.UnfixableError, match=r"Mish .* is not known"):
+        fix_with(lambda g, x: g.Mish(x), out)
+
+    monkeypatch.setitem(TABLE, "Mish", elementwise())
+
+    assert fix_with(lambda g, x: g.Mish(x), out)["verification"]["batch_sizes"][-1] >= 3
+
+
+def test_any_other_new_operator_is_one_row(monkeypatch, out):
+    """The row is the manual's, run as it stands there."""
+
+    def determinants(g, x):
+        return g.Tile(g.Det(g.Reshape(g.Tanh(x), [0, 0, 4, 2, 2])), [1, 1, 4])
+
+    with pytest.raises(onnx_cachefix.UnfixableError, match=r"Det .* is not known"):
+        fix_with(determinants, out)
+    monkeypatch.setitem(TABLE, "Det", None)  # so that it goes again after this test
+
+    exec(code_block("docs/architecture.md", "python"), {**vars(table)})
+
+    assert fix_with(determinants, out)["verification"]["batch_sizes"][-1] >= 3
 
 
 def test_a_new_target(monkeypatch, out):
