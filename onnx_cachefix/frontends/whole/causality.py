@@ -29,16 +29,16 @@ def require_causal(tokens: Tokens, outputs: Sequence[ir.Value]) -> None:
 
     Only scores may read the length, where a Softmax can ignore it.
     """
-    numbers, nodes = tokens.numbers, upstream(outputs)
+    algebra, nodes = tokens.algebra, upstream(outputs)
     data = reached(nodes, (each.value for each in tokens.inputs.given.values() if each.role in DATA_ROLES))
     products = {value for value in data if kind(value.producer()) in PRODUCTS}
     probes = [_LengthProbe(scores, tokens, products, data) for scores in tokens.scores]
     distinct: dict[bytes, _LengthProbe] = {}
     for probe in (probe for probe in probes if distinct.setdefault(probe.region.fingerprint, probe) is probe):
         probe.require_hiding_masks()
-        if numbers.last is not numbers.position:
+        if algebra.last is not algebra.position:
             probe.require_causal()
-    probed, of_length = {node for probe in probes for node in probe.nodes}, {numbers.last} - {numbers.position}
+    probed, of_length = {node for probe in probes for node in probe.nodes}, {algebra.last} - {algebra.position}
     for node in (node for node in nodes if not of_length.isdisjoint(operands(node))):
         if node.outputs[0] not in data:
             of_length.update(node.outputs)
@@ -57,21 +57,21 @@ class _LengthProbe:
     def __init__(
         self, scores: LayerScores, tokens: Tokens, products: Collection[ir.Value], data: Collection[ir.Value]
     ) -> None:
-        self._scores, self._numbers = scores, (numbers := tokens.numbers)
+        self._scores, self._algebra = scores, (algebra := tokens.algebra)
         self.nodes = upstream([scores.value], products)
         made = {value for node in self.nodes for value in node.outputs}
         read = dict.fromkeys([scores.value, *(value for node in self.nodes for value in operands(node))])
         rng = np.random.default_rng(0)
         self._data = {v: rng.standard_normal(dims(v), np.float32) for v in read if v in data and v not in made}
         self._inputs = [each for each in tokens.inputs.given.values() if each.value in read and each.value not in data]
-        computed = reached(self.nodes, [numbers.position, numbers.slots, numbers.last])
+        computed = reached(self.nodes, [algebra.position, algebra.slots, algebra.last])
         clamped = clone_clamped(self.nodes, computed, {})[0].get(scores.value, scores.value)
-        self.region = numbers.region([clamped], *self._data, *(each.value for each in self._inputs))
-        self._is_stored = tokens.flow.study.is_fixed or bool(tokens.mask_reader.table_ends)
+        self.region = algebra.region([clamped], *self._data, *(each.value for each in self._inputs))
+        self._is_stored = tokens.parts.study.is_fixed or bool(tokens.mask_reader.table_ends)
 
     def __call__(self, position: int, last: int, first_slot: int = 0, padding: Sequence[int] = ()) -> Array:
         """[rows and heads, slots from `first_slot` to `last`]"""
-        slots = first_slot + np.arange(size(self._numbers.slots))
+        slots = first_slot + np.arange(size(self._algebra.slots))
         is_token = (slots <= last) & ~np.isin(slots, padding)
         inputs = [_fed(each, position, is_token, first_slot) for each in self._inputs]
         (logits,) = self.region(*self._data.values(), *inputs, np.array([position]), slots, np.array([last]))
@@ -85,7 +85,7 @@ class _LengthProbe:
                 raise Undecided({each.value: [Role.ROW_POSITIONS]})
 
     def require_causal(self) -> None:
-        count, softmax = size(self._numbers.slots), self._scores.softmax
+        count, softmax = size(self._algebra.slots), self._scores.softmax
         for position, lasts in self._places():
             first = 0 if self._is_stored else max(0, position - count // 2)
             alone = self(position, position, first)
@@ -100,7 +100,7 @@ class _LengthProbe:
 
     def _places(self) -> Iterator[tuple[int, list[int]]]:
         """Positions, each with the last positions of some longer texts."""
-        count, end = size(self._numbers.slots), self._numbers.end
+        count, end = size(self._algebra.slots), self._algebra.end
         marks = [mark for mark in telling_positions(self.nodes) if mark < end]
         if self._is_stored:
             rows = {*range(0, count, -(-count // MAX_ROWS)), *range(min(count, 64)), *marks}

@@ -3,7 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
-from onnx_cachefix.frontends.whole.numbers import Numbers
+from onnx_cachefix.frontends.whole.numbers import PositionAlgebra
 from onnx_cachefix.frontends.whole.picks import Index, Picks, along, on_axis, picked_dims
 from onnx_cachefix.frontends.whole.study import Study
 from onnx_cachefix.graph import build
@@ -17,8 +17,8 @@ from onnx_cachefix.step.inputs import ADDED_INPUT, CACHE, MASK_ROLES, POSITION_R
 class Inputs:
     """`given` maps each input of the study to the step's, in which a text's axis is the token or the slots."""
 
-    def __init__(self, study: Study, numbers: Numbers, own: list[Input]) -> None:
-        self._study, self._numbers = study, numbers
+    def __init__(self, study: Study, algebra: PositionAlgebra, own: list[Input]) -> None:
+        self._study, self._algebra = study, algebra
         self.picks = {each.value: self._kept_part(each) for each in own}
         self.given = {
             each.value: Input(
@@ -30,10 +30,10 @@ class Inputs:
         self.counting: dict[str, None] = {}
 
     def _kept_part(self, given: Input) -> Picks:
-        numbers, value = self._numbers, given.value
-        axes = {given.axis(SEQUENCE): numbers.position, given.axis(CACHE): numbers.slots}
+        algebra, value = self._algebra, given.value
+        axes = {given.axis(SEQUENCE): algebra.position, given.axis(CACHE): algebra.slots}
         if given.role is Role.UNUSED and given.rank and dims(value)[-1] == self._study.length:
-            axes[given.rank - 1] = numbers.slots if given.rank > 1 else numbers.position
+            axes[given.rank - 1] = algebra.slots if given.rank > 1 else algebra.position
         return frozenset(
             along(value, axis, Index(base)) for axis, base in axes.items() if axis is not None and dims(value)[axis] > 1
         )
@@ -49,7 +49,7 @@ class Inputs:
 
     def part(self, node: ir.Node, value: ir.Value, picks: Picks, *, in_mask: bool) -> ir.Value:
         """The picked part of an input, for the sake of `node`."""
-        given, kept, numbers = self.given[value], self.picks[value], self._numbers
+        given, kept, algebra = self.given[value], self.picks[value], self._algebra
         if given.role in (Role.POSITIONS, Role.START) or (in_mask and given.role in POSITION_ROLES):
             return self._counted(value, picks)
         if picks == kept:
@@ -57,26 +57,26 @@ class Inputs:
         if given.role in MASK_ROLES:
             slots = len(dims(value)) - 1
             pick = on_axis(picks, slots)
-            looks_back = pick is not None and pick.index.base is numbers.position and pick.index.offset <= 0
+            looks_back = pick is not None and pick.index.base is algebra.position and pick.index.offset <= 0
             if picks - {pick} == kept - {on_axis(kept, slots)} and (in_mask or looks_back):
                 if pick is None:
                     return given.value
                 if pick.is_whole_axis_of(value):
-                    return numbers.op("Gather", given.value, numbers.value_of(pick.index), axis=slots)
+                    return algebra.op("Gather", given.value, algebra.value_of(pick.index), axis=slots)
         raise Unsupported(node, f"depends on what '{given.name}' holds for other tokens")
 
     def _counted(self, value: ir.Value, picks: Picks) -> ir.Value:
         """Positions that are taken to be the slots."""
-        given, numbers = self.given[value], self._numbers
+        given, algebra = self.given[value], self._algebra
         if given.role not in (Role.POSITIONS, Role.START):
             self.counting[given.name] = None
         pick, shape = on_axis(picks, len(dims(value)) - 1), picked_dims(value, picks)
         if pick is not None:
-            places = numbers.value_of(pick.index)
+            places = algebra.value_of(pick.index)
         else:
-            places = build.literal(np.arange(shape[-1])) if self.picks[value] else numbers.position
+            places = build.literal(np.arange(shape[-1])) if self.picks[value] else algebra.position
         places = build.cast(places, dtype(value))
-        return build.reshape(places, shape) if size(places) == np.prod(shape) else numbers.op("Expand", places, shape)
+        return build.reshape(places, shape) if size(places) == np.prod(shape) else algebra.op("Expand", places, shape)
 
     def decide_causality(self, scores: ir.Value) -> bool:
         """Whether the scores take a mask with a row for each token, which is honoured as it is given."""

@@ -5,7 +5,7 @@ from enum import Enum, auto
 
 import onnx_ir as ir
 
-from onnx_cachefix.frontends.whole.numbers import Numbers
+from onnx_cachefix.frontends.whole.numbers import PositionAlgebra
 from onnx_cachefix.frontends.whole.picks import ALL, Pick, Picks
 from onnx_cachefix.frontends.whole.study import Study
 from onnx_cachefix.step.function import State
@@ -21,28 +21,28 @@ class ScoreStage(Enum):
 
 
 @dataclass
-class Flow:
+class TokenParts:
     """A value's picks say where its tokens lie, and which of them the step computes.
 
     That is the token at the position, or along the keys of attention every slot.
     """
 
     study: Study
-    numbers: Numbers
+    algebra: PositionAlgebra
     picks: dict[ir.Value, Picks] = field(default_factory=dict)
     # The step's value for a part of one of the export's.
-    parts: dict[tuple[ir.Value, Picks], ir.Value] = field(default_factory=dict)
+    computed: dict[tuple[ir.Value, Picks], ir.Value] = field(default_factory=dict)
     stages: dict[ir.Value, ScoreStage] = field(default_factory=dict)
     states: list[State] = field(default_factory=list)
 
     def define(self, value: ir.Value, picks: Picks, part: ir.Value) -> None:
-        self.picks[value], self.parts[value, picks] = picks, part
+        self.picks[value], self.computed[value, picks] = picks, part
 
     def own_part(self, value: ir.Value) -> ir.Value:
-        return self.parts[value, self.picks[value]]
+        return self.computed[value, self.picks[value]]
 
     def is_query(self, pick: Pick) -> bool:
-        return pick.index.base is self.numbers.position
+        return pick.index.base is self.algebra.position
 
     def slots_in(self, value: ir.Value) -> Pick | None:
         return next((pick for pick in self.picks.get(value, ALL) if not self.is_query(pick)), None)

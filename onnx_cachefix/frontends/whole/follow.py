@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
-from onnx_cachefix.frontends.whole.flow import Flow, ScoreStage
+from onnx_cachefix.frontends.whole.flow import ScoreStage, TokenParts
 from onnx_cachefix.frontends.whole.picks import ALL, Index, Pick, Picks, along, in_order, lined_up, reshaped
 from onnx_cachefix.frontends.whole.reader import MIXES
 from onnx_cachefix.graph.nodes import RESHAPES, Unsupported, kind, operand, operands
@@ -13,33 +13,33 @@ from onnx_cachefix.operators.axes import AxisMap, Use
 from onnx_cachefix.operators.table import operator
 
 
-def follow(node: ir.Node, flow: Flow) -> Picks:
+def follow(node: ir.Node, parts: TokenParts) -> Picks:
     """The picks of the node's result, and of a product's sum. Where two axes of tokens meet, the later is slots."""
-    if not any(flow.picks.get(value) for value in operands(node)):
+    if not any(parts.picks.get(value) for value in operands(node)):
         return ALL
     if kind(node) in RESHAPES:
-        return reshaped(node, flow.picks.get(operand(node, 0), ALL), operand(node, 0), node.outputs[0])
+        return reshaped(node, parts.picks.get(operand(node, 0), ALL), operand(node, 0), node.outputs[0])
     relation, found = operator(node).axes(node), dict[tuple[int, int], Pick]()
     for index, value in enumerate(node.inputs):
-        for pick in in_order(flow.picks.get(value, ALL) if value else ALL):
-            moved = _moved(node, relation, index, pick, flow)
+        for pick in in_order(parts.picks.get(value, ALL) if value else ALL):
+            moved = _moved(node, relation, index, pick, parts)
             if found.setdefault((moved.axis, moved.inner), moved).extent != moved.extent:
                 raise Unsupported(node, MIXES)
     picks = in_order(frozenset(found.values()))
-    queries = [pick for pick in picks if flow.is_query(pick)]
+    queries = [pick for pick in picks if parts.is_query(pick)]
     if len(queries) == len(picks) == 2 and kind(node) in ("MatMul", "Einsum"):
-        picks[-1] = replace(picks[-1], index=Index(flow.numbers.slots))
-        is_sound = all(pick.extent == flow.study.length for pick in picks)
+        picks[-1] = replace(picks[-1], index=Index(parts.algebra.slots))
+        is_sound = all(pick.extent == parts.study.length for pick in picks)
     else:
         is_sound = len(queries) < 2 and all(
-            pick.axis >= 0 or _is_weighted(node, relation, pick.axis, flow) for pick in picks
+            pick.axis >= 0 or _is_weighted(node, relation, pick.axis, parts) for pick in picks
         )
     if not is_sound:
         raise Unsupported(node, MIXES)
     return frozenset(picks)
 
 
-def _moved(node: ir.Node, relation: AxisMap, index: int, pick: Pick, flow: Flow) -> Pick:
+def _moved(node: ir.Node, relation: AxisMap, index: int, pick: Pick, parts: TokenParts) -> Pick:
     """Return a pick of the input `index` as one of the result."""
     value, result, uses = operand(node, index), node.outputs[0], relation.uses(index, pick.axis)
     axis = lined_up(relation, index)[pick.axis]
@@ -48,12 +48,12 @@ def _moved(node: ir.Node, relation: AxisMap, index: int, pick: Pick, flow: Flow)
     if axis is None and kind(node) == "ScatterND" and len(dims(value)) == len(dims(result)):
         axis = pick.axis  # its rule checks that
     if axis is not None and axis < 0:
-        return replace(pick, axis=axis, index=Index(flow.numbers.slots))
+        return replace(pick, axis=axis, index=Index(parts.algebra.slots))
     if axis is not None and dims(result)[axis] == dims(value)[pick.axis]:
         return replace(pick, axis=axis)
     if axis is None or Use.RESIZED not in uses or not pick.is_whole_axis_of(value):
         raise Unsupported(node, MIXES)
-    if not flow.is_query(pick):
+    if not parts.is_query(pick):
         raise Unsupported(node, "changes which tokens attention reads")
     return along(result, axis, pick.index)
 
@@ -68,7 +68,9 @@ def _own_rows(node: ir.Node, relation: AxisMap, pick: Pick) -> Pick:
     return replace(pick, axis=axes[0], inner=dims(result)[axes[0]] // pick.extent)
 
 
-def _is_weighted(node: ir.Node, relation: AxisMap, summed: int, flow: Flow) -> bool:
+def _is_weighted(node: ir.Node, relation: AxisMap, summed: int, parts: TokenParts) -> bool:
     """Whether a product's sum over the tokens takes its weights from a Softmax over the slots."""
-    weights = {n: flow.slots_in(v) for n, v in enumerate(node.inputs) if v and flow.stages.get(v) is ScoreStage.WEIGHTS}
+    weights = {
+        n: parts.slots_in(v) for n, v in enumerate(node.inputs) if v and parts.stages.get(v) is ScoreStage.WEIGHTS
+    }
     return any(slots and lined_up(relation, index)[slots.axis] == summed for index, slots in weights.items())

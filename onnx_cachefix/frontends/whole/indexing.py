@@ -30,9 +30,9 @@ def gather(reader: Reader, node: ir.Node, picks: Picks) -> ir.Value | None:
         if reader.spans(data, axis):
             places = build.cast(columns[number], ir.DataType.INT64)
             if known is not None and (known[..., number] if has_tuples else known).min() < 0:
-                extent = reader.numbers.from_line(*map(np.array, reader.extent(data, axis)))
+                extent = reader.algebra.from_line(*map(np.array, reader.extent(data, axis)))
                 places = reader.op("Mod", places, extent)
-            index, among_picked = reader.numbers.resolved(places)
+            index, among_picked = reader.algebra.resolved(places)
             own, columns[number] = own | {along(data, axis, index)}, build.literal(among_picked)
     tuples = reader.op("Concat", *columns, axis=-1) if len(columns) > 1 else columns[0]
     return reader.clone(node, picks, {0: reader.part_for(node, data, own), 1: tuples})[0]
@@ -69,7 +69,7 @@ def scatter_nd(reader: Reader, node: ir.Node, picks: Picks) -> ir.Value | None:
 
 def cumulative(reader: Reader, node: ir.Node, picks: Picks) -> ir.Value | None:
     """A running sum of one number is a product. Any other stays a sum over the slots, read at the picked places."""
-    source, numbers = operand(node, 0), reader.numbers
+    source, algebra = operand(node, 0), reader.algebra
     axis = (integers(node, 1) or [0])[0] % len(dims(source))
     if (pick := on_axis(picks, axis)) is None:
         if reader.spans(source, axis):
@@ -77,30 +77,30 @@ def cumulative(reader: Reader, node: ir.Node, picks: Picks) -> ir.Value | None:
         return None
     if reader.given.is_data(source) or attribute(node, "reverse") or not pick.is_whole_axis_of(source):
         raise Unsupported(node, MIXES)
-    over_slots = picks - {pick} | {along(source, axis, Index(numbers.slots))}
+    over_slots = picks - {pick} | {along(source, axis, Index(algebra.slots))}
     addends = reader.part_for(node, source, over_slots)
-    places = numbers.value_of(pick.index)
-    if not numbers.alone_decide(addends):
+    places = algebra.value_of(pick.index)
+    if not algebra.alone_decide(addends):
         sums = reader.clone(node, over_slots, {0: addends})[0]
-        return sums if places is numbers.slots else reader.op("Gather", sums, places, axis=axis)
-    runs = [found for _, _, found in numbers.runs(addends)]
+        return sums if places is algebra.slots else reader.op("Gather", sums, places, axis=axis)
+    runs = [found for _, _, found in algebra.runs(addends)]
     if not runs or (np.array(runs) != (each := np.take(runs[0], [0], axis))).any():
         raise Unsupported(node, "sums numbers that change along the text, and that no mask holds")
-    counts = numbers.value_of(pick.index + (0 if attribute(node, "exclusive") else 1))
-    by_place = numbers.along(counts, source, axis)
+    counts = algebra.value_of(pick.index + (0 if attribute(node, "exclusive") else 1))
+    by_place = algebra.along(counts, source, axis)
     return reader.op("Mul", build.cast(by_place, dtype(source)), build.literal(each, dtype(source)))
 
 
 def reduce(reader: Reader, node: ir.Node, picks: Picks) -> ir.Value | None:
     """A reduction over the text is one over the slots up to the text's last."""
-    source, numbers = operand(node, 0), reader.numbers
+    source, algebra = operand(node, 0), reader.algebra
     over_text = [axis for axis in operator(node).axes(node).axes_used(0, Use.MIXED) if reader.spans(source, axis)]
     if len(over_text) != 1 or reader.given.is_data(source) or reader.extent(source, over_text[0]) != (1, 1):
         return None
     (axis,) = over_text
-    own = reader.picks_of_inputs(node, picks)[0] | {along(source, axis, Index(numbers.slots))}
+    own = reader.picks_of_inputs(node, picks)[0] | {along(source, axis, Index(algebra.slots))}
     part = reader.part_for(node, source, own)
-    in_text = numbers.along(reader.op("LessOrEqual", numbers.slots, numbers.last), source, axis)
+    in_text = algebra.along(reader.op("LessOrEqual", algebra.slots, algebra.last), source, axis)
     # The first slot is in every text, so a largest or a smallest element is the same with more copies of it.
     filler = (
         build.literal(NEUTRAL[kind(node)], dtype(source))

@@ -23,7 +23,7 @@ def shape(reader: Reader, node: ir.Node, picks: Picks) -> ir.Value:
     source = operand(node, 0)
     extents = [reader.extent(source, axis) for axis in range(len(dims(source)))]
     slopes, intercepts = np.array(extents[attribute(node, "start", 0) : attribute(node, "end")]).reshape(-1, 2).T
-    return reader.from_table(reader.numbers.from_line(slopes.copy(), intercepts.copy()), picks)
+    return reader.from_table(reader.algebra.from_line(slopes.copy(), intercepts.copy()), picks)
 
 
 def size_(reader: Reader, node: ir.Node, picks: Picks) -> ir.Value:
@@ -37,7 +37,7 @@ def reshape(reader: Reader, node: ir.Node, picks: Picks) -> ir.Value:
     for target in operands(node)[1:]:
         reader.steady(node, target)
     part = reader.part_for(node, source, reshaped(node, picks, result, source))
-    return reader.numbers.simplified(build.reshape(part, picked_dims(result, picks)))
+    return reader.algebra.simplified(build.reshape(part, picked_dims(result, picks)))
 
 
 def expand(reader: Reader, node: ir.Node, picks: Picks) -> ir.Value:
@@ -112,7 +112,7 @@ def _start(reader: Reader, node: ir.Node, axis: int, bounds: Sequence[ir.Value])
         return counted if is_past_table else op("Max", op("Min", counted, extent), [0])
 
     start, end = map(place, bounds)
-    line = reader.numbers.line(op("Sub", end, start), reader.study.length - 1)
+    line = reader.algebra.line(op("Sub", end, start), reader.study.length - 1)
     if line is None or tuple(int(each.item()) for each in line) != reader.extent(node.outputs[0], axis):
         raise Unsupported(node, "cuts the text short from some length on")
     return start
@@ -122,12 +122,12 @@ def _moved(reader: Reader, source: ir.Value, axis: int, index: Index, start: ir.
     """The pick of `source` at `index + start`."""
     if (offset := constant(start)) is not None:
         return along(source, axis, index + int(offset.item()))
-    places = reader.op("Add", reader.numbers.value_of(index), start)
-    return along(source, axis, reader.numbers.resolved(places)[0] if size(places) == 1 else Index(places))
+    places = reader.op("Add", reader.algebra.value_of(index), start)
+    return along(source, axis, reader.algebra.resolved(places)[0] if size(places) == 1 else Index(places))
 
 
 def _clamped(reader: Reader, source: ir.Value, axis: int, index: Index) -> Pick:
-    return along(source, axis, Index(reader.numbers.clamped(index, dims(source)[axis])))
+    return along(source, axis, Index(reader.algebra.clamped(index, dims(source)[axis])))
 
 
 def concat(reader: Reader, node: ir.Node, picks: Picks) -> ir.Value | None:
@@ -176,7 +176,7 @@ def _joined(reader: Reader, node: ir.Node, picks: Picks, axis: int, pieces: Sequ
         end = (start[0] + extent[0], start[1] + extent[1])
         is_inside = True if number == len(pieces) else max(extent) > 0 and _is_before(reader, pick.index, end)
         if is_inside is not False:
-            places = reader.numbers.value_of(pick.index)
+            places = reader.algebra.value_of(pick.index)
             moved = Index(reader.op("Sub", places, _value_of(reader, start))) if start[0] else pick.index + -start[1]
             options.append((is_inside, read(moved)))
         if is_inside is True:
@@ -185,25 +185,25 @@ def _joined(reader: Reader, node: ir.Node, picks: Picks, axis: int, pieces: Sequ
     joined = options.pop()[1]
     for is_inside, part in reversed(options):
         assert isinstance(is_inside, ir.Value)
-        joined = choose(reader, reader.numbers.along(is_inside, result, axis), part, joined)
+        joined = choose(reader, reader.algebra.along(is_inside, result, axis), part, joined)
     return _expanded(reader, joined, picked_dims(result, picks))
 
 
 def _is_before(reader: Reader, index: Index, end: Extent) -> ir.Value | bool:
     """Whether each of `index` lies before `end`, as one answer if that is known now."""
-    numbers, (slope, intercept) = reader.numbers, end
-    if index.base in (numbers.position, numbers.slots):  # these lie between 0 and the last position
+    algebra, (slope, intercept) = reader.algebra, end
+    if index.base in (algebra.position, algebra.slots):  # these lie between 0 and the last position
         if (not slope and index.offset >= intercept) or (slope and index.offset < intercept):
             return bool(slope)
         if reader.study.is_fixed and reader.study.length + index.offset <= intercept:
             return True
-    is_before = reader.op("Less", numbers.value_of(index), _value_of(reader, end))
+    is_before = reader.op("Less", algebra.value_of(index), _value_of(reader, end))
     known = constant(is_before)
     return bool(known.all()) if known is not None and known.all() == known.any() else is_before
 
 
 def _value_of(reader: Reader, extent: Extent) -> ir.Value:
-    return reader.numbers.from_line(np.array([extent[0]], np.int64), np.array([extent[1]], np.int64))
+    return reader.algebra.from_line(np.array([extent[0]], np.int64), np.array([extent[1]], np.int64))
 
 
 def _places(reader: Reader, node: ir.Node, value: ir.Value, axis: int, picks: Picks) -> ir.Value:
@@ -213,7 +213,7 @@ def _places(reader: Reader, node: ir.Node, value: ir.Value, axis: int, picks: Pi
         return build.literal(np.arange(dims(value)[axis]))
     if len(own) > 1 or own[0].outer(value) > 1:
         raise Unsupported(node, MIXES)
-    places, inner = reader.numbers.value_of(own[0].index), own[0].inner
+    places, inner = reader.algebra.value_of(own[0].index), own[0].inner
     if inner == 1:
         return places
     firsts = reader.op("Mul", build.reshape(places, (size(places), 1)), inner)

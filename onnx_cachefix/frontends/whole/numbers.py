@@ -21,7 +21,7 @@ from onnx_cachefix.step.landmarks import FARTHEST, telling_positions
 Line = tuple[Array, Array]
 
 
-class Numbers:
+class PositionAlgebra:
     """Three int64 vectors stand for the token's `position`, the `last` position of its text, and the `slots`.
 
     With `is_last` the token is its text's last, and the first two are one value. No text reaches the position `end`.
@@ -129,9 +129,12 @@ class Numbers:
         """A position, some slots and the value there, wherever it may change its course. It stops at a table's end."""
         region, marks = self.region([value]), telling_positions(upstream([value]))
         for number, position in enumerate(marks):
+            # The three must vary apart, or a value that follows one would pass for following another. So the slots
+            # start at a mark that lags behind, and the text ends at the position or a far mark or two after it.
             slots = marks[number // 2] + np.arange(size(self.slots))
+            last = position + number % 3 * marks[-number]
             try:
-                (found,) = region(np.array([position]), slots, np.array([position + number % 3 * marks[-number]]))
+                (found,) = region(np.array([position]), slots, np.array([last]))
             except EvaluationError:
                 return
             yield position, slots, found

@@ -13,7 +13,7 @@ from typing import Protocol
 import numpy as np
 import onnx_ir as ir
 
-from onnx_cachefix.frontends.whole.numbers import Line, Numbers
+from onnx_cachefix.frontends.whole.numbers import Line, PositionAlgebra
 from onnx_cachefix.frontends.whole.picks import ALL, Index, Pick, Picks, in_order, lined_up, on_axis, picked_dims
 from onnx_cachefix.frontends.whole.study import Study, unfolded
 from onnx_cachefix.graph import build
@@ -31,7 +31,7 @@ LOOKS_AHEAD = "lets a token's result depend on a later token"
 Rule = Callable[["Reader", ir.Node, Picks], ir.Value | None]
 
 
-class Given(Protocol):
+class PartSource(Protocol):
     """Answers for the inputs, and for the values that depend on the tokens."""
 
     def part(self, value: ir.Value, picks: Picks) -> ir.Value | None: ...
@@ -42,9 +42,9 @@ class Given(Protocol):
 
 
 class Reader:
-    def __init__(self, study: Study, numbers: Numbers, given: Given, rules: Mapping[str, Rule]) -> None:
-        self.study, self.numbers, self.given, self._rules = study, numbers, given, rules
-        self.op = numbers.op
+    def __init__(self, study: Study, algebra: PositionAlgebra, given: PartSource, rules: Mapping[str, Rule]) -> None:
+        self.study, self.algebra, self.given, self._rules = study, algebra, given, rules
+        self.op = algebra.op
         # How many slots each stored table has that is read at the slots.
         self.table_ends: set[int] = set()
         self._parts: dict[tuple[ir.Value, Picks], ir.Value] = {}
@@ -97,11 +97,11 @@ class Reader:
         results = build.like(node, *parts)
         copy = results[0].producer()
         assert copy is not None
-        self.numbers.shapes.infer(copy)
+        self.algebra.shapes.infer(copy)
         wanted = frozenset(pick for pick in picks if pick.axis >= 0)
         if is_static(node.outputs[0]) and results[0].shape != ir.Shape(picked_dims(node.outputs[0], wanted)):
             raise Unsupported(node, MIXES)
-        return [self.numbers.simplified(results[0]), *results[1:]]
+        return [self.algebra.simplified(results[0]), *results[1:]]
 
     def part_for(self, node: ir.Node, value: ir.Value, picks: Picks) -> ir.Value:
         """`read`, for a node that would be at fault if it took in a whole axis of tokens."""
@@ -141,7 +141,7 @@ class Reader:
 
     def steady(self, node: ir.Node, value: ir.Value) -> Line:
         """The line that a shape or a bound follows. Only then do the shapes at two lengths show those at all others."""
-        if (line := self.numbers.line(self.read(value), self.study.length - 1)) is None:
+        if (line := self.algebra.line(self.read(value), self.study.length - 1)) is None:
             raise Unsupported(node, "changes its course at some length of the text")
         return line
 
@@ -155,29 +155,29 @@ class Reader:
         return table
 
     def _rows(self, table: ir.Value, axis: int, index: Index) -> ir.Value:
-        numbers, extent = self.numbers, dims(table)[axis]
-        places = numbers.value_of(index)
+        algebra, extent = self.algebra, dims(table)[axis]
+        places = algebra.value_of(index)
         # Such slots lie past the table's end once they lie past the text's.
-        are_shifted = index != Index(numbers.slots) and numbers.slots in leaves(places)
+        are_shifted = index != Index(algebra.slots) and algebra.slots in leaves(places)
         if (self.study.is_fixed or are_shifted) and not leaves(table):
             (array,) = Region([], [table], self.study.step.opsets)()
             last = np.take(array, [-1], axis)
             if (array == last).all():
                 return build.literal(np.repeat(last, size(places), axis), table.dtype)
             if are_shifted and (slope := _slope(array, axis)) is not None:
-                distances = numbers.along(self.op("Sub", places, [extent - 1]), table, axis)
+                distances = algebra.along(self.op("Sub", places, [extent - 1]), table, axis)
                 line = self.op("Add", self.op("Mul", build.cast(distances, ir.DataType.FLOAT), slope), last)
                 return build.cast(line, dtype(table))
-        if numbers.slots in leaves(places) and extent in self.study.table_lengths:
+        if algebra.slots in leaves(places) and extent in self.study.table_lengths:
             self.table_ends.add(extent)
-        return self.op("Gather", table, numbers.clamped(index, extent) if are_shifted else places, axis=axis)
+        return self.op("Gather", table, algebra.clamped(index, extent) if are_shifted else places, axis=axis)
 
     def _counted(self, value: ir.Value, picks: Picks) -> ir.Value:
         """A constant that grows with the text is the count that spelling out a compound operator has left."""
         array, pick = constant(value), next(iter(picks), None)
         if array is None or pick is None or not np.array_equal(array.ravel(), np.arange(pick.extent)):
             raise Unsupported(None, f"'{value.name}' is empty in a short text, and not in a longer one")
-        return build.reshape(self.numbers.value_of(pick.index), picked_dims(value, picks))
+        return build.reshape(self.algebra.value_of(pick.index), picked_dims(value, picks))
 
 
 def _fills(value: ir.Value, axis: int, pick: Pick, result: ir.Value) -> bool:

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 import onnx_ir as ir
 
-from onnx_cachefix.frontends.whole.flow import Flow, ScoreStage
-from onnx_cachefix.frontends.whole.numbers import Numbers
+from onnx_cachefix.frontends.whole.flow import ScoreStage, TokenParts
+from onnx_cachefix.frontends.whole.numbers import PositionAlgebra
 from onnx_cachefix.frontends.whole.picks import Index, along
 from onnx_cachefix.frontends.whole.reader import MIXES, Reader
 from onnx_cachefix.graph import build
@@ -30,9 +30,9 @@ class LayerScores:
     # The axis of the slots.
     axis: int
 
-    def of_written_slots(self, numbers: Numbers) -> ir.Value:
-        is_written = numbers.along(numbers.op("LessOrEqual", numbers.slots, numbers.position), self.value, self.axis)
-        return numbers.op("Where", is_written, self.value, build.literal(-np.inf, dtype(self.value)))
+    def of_written_slots(self, algebra: PositionAlgebra) -> ir.Value:
+        is_written = algebra.along(algebra.op("LessOrEqual", algebra.slots, algebra.position), self.value, self.axis)
+        return algebra.op("Where", is_written, self.value, build.literal(-np.inf, dtype(self.value)))
 
 
 def before_normalising(softmax: ir.Node) -> ir.Value:
@@ -45,40 +45,40 @@ def before_normalising(softmax: ir.Node) -> ir.Value:
     return behind(operand(softmax, 0), prepares)[-1]
 
 
-def note_stage(node: ir.Node, flow: Flow) -> None:
+def note_stage(node: ir.Node, parts: TokenParts) -> None:
     """Scores begin where the slots meet the token's own data."""
-    if flow.slots_in(node.outputs[0]) is None:
+    if parts.slots_in(node.outputs[0]) is None:
         return
-    stages = [flow.stages[value] for value in operands(node) if value in flow.stages]
-    if stages or any(value in flow.picks and flow.slots_in(value) is None for value in operands(node)):
-        flow.stages.update(dict.fromkeys(node.outputs, stages[0] if stages else ScoreStage.SCORES))
+    stages = [parts.stages[value] for value in operands(node) if value in parts.stages]
+    if stages or any(value in parts.picks and parts.slots_in(value) is None for value in operands(node)):
+        parts.stages.update(dict.fromkeys(node.outputs, stages[0] if stages else ScoreStage.SCORES))
 
 
-def rebuild_along_slots(node: ir.Node, flow: Flow, reader: Reader) -> bool:
+def rebuild_along_slots(node: ir.Node, parts: TokenParts, reader: Reader) -> bool:
     """Rebuild the node if it normalises masked scores, or adds or drops sinks after them. Returns whether it did."""
     source, result, name = operand(node, 0), node.outputs[0], kind(node)
-    slots, stage = flow.slots_in(source), flow.stages.get(source, ScoreStage.SCORES)
+    slots, stage = parts.slots_in(source), parts.stages.get(source, ScoreStage.SCORES)
     if slots is None or stage is ScoreStage.SCORES:
         return False
-    others, count, inputs = flow.picks[source] - {slots}, size(flow.numbers.slots), {0: flow.own_part(source)}
+    others, count, inputs = parts.picks[source] - {slots}, size(parts.algebra.slots), {0: parts.own_part(source)}
     if name in NORMALISING and stage is ScoreStage.MASKED:
         relation = operator(node).axes(node)
         if relation.axes_used(0, Use.MIXED) != [slots.axis]:
             raise Unsupported(node, MIXES)
         kept = frozenset(replace(pick, axis=relation.result_axes(0, pick.axis)[0]) for pick in others)
-        picks = flow.picks[source] if name == "Softmax" else kept
+        picks = parts.picks[source] if name == "Softmax" else kept
     elif name in ("Concat", "Slice") and dims(result)[slots.axis] != slots.extent:
-        sinks = dims(result)[slots.axis] - flow.study.length
+        sinks = dims(result)[slots.axis] - parts.study.length
         drops_sinks = name == "Slice" and not sinks and integers(node, 1) == [0]
-        if flow.study.growth(result) != flow.study.growth(source) or (name == "Slice" and not drops_sinks):
+        if parts.study.growth(result) != parts.study.growth(source) or (name == "Slice" and not drops_sinks):
             raise Unsupported(node, MIXES)
         if drops_sinks:
             inputs[2] = build.literal([count], operand(node, 2).dtype)
-        columns = build.variable(INT64, (count + sinks,)) if sinks else flow.numbers.slots
+        columns = build.variable(INT64, (count + sinks,)) if sinks else parts.algebra.slots
         picks = others | {along(result, slots.axis, Index(columns))}
     else:
         return False
-    flow.define(result, picks, reader.clone(node, picks, inputs)[0])
-    if flow.slots_in(result) is not None:
-        flow.stages[result] = ScoreStage.WEIGHTS if name == "Softmax" else stage
+    parts.define(result, picks, reader.clone(node, picks, inputs)[0])
+    if parts.slots_in(result) is not None:
+        parts.stages[result] = ScoreStage.WEIGHTS if name == "Softmax" else stage
     return True

@@ -2,7 +2,7 @@
 
 import onnx_ir as ir
 
-from onnx_cachefix.frontends.whole.flow import Flow
+from onnx_cachefix.frontends.whole.flow import TokenParts
 from onnx_cachefix.frontends.whole.picks import ALL, Picks, along, on_axis, picked_dims
 from onnx_cachefix.frontends.whole.reader import LOOKS_AHEAD, MIXES, Reader
 from onnx_cachefix.graph import build
@@ -14,38 +14,38 @@ from onnx_cachefix.graph.values import constant, dims, dtype, size
 from onnx_cachefix.step.function import Kind, State
 
 
-def cache(flow: Flow, new: ir.Value, axis: int) -> ir.Value:
+def cache(parts: TokenParts, new: ir.Value, axis: int) -> ir.Value:
     """Every token's `new`, each in its slot along `axis`."""
-    op, shape = flow.numbers.shapes.op, list(dims(new))
-    shape[axis] = size(flow.numbers.slots)
+    op, shape = parts.algebra.shapes.op, list(dims(new))
+    shape[axis] = size(parts.algebra.slots)
     past, update = build.variable(dtype(new), shape), op("Identity", new)
-    written = op("ScatterElements", past, op("Expand", flow.numbers.position, dims(new)), update, axis=axis)
+    written = op("ScatterElements", past, op("Expand", parts.algebra.position, dims(new)), update, axis=axis)
     written.name = f"{new.name or 'data'}_cache"
-    flow.states.append(State(Kind.SLOTS, past, written, written, update, frozen=past))
+    parts.states.append(State(Kind.SLOTS, past, written, written, update, frozen=past))
     return written
 
 
-def history(flow: Flow, new: ir.Value, rows: int, length: int) -> ir.Value:
+def history(parts: TokenParts, new: ir.Value, rows: int, length: int) -> ir.Value:
     """[rows, elements, length + 1]: the latest tokens' `new`, this one's last, with zeros before the first token."""
-    op, channels = flow.numbers.shapes.op, size(new) // rows
+    op, channels = parts.algebra.shapes.op, size(new) // rows
     past = build.variable(dtype(new), (rows, channels, length))
     update = op("Identity", build.reshape(new, (rows, channels, 1)))
     written = op("Concat", past, update, axis=2)
     written.name = f"{new.name or 'data'}_history"
     following = op("Slice", written, [1], [length + 1], [2])
-    flow.states.append(State(Kind.HISTORY, past, following, written, update, frozen=past))
+    parts.states.append(State(Kind.HISTORY, past, following, written, update, frozen=past))
     return written
 
 
-def only_lays_out(node: ir.Node, flow: Flow, reader: Reader) -> bool:
+def only_lays_out(node: ir.Node, parts: TokenParts, reader: Reader) -> bool:
     """Whether the node just moves, repeats, widens or scales heads, so that what it reads is the thing to cache."""
     source, result, name = operand(node, 0), node.outputs[0], kind(node)
-    picks = flow.picks.get(source, ALL)
-    if not picks or not flow.is_in_step(source) or not all(pick.is_whole_axis_of(source) for pick in picks):
+    picks = parts.picks.get(source, ALL)
+    if not picks or not parts.is_in_step(source) or not all(pick.is_whole_axis_of(source) for pick in picks):
         return False
     if name in ("Mul", "Div"):
         factor = operand(node, 1)
-        return size(factor) == 1 and factor not in flow.picks and not leaves(reader.read(factor))
+        return size(factor) == 1 and factor not in parts.picks and not leaves(reader.read(factor))
     if name == "Cast":
         return source.dtype in FLOATS and dtype(source).itemsize <= dtype(result).itemsize
     if name == "Gather":
@@ -53,7 +53,7 @@ def only_lays_out(node: ir.Node, flow: Flow, reader: Reader) -> bool:
     return name in ("Transpose", "Expand", "Tile") or (name in RESHAPES and dims(source)[-1] == dims(result)[-1])
 
 
-def convolve(flow: Flow, reader: Reader, node: ir.Node, picks: Picks) -> ir.Value | None:
+def convolve(parts: TokenParts, reader: Reader, node: ir.Node, picks: Picks) -> ir.Value | None:
     """A convolution along the tokens that looks only back is one over a history."""
     if all(pick.axis == 0 for pick in picks):
         return None
@@ -62,37 +62,37 @@ def convolve(flow: Flow, reader: Reader, node: ir.Node, picks: Picks) -> ir.Valu
     if (
         pick is None
         or len(picks) > 1
-        or not flow.is_query(pick)
+        or not parts.is_query(pick)
         or not is_plain
         or attribute(node, "strides", [1])[0] > 1
     ):
         raise Unsupported(node, MIXES)
     reach = (dims(operand(node, 1))[2] - 1) * attribute(node, "dilations", [1])[0]
     newest = pick.index + (reach - attribute(node, "pads", [0])[0])
-    if not 0 <= newest.offset <= _leading_zeros(source, flow, reader):
-        raise Unsupported(node, LOOKS_AHEAD if newest.offset > 0 and flow.is_in_step(source) else MIXES)
+    if not 0 <= newest.offset <= _leading_zeros(source, parts, reader):
+        raise Unsupported(node, LOOKS_AHEAD if newest.offset > 0 and parts.is_in_step(source) else MIXES)
     new = reader.read(source, frozenset([along(source, 2, newest)]))
-    latest = history(flow, new, dims(new)[0], reach) if reach else new
+    latest = history(parts, new, dims(new)[0], reach) if reach else new
     (result,) = build.like(node, latest, *(value and reader.read(value) for value in node.inputs[1:]), pads=[0, 0])
     return build.typed(result, dtype(node.outputs[0]), picked_dims(node.outputs[0], picks))
 
 
-def _leading_zeros(value: ir.Value, flow: Flow, reader: Reader) -> int:
+def _leading_zeros(value: ir.Value, parts: TokenParts, reader: Reader) -> int:
     """How many zeros were put before the first token, at most."""
     value = behind(value, lambda node: kind(node) in (*RESHAPES, "Transpose", "Cast"))[-1]
-    if (node := value.producer()) is None or len(flow.picks.get(value, ALL)) != 1:
+    if (node := value.producer()) is None or len(parts.picks.get(value, ALL)) != 1:
         return 0
-    (pick,) = flow.picks[value]
+    (pick,) = parts.picks[value]
     if kind(node) == "Pad" and attribute(node, "mode", "constant") == "constant":
         zeros, text = optional(node, 2), operand(node, 0)
     elif kind(node) == "Concat" and len(node.inputs) == 2:
         zeros, text = operand(node, 0), operand(node, 1)
     else:
         return 0
-    if text not in flow.picks or not flow.is_in_step(text) or zeros in flow.picks:
+    if text not in parts.picks or not parts.is_in_step(text) or zeros in parts.picks:
         return 0
     if zeros is not None and (
-        leaves(part := reader.read(zeros)) or Region([], [part], flow.study.step.opsets)()[0].any()
+        leaves(part := reader.read(zeros)) or Region([], [part], parts.study.step.opsets)()[0].any()
     ):
         return 0
-    return pick.extent - flow.study.length
+    return pick.extent - parts.study.length

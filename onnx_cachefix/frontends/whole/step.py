@@ -95,11 +95,11 @@ def _rewrite(study: Study, extents: Extents) -> Rewritten:
     require_causal(tokens, outputs)
 
     inputs, position = tokens.inputs.of_step()
-    build.replace(tokens.numbers.position, position)
-    build.replace(tokens.numbers.last, position)
-    build.replace(tokens.numbers.slots, build.literal(np.arange(size(tokens.numbers.slots))))
+    build.replace(tokens.algebra.position, position)
+    build.replace(tokens.algebra.last, position)
+    build.replace(tokens.algebra.slots, build.literal(np.arange(size(tokens.algebra.slots))))
     order = {node: number for number, node in enumerate(upstream(outputs))}
-    states = sorted((each for each in tokens.flow.states if each.write in order), key=lambda each: order[each.write])
+    states = sorted((each for each in tokens.parts.states if each.write in order), key=lambda each: order[each.write])
     last_only = frozenset(number for number, value in enumerate(kept.values()) if value in tokens.last_only)
     step = Step(inputs, outputs, study.step.opsets, tuple(states), last_only).copy()
     step.fold()
@@ -108,15 +108,15 @@ def _rewrite(study: Study, extents: Extents) -> Rewritten:
 
 def _is_by_token(output: ir.Value, tokens: Tokens) -> bool:
     """Whether an output's second axis is the text's."""
-    study = tokens.flow.study
+    study = tokens.parts.study
     if not is_static(output) or len(dims(output)) < 2:
         return False
     is_text = tokens.reader.extent(output, 1) == ((0, study.length) if study.is_fixed else (1, 1))
-    return is_text and tokens.flow.picks[output] == {along(output, 1, Index(tokens.numbers.position))}
+    return is_text and tokens.parts.picks[output] == {along(output, 1, Index(tokens.algebra.position))}
 
 
 def _output(value: ir.Value, tokens: Tokens) -> ir.Value:
-    picks, node = tokens.flow.picks.get(value, ALL), value.producer()
+    picks, node = tokens.parts.picks.get(value, ALL), value.producer()
     if node is None or (picks and not _is_by_token(value, tokens)):
         raise Unsupported(None, f"The output '{value.name}' {NOT_BY_TOKEN}")
     result = build.op("Identity", tokens.reader.part_for(node, value, picks))
@@ -126,11 +126,11 @@ def _output(value: ir.Value, tokens: Tokens) -> ir.Value:
 
 def _is_present(output: ir.Value, tokens: Tokens) -> bool:
     """Whether an output holds only keys and values for a later call, of the text or of the context."""
-    step = tokens.flow.study.step
-    if not is_static(output) or (len(dims(output)) < CACHE_RANK and output not in tokens.flow.picks):
+    step = tokens.parts.study.step
+    if not is_static(output) or (len(dims(output)) < CACHE_RANK and output not in tokens.parts.picks):
         return False
-    if output in tokens.flow.picks:
-        return bool(tokens.flow.picks[output]) and _moved_from([output]) <= _moved_from(tokens.cached)
+    if output in tokens.parts.picks:
+        return bool(tokens.parts.picks[output]) and _moved_from([output]) <= _moved_from(tokens.cached)
     return bool(Uses([each.value for each in step.with_roles([Role.CONTEXT])], [output]).sources(output))
 
 
