@@ -23,6 +23,12 @@ def fit_a_pair(ranks: Sequence[int]) -> bool:
     return len(ranks) <= len(PAIR) and min(ranks, default=0) <= 2 and max(ranks, default=0) <= 3
 
 
+def _with_spare_partner(form: StateSpec) -> list[StateSpec]:
+    """Return a layer's two states: `form` in the first place that it fits, and one of a single element in the other."""
+    conv, recurrent = (replace(form, shape=(1,) * rank) for rank in PAIR.values())
+    return [form, recurrent] if len(form.shape) <= len(conv.shape) else [conv, form]
+
+
 class PairedStatesCall(RightPaddedCall):
     """The other states come in pairs, and all pairs are alike. A state that has no partner gets a spare one.
 
@@ -41,8 +47,7 @@ class PairedStatesCall(RightPaddedCall):
         others = [replace(spec, initial=0) for spec in specs if spec.kind is PortKind.OTHER]
         forms = sorted(dict.fromkeys(others), key=lambda spec: len(spec.shape))
         if len(forms) == 1:
-            is_small = len(forms[0].shape) <= PAIR["conv_state"]
-            forms.insert(is_small, replace(forms[0], shape=(1,) * (2 + is_small)))
+            forms = _with_spare_partner(forms[0])
         if not fit_a_pair([len(form.shape) for form in forms]):
             raise UnfixableError(f"The folder cannot be written: {UNPAIRED}. Use --target onnx or onnxruntime.")
         layers = range(max(map(others.count, forms), default=0))

@@ -90,7 +90,9 @@ def shorten_windows(program: Program, options: Options) -> Program:
     # A mask has a column for every slot.
     windows = {node: visibility.window for node, visibility in alone.items() if not visibility.masks}
     chosen = [node for node, window in windows.items() if window and window < (length or math.inf)]
-    # Nothing but a cache's shape tells a caller of a fixed length, past which the file may be wrong.
-    for node in chosen[bool(length) and len(chosen) == len(readers) :]:
+    if length and len(chosen) == len(readers):
+        # One cache stays whole: nothing but its shape tells a caller of the length past which the file may be wrong.
+        chosen = chosen[1:]
+    for node in chosen:
         replace(fused[node], evicts=True).put_into(node)
     return program

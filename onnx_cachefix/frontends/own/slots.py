@@ -1,5 +1,6 @@
 """Undo a convention: whatever way a file places its tokens, the step takes one input that names their slots."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -7,7 +8,8 @@ import onnx_ir as ir
 
 from onnx_cachefix.graph import build
 from onnx_cachefix.graph.build import op
-from onnx_cachefix.graph.nodes import attribute, kind, operand, optional
+from onnx_cachefix.graph.nodes import attribute, kind, operand
+from onnx_cachefix.graph.paths import behind, readers
 from onnx_cachefix.graph.tensors import INT64
 from onnx_cachefix.graph.values import dims, dtype
 from onnx_cachefix.step.function import Step, slot_input
@@ -31,20 +33,22 @@ def by_position(step: Step, length: int, *, is_masked: bool) -> Step:
 def _undo_mask(mask: ir.Value, slot: ir.Value, length: int, step: Step) -> None:
     """Replace what the conventions compute from a mask, for one token after others with no padding among them."""
     nodes, replacements = step.nodes(), {mask: build.literal(np.ones((1, length)), dtype(mask))}
-    # The way from the mask to each value: its first operand's way, and then its own operator.
-    ways: dict[ir.Value | None, tuple[str, ...]] = {mask: ()}
-    known: dict[tuple[str, ...], ir.Value] = {
-        ("ReduceSum",): op("Add", slot, 1),
-        ("ReduceSum", "Sub", "Max"): slot,
-        ("Shape", "Sub"): op("Reshape", slot, [1]),
-        ("CumSum",): op("Add", op("Unsqueeze", np.arange(length), [0]), 1),
-    }
-    for node in nodes:
-        if optional(node, 0) in ways:
-            way = ways[node.outputs[0]] = (*ways[node.inputs[0]], kind(node))
-            replacements |= {node.outputs[0]: known[way]} if way in known else {}
-        if kind(node) == "GatherND" and attribute(node, "batch_dims") and node.inputs[1] in ways:
-            replacements[node.outputs[0]] = build.handle(operand(node, 0))  # the last token is the only one
+    reading = readers(nodes)
+
+    def after(values: Sequence[ir.Value], name: str) -> list[ir.Value]:
+        """Return what that operator makes of `values`, as its first input."""
+        return [n.outputs[0] for value in values for n in reading[value] if kind(n) == name and n.inputs[0] is value]
+
+    # `RightPaddedCall` counts the mask's tokens, and takes the new ones off.
+    filled = after([mask], "ReduceSum")
+    replacements |= dict.fromkeys(filled, op("Add", slot, 1))
+    replacements |= dict.fromkeys(after(after(filled, "Sub"), "Max"), slot)
+    # `GrowingCall` takes them off the mask's length, and counts along it for each slot's position.
+    replacements |= dict.fromkeys(after(after([mask], "Shape"), "Sub"), op("Reshape", slot, [1]))
+    replacements |= dict.fromkeys(after([mask], "CumSum"), op("Add", op("Unsqueeze", np.arange(length), [0]), 1))
+    for node in (node for node in nodes if kind(node) == "GatherND" and attribute(node, "batch_dims")):
+        if behind(operand(node, 1), lambda node: node.inputs)[-1] is mask:  # the last token is the only one
+            replacements[node.outputs[0]] = build.handle(operand(node, 0))
     for old, new in replacements.items():
         build.replace(old, new)
 
