@@ -143,7 +143,7 @@ def test_advice_for_learned_keys_that_no_signature_explains(out, tmp_path):
         with pytest.raises(UnfixableError, match="--assume-constant") as refusal:
             fix(tmp_path / "model.onnx", out, assume_constant=assumed)
         assumed.append(str(refusal.value).split("--assume-constant ")[1].split()[0])
-    fix(tmp_path / "model.onnx", out, assume_constant=assumed)
+    fix(tmp_path / "model.onnx", out, assume_constant=assumed, assume_complete=True)
     assert_follows(out, "prefix")
 
 
@@ -179,7 +179,7 @@ def lstm(path, result="Reshape(y, shape)", *, tokens=2, direction="forward", cha
 )
 def test_each_output_of_an_lstm(result, size, out, tmp_path):
     """The operator gives its cell state for the last token alone, so a model that reads it keeps its sizes."""
-    report = fix(lstm(tmp_path / "model.onnx", result), out)
+    report = fix(lstm(tmp_path / "model.onnx", result), out, assume_complete=True)
     assert report["dimensions"]["sequence_length"] == size and report["other_states"] == 4
     data = np.random.default_rng(1).standard_normal((12, 1, 4), np.float32)
     (whole,) = open_session(lstm(tmp_path / "whole.onnx", result, tokens=12)).run(None, {"data": data})
@@ -220,7 +220,7 @@ def test_an_lstm_at_another_rate_remembers(out, tmp_path):
         logits = LSTM<hidden_size = 4>(by_step, w, w, , , zero, zero)
     }}"""
     shapes = {"kernel": (4, 4, 2), "w": (1, 16, 4), "zero": (1, 1, 4)}
-    fix(write(tmp_path / "model.onnx", text.format(frames=6, steps=3), **shapes), out)
+    fix(write(tmp_path / "model.onnx", text.format(frames=6, steps=3), **shapes), out, assume_complete=True)
     data = np.random.default_rng(1).standard_normal((1, 4, 12), np.float32)
     whole = open_session(write(tmp_path / "whole.onnx", text.format(frames=12, steps=6), **shapes))
     found = np.concatenate([each["logits"] for each in stepped(out, data, 2, np.split(np.arange(12), 2))])
