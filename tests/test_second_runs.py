@@ -108,7 +108,8 @@ def test_a_folder_with_no_record_loses_only_what_is_plainly_ours(is_edited, runs
 
     warning = runs.fix(runs.inline, "transformers-js", runs.bare)
 
-    kept = {"generation_config.json", "chat_template.jinja", "config.json.old", *["genai_config.json"] * is_edited}
+    doubtful = ["generation_config.json", "chat_template.jinja", "config.json", *["genai_config.json"] * is_edited]
+    kept = {f"{name}.old" for name in doubtful}
     assert runs.names() == {*kept, "onnx", "onnx/model.onnx"} and all(name in warning for name in kept)
 
 

@@ -131,14 +131,15 @@ class FolderOutput(Output):
         (staged / RECORD).write_bytes(dump({name.as_posix(): self.owner.digest(staged / name) for name in names}))
 
     def settle(self, staged: Path) -> list[Path]:
+        """A doubtful file that this run changes or lacks would spoil the new model, so it gets another name."""
+        written, doubtful = files_in(staged), self._doubtful(self.owner.existing(COMPANIONS))
+        same = {name for name in doubtful if name in written and self._is_same(name, staged)}
+        moved = sorted(name for name in doubtful - same if name in written or not self._is_users(name))
+        for name in moved:
+            shutil.copyfile(self.root / name, staged / _backup(name))
+            self.warnings.append(f"the folder did not list our files, so its '{name}' was kept as '{_backup(name)}'")
         leftovers = super().settle(staged)
-        doubtful = self._doubtful(self.owner.existing(files_in(staged)))
-        backups = {name: name.with_name(f"{name}.old") for name in doubtful if not self._is_same(name, staged)}
-        for name, backup in backups.items():
-            shutil.copyfile(self.root / name, staged / backup)
-            self.warnings.append(f"the folder did not list our files, so its '{name}' was kept as '{backup}'")
-        self.require_replaceable(name for name in backups.values() if not self._is_same(name, staged))
-        self.write_record(staged, but=[*backups.values(), *filter(self._is_input, doubtful - backups.keys())])
+        self.write_record(staged, but=[*map(_backup, moved), *filter(self._is_input, same)])
         return leftovers
 
     def _foreign(self, names: Sequence[Path]) -> list[Path]:
@@ -154,6 +155,7 @@ class FolderOutput(Output):
         groups = [self._unwritten([graph, *self.owner.data_names(graph)], written) for graph in DATA_NAMES]
         groups += [[name] for name in self._unwritten([*COMPANIONS, *map(slots_file, DATA_NAMES)], written)]
         ours = self.owner.ours_in_folder(name for group in groups for name in group)
+        ours |= {name for name in COMPANIONS if _backup(name) in written}
         return [group for group in groups if ours.issuperset(group)]
 
     def _rivals(self) -> list[Path]:
@@ -162,3 +164,7 @@ class FolderOutput(Output):
 
 def _data_file(graph: Path) -> Path:
     return graph.with_name(f"{graph.name}.data")
+
+
+def _backup(name: Path) -> Path:
+    return name.with_name(f"{name.name}.old")
