@@ -7,7 +7,7 @@ import pytest
 from outside import output_of, with_scripts
 from peers import python
 from support import COMMAND, code_block, run
-from test_real_encoder_decoders import flan  # noqa: F401 - a fixture
+from test_real_encoder_decoders import assert_transcribes_a_clip_and_refuses_more, flan  # noqa: F401 - a fixture
 from whisper_folders import export
 
 pytestmark = pytest.mark.real
@@ -23,13 +23,13 @@ print(tokenizer.decode(tokens[0], skip_special_tokens=True))
 TRANSCRIBE = """
 import json, torch, transformers
 model = transformers.WhisperForConditionalGeneration.from_pretrained("openai/whisper-tiny").requires_grad_(False)
-features = processor(prompts, audios=og.Audios.open("speech.wav"))["audio_features"].as_numpy()
-states, ours = model.get_encoder()(torch.tensor(features)), generator.get_sequence(0).tolist()
-ids = ours[:4]
+inputs = processor(["<|startoftranscript|><|en|><|transcribe|><|notimestamps|>"], audios=og.Audios.open("speech.wav"))
+states = model.get_encoder()(torch.tensor(inputs["audio_features"].as_numpy()))
+ids = inputs["input_ids"].as_numpy()[0].tolist()
 while ids[-1] != model.config.eos_token_id and len(ids) < 100:
     logits = model(decoder_input_ids=torch.tensor([ids]), encoder_outputs=states, use_cache=False).logits
     ids.append(logits[0, -1].argmax().item())
-print(json.dumps([[token for token in each if token != model.config.eos_token_id] for each in (ours, ids)]))
+print(json.dumps([[token for token in each if token != model.config.eos_token_id] for each in (tokens.tolist(), ids)]))
 """
 
 
@@ -69,3 +69,4 @@ def test_whisper_transcribes_in_genai_as_pytorch_does(tmp_path):
 
     ours, pytorchs = json.loads(tokens)
     assert ours == pytorchs and "speech recognition system" in text
+    assert_transcribes_a_clip_and_refuses_more(code_block("docs/genai.md", "python", 1), tmp_path)
