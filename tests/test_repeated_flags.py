@@ -3,6 +3,8 @@
 import pytest
 from support import LLAMA, assert_refused, run
 
+import onnx_cachefix
+
 
 @pytest.mark.parametrize(
     ("arguments", "words"),
@@ -16,6 +18,11 @@ from support import LLAMA, assert_refused, run
 )
 def test_a_flag_with_two_values_is_refused(arguments, words):
     assert_refused(run(*arguments), 2, words)
+
+
+def test_two_roles_for_one_name_are_refused_in_python_too():
+    with pytest.raises(onnx_cachefix.UsageError, match="--role is given twice for 'input_ids'"):
+        onnx_cachefix.inspect(LLAMA.model, role=["input_ids=positions", "input_ids=tokens"])
 
 
 def test_what_loses_nothing_may_be_repeated():

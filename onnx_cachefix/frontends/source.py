@@ -1,6 +1,6 @@
 """What a front end is told, and what it makes."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -34,9 +34,7 @@ class Hints:
             [each] if isinstance(each, str) else each for each in (options.role, options.assume_constant)
         )
         if not isinstance(given, Mapping):
-            if malformed := [each for each in given if "=" not in each]:
-                raise UsageError(f"--role takes NAME=ROLE, not '{malformed[0]}'.")
-            given = dict(each.rsplit("=", 1) for each in given)
+            given = _by_name(given)
         logits = [name for name, role in given.items() if role == OutputRole.LOGITS]
         roles = {name: choose(Role, role, "role") for name, role in given.items() if name not in logits}
         return cls(roles, logits, set(constants), isinstance(options, VerifyOptions) and options.reference is not None)
@@ -73,6 +71,18 @@ class Source:
     @property
     def vocabulary(self) -> int:
         return vocabulary(self.step, main_input(self.step.inputs))
+
+
+def _by_name(assignments: Iterable[str]) -> dict[str, str]:
+    """Return the role that each NAME=ROLE gives its name."""
+    roles: dict[str, str] = {}
+    for each in assignments:
+        name, separator, role = each.rpartition("=")
+        if not separator:
+            raise UsageError(f"--role takes NAME=ROLE, not '{each}'.")
+        if roles.setdefault(name, role) != role:
+            raise UsageError(f"--role is given twice for '{name}'. Keep the one that you mean.")
+    return roles
 
 
 def no_cache(path: Path) -> NoCacheError:
