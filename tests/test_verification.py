@@ -16,6 +16,8 @@ import onnx_cachefix
 from onnx_cachefix import CannotVerifyError, VerificationError
 from onnx_cachefix.mixers.attention import layers
 from onnx_cachefix.run import ram
+from onnx_cachefix.run.backends import HOST
+from onnx_cachefix.run.choice import Choice
 from onnx_cachefix.verification import compare, verdict
 from onnx_cachefix.verification import plan as script
 
@@ -144,6 +146,24 @@ def test_a_far_edge_is_reported_only_if_it_was_checked(reached, out, monkeypatch
     notes = onnx_cachefix.fix(Case("tf4.52-mistral-window48").model, out, provider="cpu")["verification"]["notes"]
 
     assert sum("edge at 48 was checked" in note for note in notes) == len(reached)
+
+
+def test_a_card_with_a_known_flaw_is_left_for_the_cpu_unless_it_was_asked_for(out, monkeypatch):
+    card = dataclasses.replace(HOST, name="Card", flaw=lambda *_: "is known to be wrong")
+    monkeypatch.setattr(verdict, "choose_backend", lambda provider, _: Choice(card, demanded=provider != "auto"))
+
+    with pytest.raises(CannotVerifyError, match="is known to be wrong"):
+        onnx_cachefix.fix(LLAMA.model, out, provider="cuda")
+    found = onnx_cachefix.fix(LLAMA.model, out, provider="auto")["verification"]
+
+    assert found["provider"] == HOST.name and found["notes"][0].endswith("known to be wrong, so the CPU was used")
+
+
+def test_a_runtime_that_is_too_old_for_the_file_verifies_nothing(out, monkeypatch):
+    monkeypatch.setattr("onnx_cachefix.run.choice.VERSION", (1, 0, 0))
+
+    with pytest.raises(CannotVerifyError, match=r"The fixed file needs onnxruntime .* or fix with --no-verify"):
+        onnx_cachefix.fix(LLAMA.model, out, target="onnxruntime", batch_size=1, provider="cpu")
 
 
 def test_a_failed_verification_leaves_the_target_as_it_was(out, monkeypatch):

@@ -105,11 +105,12 @@ def blame_machine(backend: Backend, message: str) -> None:
         raise MachineFault(problem, f"{backend.repair}, or use --provider cpu")
 
 
-def require_runtime(fixed: FixedModel) -> None:
+def require_runtime(fixed: FixedModel, subject: str = "", advice: str = "Upgrade it") -> None:
     """Raise unless the installed onnxruntime is one that the file allows. An older one may load it, and be wrong."""
     if (needs := fixed.metadata.min_onnxruntime) and version_tuple(needs) > VERSION:
+        subject = subject or f"'{fixed.model.path}'"
         raise CannotVerifyError(
-            f"'{fixed.model.path}' needs onnxruntime {needs} or later, and {ort.__version__} is installed. Upgrade it."
+            f"{subject} needs onnxruntime {needs} or later, and {ort.__version__} is installed. {advice}."
         )
 
 

@@ -10,7 +10,6 @@ import onnx_ir as ir
 
 from onnx_cachefix.errors import CannotVerifyError, UsageError
 from onnx_cachefix.frontends.witness import Testimony
-from onnx_cachefix.graph.ort import VERSION, ort, version_tuple
 from onnx_cachefix.graph.tensors import FLOAT
 from onnx_cachefix.graph.values import declared_shape
 from onnx_cachefix.interface.fixed import FixedModel
@@ -21,7 +20,7 @@ from onnx_cachefix.program import Analysis
 from onnx_cachefix.report.schema import Check, Verification
 from onnx_cachefix.report.text import BFLOAT16_NOTE
 from onnx_cachefix.run import ram
-from onnx_cachefix.run.choice import Choice, choose_backend, require_support
+from onnx_cachefix.run.choice import Choice, choose_backend, require_runtime, require_support
 from onnx_cachefix.step.samples import Samples
 from onnx_cachefix.verification.compare import FROZEN_ERROR, Comparison, require_same_interface
 from onnx_cachefix.verification.encoder import check_encoder
@@ -53,11 +52,7 @@ class Verifier:
         self._choice = choose_backend(options.provider, options.device)
 
     def require_machine(self, analysis: Analysis, fixed: FixedModel) -> None:
-        if (minimum := fixed.metadata.min_onnxruntime) is not None and version_tuple(minimum) > VERSION:
-            raise CannotVerifyError(
-                f"The fixed file needs onnxruntime {minimum}, and {ort.__version__} is installed. "
-                "Upgrade it, or fix with --no-verify."
-            )
+        require_runtime(fixed, "The fixed file", "Upgrade it, or fix with --no-verify")
         facts = facts_of(analysis)
         pinned = sum(
             math.prod(dim for dim in declared_shape(port.past) if isinstance(dim, int)) for port in fixed.ports
@@ -81,14 +76,15 @@ class Verifier:
 
     def verify(self, analysis: Analysis, fixed: FixedModel, unrounded: Callable[[], FixedModel]) -> Verification:
         """What was checked. `unrounded` makes the model that stands in for a quantised one's weights."""
-        with advising(self._options, on_device=not self._choice.backend.is_host):
-            return self._verify(analysis, fixed, unrounded)
+        choice = self._choice.attempt(partial(_supported, fixed))
+        with advising(self._options, on_device=not choice.backend.is_host):
+            return self._verify(analysis, fixed, unrounded, choice)
 
-    def _verify(self, analysis: Analysis, fixed: FixedModel, unrounded: Callable[[], FixedModel]) -> Verification:
-        facts, choice, reference = facts_of(analysis), self._choice, self._reference
+    def _verify(
+        self, analysis: Analysis, fixed: FixedModel, unrounded: Callable[[], FixedModel], choice: Choice
+    ) -> Verification:
+        facts, reference = facts_of(analysis), self._reference
         require_same_interface(facts, fixed)
-        if not choice.backend.is_host:
-            require_support(choice.backend, fixed)
         plan = make_plan(facts, fixed)
         if facts.encoder and fixed.encoder is None and fixed.padding is not None:
             raise UsageError(f"'{fixed.model.path}' was written without an encoder. Drop --encoder.")
@@ -152,6 +148,13 @@ def warnings_of(found: Verification) -> Iterator[str]:
             f"cache, and is not counted: rounding moves the logits by {check['error']:.2g} standard deviations there, "
             "so try the file on your own inputs"
         )
+
+
+def _supported(fixed: FixedModel, choice: Choice) -> Choice:
+    """Return the choice, unless its device is known to get the file wrong. What a CPU cannot run is widened."""
+    if not choice.backend.is_host:
+        require_support(choice.backend, fixed)
+    return choice
 
 
 def _cache_lengths(fixed: FixedModel, plan: Plan) -> list[int]:
