@@ -1,6 +1,6 @@
 """Freeze the caches that are inputs already but have their sizes baked in, so that they are freed like any others."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import onnx_ir as ir
 
@@ -8,9 +8,8 @@ from onnx_cachefix.errors import NoCacheError
 from onnx_cachefix.files.read import Model
 from onnx_cachefix.frontends.frozen.recover import recover_frozen
 from onnx_cachefix.frontends.frozen.signature import Mutation, read_signature
-from onnx_cachefix.frontends.frozen.witnesses import Untouched
 from onnx_cachefix.frontends.source import Hints, Source
-from onnx_cachefix.frontends.witness import Testimony, Trial
+from onnx_cachefix.frontends.witness import SOURCE, Witness
 from onnx_cachefix.graph.nodes import kind, operands
 from onnx_cachefix.graph.paths import reached
 from onnx_cachefix.graph.tensors import FLOATS, zeros
@@ -18,7 +17,7 @@ from onnx_cachefix.graph.values import dims, dtype, is_static
 from onnx_cachefix.operators.table import SCATTERS, VIEWS
 from onnx_cachefix.step.function import State, Step
 from onnx_cachefix.step.inputs import CACHE_RANK
-from onnx_cachefix.step.parts import Parts
+from onnx_cachefix.step.stepper import Rollout, Stepper
 from onnx_cachefix.step.uses import Uses, is_attention
 
 
@@ -47,26 +46,14 @@ def recover_given(model: Model, hints: Hints) -> Source | None:
         own = {value.name: value for value in model.inputs}
         inputs = tuple(replace(each, value=own[each.name]) for each in source.step.inputs)
         states = tuple(State.fed_back(past, new) for past, new in pairs.items())
-        stepped = Stepped(Step(inputs, outputs, model.opsets, states))
+        # The outputs may be paired otherwise than by shape and order, so a difference is no complaint.
+        stepped = Witness(
+            stepper=Stepper(Step(inputs, outputs, model.opsets, states), exported=source.step),
+            rollouts=lambda trial: [Rollout.of(trial.step, trial.positions)],
+            evidence=SOURCE,
+        )
         source = replace(source, witnesses=(stepped, *source.witnesses))
     return replace(source, form="given")
-
-
-@dataclass(frozen=True, eq=False)
-class Stepped(Untouched):
-    """The file as it is, with its outputs fed back."""
-
-    def observe(self, trial: Trial) -> Parts:
-        run, seen = trial.runner(self.untouched), Parts()
-        states = [state.blank() for state in self.untouched.states]
-        for start in trial.positions[:: trial.step.count]:
-            found, states = run(0, start, states)
-            seen |= found
-        return seen
-
-    def judge(self, testimony: Testimony) -> str | None:
-        """Its outputs may be paired otherwise than by shape and order, so a difference proves nothing."""
-        return "source" if testimony.error <= testimony.limit else None
 
 
 def _is_cache(value: ir.Value, uses: Uses) -> bool:

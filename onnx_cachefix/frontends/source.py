@@ -47,8 +47,9 @@ class Source:
     model: Model
     # At the sizes that the export was made for, with its state recovered.
     step: Step
-    # The strongest first.
     witnesses: tuple[Witness, ...]
+    # Whether torch's list of changed buffers is there, and the step accounts for all of it.
+    is_accounted: bool = False
     # The names of the contexts that the export takes at any length, and the step for a long one.
     free_contexts: Sequence[str] = ()
     with_long_context: Step | None = None

@@ -65,8 +65,14 @@ class Samples:
 
     def feeds(self, step: Step, first_row: int, start: int) -> list[Array]:
         """One array for each input of a step with static shapes, for one call."""
-        rows, slots = np.broadcast_arrays(first_row + np.arange(step.rows)[:, None], start + np.arange(step.count))
+        rows, slots = grid(range(first_row, first_row + step.rows), range(start, start + step.count))
         return [self.value(each, rows, slots, step.mask_length) for each in step.inputs]
+
+
+def grid(rows: Sequence[int], slots: Sequence[int]) -> tuple[Array, Array]:
+    """Return the row and the slot of each token of a call, both as [rows, tokens]."""
+    by_row, by_slot = np.broadcast_arrays(np.array(rows)[:, None], np.array(slots))
+    return by_row, by_slot
 
 
 def vocabulary(step: Step, tokens: Input) -> int:

@@ -18,7 +18,7 @@ from onnx_cachefix.run.conversation import Conversation
 from onnx_cachefix.run.engines import Engine, LoadError, NativeEngine, WidenedEngine
 from onnx_cachefix.step.function import main_input
 from onnx_cachefix.step.inputs import CONTEXT, CONTEXT_ROLES, CONTROL_ROLES, DATA_ROLES
-from onnx_cachefix.step.parts import Part, by_token, scores_behind
+from onnx_cachefix.step.stepper import Part, by_token, scores_behind
 from onnx_cachefix.verification.activations import round_activations, rounding_products
 from onnx_cachefix.verification.contexts import as_fixed_context
 from onnx_cachefix.verification.experts import unpack_experts

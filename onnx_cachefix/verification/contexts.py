@@ -10,8 +10,8 @@ from onnx_cachefix.interface.encoder import Encoder
 from onnx_cachefix.interface.ports import Interface, Padding
 from onnx_cachefix.step.function import Step
 from onnx_cachefix.step.inputs import CONTEXT_ROLES, Role
-from onnx_cachefix.step.parts import scores_behind
 from onnx_cachefix.step.samples import Samples, is_setting
+from onnx_cachefix.step.stepper import Rollout, Stepper, scores_behind
 from onnx_cachefix.verification.plan import Plan
 
 SIZES = (1, 1 / 3, 1 / 9, 1 / 27)
@@ -68,16 +68,15 @@ def _changed(samples: Samples, tables: Mapping[str, Array]) -> Samples:
 
 class _Sensitivity:
     def __init__(self, step: Step, plan: Plan) -> None:
-        self._step, self._first_rows = step, range(0, plan.rows, step.rows)
-        self._starts = plan.dense[:: step.count][:CALLS]
-        self._region = step.whole([scores_behind(step.outputs).get(0, step.outputs[0])])
+        self._step, self._stepper, self._first_rows = step, Stepper(step), range(0, plan.rows, step.rows)
+        self._positions = plan.dense[: CALLS * step.count]
+        # The scores behind an argmax come after the outputs.
+        self._index = len(step.outputs) if 0 in scores_behind(step.outputs) else 0
 
-    def _logits(self, samples: Samples, first_row: int, starts: Sequence[int]) -> Array:
+    def _logits(self, samples: Samples, first_row: int, positions: Sequence[int]) -> Array:
         """Return them as [calls, ...], with zeros where they are not finite."""
-        states, found = [state.blank() for state in self._step.states], []
-        for start in starts:
-            logits, *states = self._region(*samples.feeds(self._step, first_row, start), *states)
-            found.append(logits)
+        calls = self._stepper.outputs(samples, Rollout.of(self._step, positions, first_row))
+        found = [outputs[self._index] for _, outputs in calls]
         finite: Array = np.nan_to_num(np.stack(found).astype(np.float64), posinf=0, neginf=0)
         return finite
 
@@ -98,7 +97,7 @@ class _Sensitivity:
         rng, tables = np.random.default_rng(0), samples.tables
         nudged = {name: tables[name] * (1 + NUDGE * rng.standard_normal(tables[name].shape)) for name in names}
         exact, moved = (
-            np.stack([call.ravel() for row in self._first_rows for call in self._logits(each, row, self._starts)])
+            np.stack([call.ravel() for row in self._first_rows for call in self._logits(each, row, self._positions)])
             for each in (samples, _changed(samples, nudged))
         )
         return float(np.max((moved - exact).std(axis=1) / np.maximum(exact.std(axis=1), 1e-30))) / NUDGE

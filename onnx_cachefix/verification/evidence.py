@@ -1,9 +1,10 @@
 """Decide what shows that all of a model's state was found, and refuse where nothing does."""
 
-from collections.abc import Iterable
+from collections.abc import Collection
 
 from onnx_cachefix.errors import CacheFixError, CannotVerifyError, UnfixableError
 from onnx_cachefix.frontends.source import Source
+from onnx_cachefix.frontends.witness import EVIDENCE, SIGNATURE
 from onnx_cachefix.interface.fixed import FixedModel
 from onnx_cachefix.interface.metadata import ASSUMED, FIRST_WITH_EVIDENCE, NO_EVIDENCE
 from onnx_cachefix.options import Options, VerifyOptions
@@ -30,12 +31,13 @@ def witness_warnings(source: Source, fixed: FixedModel) -> list[str]:
     return [] if _has_witness(source, fixed) else [warning]
 
 
-def strongest_evidence(heard: Iterable[str | None], source: Source, fixed: FixedModel, options: VerifyOptions) -> str:
-    """Return the first evidence that was `heard`, or what stands in for it. Raises if nothing does.
+def strongest_evidence(heard: Collection[str | None], source: Source, fixed: FixedModel, options: VerifyOptions) -> str:
+    """Return the strongest evidence that was `heard`, or what stands in for it. Raises if nothing does.
 
     Agreeing with a file that we wrote shows no more than was shown for that file.
     """
-    found = source.inherited_doubt or next(filter(None, heard), NO_EVIDENCE)
+    shown = {*heard, SIGNATURE if source.is_accounted else None}
+    found = source.inherited_doubt or next((each for each in EVIDENCE if each in shown), NO_EVIDENCE)
     if found != NO_EVIDENCE:
         return found
     if options.assume_complete or fixed.metadata.evidence == ASSUMED:
@@ -53,7 +55,7 @@ def unchecked_evidence(source: Source, options: Options) -> str | None:
 
 
 def _has_witness(source: Source, fixed: FixedModel) -> bool:
-    return any(each.may_vouch(source.step, is_fed_singly(fixed)) for each in source.witnesses)
+    return source.is_accounted or any(each.may_vouch(is_fed_singly(fixed)) for each in source.witnesses)
 
 
 def _refusal(source: Source, options: VerifyOptions) -> CacheFixError:

@@ -1,7 +1,7 @@
 """What the source would compute if it remembered: its own step function, at its exported sizes."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -10,13 +10,13 @@ import onnx_ir as ir
 from onnx_cachefix import progress
 from onnx_cachefix.errors import CannotVerifyError
 from onnx_cachefix.files.read import Model
-from onnx_cachefix.frontends.witness import Trial, Witness
+from onnx_cachefix.frontends.witness import Expectation, Trial, Witness
 from onnx_cachefix.graph.region import EvaluationError
 from onnx_cachefix.graph.tensors import Array
 from onnx_cachefix.step.function import Step, main_input
 from onnx_cachefix.step.inputs import Role
-from onnx_cachefix.step.parts import Parts, Runner, scores_behind
 from onnx_cachefix.step.samples import Samples
+from onnx_cachefix.step.stepper import Parts, Rollout, Stepper, scores_behind
 from onnx_cachefix.verification.contexts import fit_contexts, without_context_padding
 from onnx_cachefix.verification.facts import SourceFacts
 from onnx_cachefix.verification.plan import Plan
@@ -33,11 +33,11 @@ class Expected:
     avoided: Sequence[int]
     # For each output that is an argmax, the number under which `parts` has the scores that it picks among.
     scores: dict[int, int]
-    parts: Parts = field(default_factory=dict)
+    parts: Parts
     # What each of the source's witnesses saw.
-    seen: dict[Witness, Parts] = field(default_factory=dict)
+    seen: dict[Witness, Parts]
     # Where activations are quantised: the oracle again, with its states nudged just enough to flip some levels.
-    nudged: Parts = field(default_factory=dict)
+    nudged: Parts
 
     @property
     def samples(self) -> Samples:
@@ -51,7 +51,8 @@ class Expected:
     @property
     def frozen(self) -> Parts:
         """What a file with no memory would give."""
-        return {at: each for witness, seen in self.seen.items() if witness.is_control for at, each in seen.items()}
+        controls = (seen for witness, seen in self.seen.items() if witness.expects is Expectation.DIFFERS)
+        return {at: each for seen in controls for at, each in seen.items()}
 
 
 def run_oracle(facts: SourceFacts, plan: Plan, rounding: Rounding, *, unpadded: bool) -> Expected:
@@ -75,28 +76,54 @@ def run_oracle(facts: SourceFacts, plan: Plan, rounding: Rounding, *, unpadded: 
 def _draw_and_step(
     facts: SourceFacts, plan: Plan, rounding: Rounding, avoided: Sequence[int], unpadded: bool
 ) -> Expected:
-    weights: dict[int, ir.Value] = {}
-    witnesses, step = facts.source.witnesses, facts.step.copy(weights)
-    copies = {id(each): each for witness in witnesses for each in witness.steps}
-    copies = {key: each.copy(weights) for key, each in copies.items()}
-    ends = (value for each in (*copies.values(), step) for value in (*each.outputs, *(s.next for s in each.states)))
-    rounding(replace(facts.source.model, outputs=tuple(ends)))
+    witnesses = facts.source.witnesses
+    steppers = _rounded_steppers(facts, rounding)
+    oracle, step = steppers[None], steppers[None].step
     scores = {index: len(step.outputs) + number for number, index in enumerate(scores_behind(step.outputs))}
     samples = Samples.draw(step, plan.rows, avoided=avoided, unpadded=unpadded)
     try:
         samples = fit_contexts(samples, step, plan, facts.encoder)
         if unpadded and facts.encoder and facts.encoder.mask is None:
             samples = without_context_padding(samples, step)
-        runners = {key: Runner(each, step, samples) for key, each in copies.items()}
-        trial = Trial(step, samples, plan.rows, plan.dense, plan.late_starts, lambda each: runners[id(each)])
-        expected = Expected(trial, avoided, scores, seen={witness: witness.observe(trial) for witness in witnesses})
-        runners.clear()  # one model is loaded at a time
-        _run_step(step, facts, plan, expected)
+        trial = Trial(step, samples, plan.rows, plan.dense, plan.late_starts)
+        seen = dict.fromkeys(witnesses, Parts())
+        for own, stepper in steppers.items():
+            seen |= {each: each.observe(stepper, trial) for each in witnesses if each.stepper is own}
+            if stepper is not oracle:
+                stepper.release()  # one model is loaded at a time
+        parts = {at: each for rollout in _rollouts(trial, plan) for at, each in oracle.parts(samples, rollout).items()}
+        nudged = oracle.parts(samples, Rollout.of(step, plan.dense)._replace(nudge=NUDGE)) if facts.quantised_by else {}
     except EvaluationError as error:
         raise CannotVerifyError(
             f"The source does not run in onnxruntime here: {error}. Export it again, or fix with --no-verify."
         ) from error
-    return expected
+    return Expected(trial, avoided, scores, parts, seen, nudged)
+
+
+def _rounded_steppers(facts: SourceFacts, rounding: Rounding) -> dict[Stepper | None, Stepper]:
+    """Return a copy of each witness's stepper with rounded weights, and last, under None, the oracle's."""
+    weights: dict[int, ir.Value] = {}
+    own = dict.fromkeys(witness.stepper for witness in facts.source.witnesses if witness.stepper)
+    copies = {each: (each or Stepper(facts.step)).copy(weights) for each in (*own, None)}
+    steps = (step for stepper in copies.values() for step in stepper.steps)
+    ends = (value for step in steps for value in (*step.outputs, *(state.next for state in step.states)))
+    rounding(replace(facts.source.model, outputs=tuple(ends)))
+    return copies
+
+
+def _rollouts(trial: Trial, plan: Plan) -> Iterator[Rollout]:
+    """Yield the oracle's rollout for each batch of rows. Only the first makes the jumps."""
+
+    def with_progress(rows: range, calls: Sequence[range]) -> Iterator[range]:
+        for done, call in enumerate(calls):
+            progress.advance("Stepping the source", (rows.start + len(rows) * done / len(calls)) / plan.rows)
+            yield call
+
+    for rows in trial.batches:
+        stretches = (plan.dense, *(() if rows.start else plan.jumps))
+        yield Rollout(
+            rows, with_progress(rows, [call for each in stretches for call in Rollout.of(trial.step, each).calls])
+        )
 
 
 def _first_nan_tokens(expected: Expected, step: Step) -> list[int]:
@@ -110,20 +137,3 @@ def _first_nan_tokens(expected: Expected, step: Step) -> list[int]:
         expected.samples.data(main.name, np.array(row), start + np.arange(step.count)) for row, start in starts.items()
     )
     return sorted({int(token) for call in calls for token in call.flat})
-
-
-def _run_step(step: Step, facts: SourceFacts, plan: Plan, expected: Expected) -> None:
-    run = Runner(step, step, expected.samples)
-    for first_row in range(0, plan.rows, step.rows):
-        states = [state.blank() for state in step.states]
-        starts = [start for part in (plan.dense, *(() if first_row else plan.jumps)) for start in part[:: step.count]]
-        for done, start in enumerate(starts):
-            progress.advance("Stepping the source", (first_row + step.rows * done / len(starts)) / plan.rows)
-            found, states = run(first_row, start, states)
-            expected.parts.update(found)
-    states = [state.blank() for state in step.states]
-    for start in plan.dense[:: step.count] if facts.quantised_by else ():
-        found, states = run(0, start, states)
-        states = [state * NUDGE if state.dtype.kind == "f" else state for state in states]
-        expected.nudged.update(found)
-    run.region.release()

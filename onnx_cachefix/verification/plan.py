@@ -66,7 +66,7 @@ def make_plan(facts: SourceFacts, fixed: FixedModel) -> Plan:
     unit = math.lcm(facts.step.count, fixed.sequence_length or 1)
     weight_bytes = sum(tensor.nbytes for tensor in facts.weights)
     budget = next(each for each in BUDGETS if weight_bytes <= each.weight_bytes)
-    wanted = max(2 * unit, budget.positions, *(each.least_positions(facts.step) for each in facts.source.witnesses))
+    wanted = max(2 * unit, budget.positions, *(each.least_positions for each in facts.source.witnesses))
     limits = [limit for limit in (facts.length, fixed.cache_length) if limit]
     span = min(limits, default=max(wanted, *facts.horizons, 0) + 2 * unit)
     dense = range(min(wanted, span) // unit * unit)

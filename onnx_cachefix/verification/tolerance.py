@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from onnx_cachefix.graph.tensors import FLOAT16, FLOATS, Array
 from onnx_cachefix.interface.fixed import FixedModel
-from onnx_cachefix.step.parts import Part, Parts
+from onnx_cachefix.step.stepper import Part, Parts
 from onnx_cachefix.verification.facts import SourceFacts
 from onnx_cachefix.verification.oracle import Expected
 

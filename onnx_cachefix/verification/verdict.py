@@ -9,7 +9,7 @@ from pathlib import Path
 import onnx_ir as ir
 
 from onnx_cachefix.errors import CannotVerifyError, UsageError
-from onnx_cachefix.frontends.witness import Testimony
+from onnx_cachefix.frontends.witness import Observation
 from onnx_cachefix.graph.tensors import FLOAT
 from onnx_cachefix.graph.values import declared_shape
 from onnx_cachefix.interface.fixed import FixedModel
@@ -94,7 +94,9 @@ class Verifier:
         heard, singly = [], is_fed_singly(fixed)
         for witness, seen in expected.seen.items():
             error = tolerance.worst(seen, expected)
-            heard.append(witness.judge(Testimony(expected.trial, seen, expected.parts, error, tolerance.limit, singly)))
+            heard.append(
+                witness.judge(Observation(expected.trial, seen, expected.parts, error, tolerance.limit), singly)
+            )
         evidence = "reference" if reference else strongest_evidence(heard, facts.source, fixed, self._options)
         if tolerance.limit >= FROZEN_ERROR:
             raise CannotVerifyError(

@@ -23,7 +23,7 @@ from onnx_cachefix.frontends.frozen.recurrent import with_other_states
 from onnx_cachefix.frontends.frozen.rows import join_row_writes
 from onnx_cachefix.frontends.frozen.signature import Signature, read_signature
 from onnx_cachefix.frontends.frozen.starts import stored_histories, with_empty_starts
-from onnx_cachefix.frontends.frozen.witnesses import Accounted, FirstCall, LaterCalls, WholePrompt
+from onnx_cachefix.frontends.frozen.witnesses import frozen_witnesses
 from onnx_cachefix.frontends.frozen.writes import BUFFER_RANK, find_writes, with_states
 from onnx_cachefix.frontends.layouts import find_layouts, with_usual_layouts
 from onnx_cachefix.frontends.roles import Undecided, data_inputs, find_roles, fits
@@ -86,14 +86,14 @@ def recover_frozen(model: Model, hints: Hints, signature: Signature | None = Non
     if several is not None:
         step = replace(step, last_token_outputs=account_for_tokens(step, several))
     skipped = lost_layers(model, step, signature) if signature else []
-    witnesses = [*[Accounted()] * (is_witness and not skipped), FirstCall(untouched), LaterCalls(untouched)]
     positions = {each.name for each in step.with_roles(POSITION_ROLES - {Role.START})} - hints.roles.keys()
     positions &= {each.name for each in untouched.inputs}
     return Source(
         form="frozen",
         model=model,
         step=step,
-        witnesses=(*witnesses, *([WholePrompt(untouched)] if several else [])),
+        witnesses=tuple(frozen_witnesses(untouched, step, takes_prompts=several is not None)),
+        is_accounted=is_witness and not skipped,
         free_contexts=[each.name for each in free_contexts(untouched)],
         with_long_context=_for_long_context(untouched, recovered, signature, hints),
         possible_starts=frozenset(positions if step.count == 1 and not several else ()),

@@ -12,16 +12,17 @@ from onnx_cachefix.frontends.growing.pasts import Past, find_pasts
 from onnx_cachefix.frontends.sizes import SEVERAL_TOKENS, Extents, guesses, has_symbol
 from onnx_cachefix.frontends.source import Hints, Source
 from onnx_cachefix.frontends.whole.inputs import text_roles
-from onnx_cachefix.frontends.whole.recover import require_no_buffers, rewrite_whole, whole_texts
+from onnx_cachefix.frontends.whole.recover import require_no_buffers, rewrite_whole
 from onnx_cachefix.frontends.whole.step import NOT_BY_TOKEN, Rewritten, first_valid
 from onnx_cachefix.frontends.whole.study import LENGTHS, Folded
-from onnx_cachefix.frontends.whole.witnesses import KEEP, OwnPast, WholeTexts, shares_a_scale
+from onnx_cachefix.frontends.whole.witnesses import KEEP, own_past, shares_a_scale, text_stepper, whole_texts
 from onnx_cachefix.graph.nodes import Unsupported, describe
 from onnx_cachefix.graph.shapes import InvalidNode
 from onnx_cachefix.graph.values import dims, is_static
 from onnx_cachefix.step.function import State, Step
 from onnx_cachefix.step.inputs import CACHE, CACHE_RANK, Input, Role
 from onnx_cachefix.step.refusals import refusal
+from onnx_cachefix.step.stepper import Stepper
 from onnx_cachefix.step.uses import Uses
 
 WITHOUT_PAST = "Give the tool the export of the same model without a past"
@@ -49,8 +50,7 @@ def _from_past(model: Model, later: Model, pasts: Sequence[Past], hints: Hints) 
     shown = _stepped(
         later, inputs, [export.outputs[index] for index in rewritten.kept], {p.value: p.present for p in pasts}
     )
-    stepped = OwnPast(first=shown, later=shown, extents=rewritten.extents, needs_counting=bool(rewritten.counting))
-    return rewritten.source("growing", model, [stepped, *(_prompts(shown, rewritten) if takes_prompts else ())])
+    return _source(model, text_stepper(shown, rewritten), rewritten, takes_prompts=takes_prompts)
 
 
 def _from_both(model: Model, first: Model, later: Model, pasts: Sequence[Past], hints: Hints) -> Source:
@@ -83,14 +83,14 @@ def _from_both(model: Model, first: Model, later: Model, pasts: Sequence[Past], 
         )
         for branch in (first, later)
     )
-    extents = replace(rewritten.extents, pasts=_axes(pasts))
-    stepped = OwnPast(first=starting, later=going_on, extents=extents, needs_counting=bool(rewritten.counting))
-    return rewritten.source("growing", model, [stepped, *_prompts(starting, replace(rewritten, extents=extents))])
+    rewritten = replace(rewritten, extents=replace(rewritten.extents, pasts=_axes(pasts)))
+    return _source(model, text_stepper(going_on, rewritten, first=starting), rewritten, takes_prompts=True)
 
 
-def _prompts(first: Step, rewritten: Rewritten) -> list[WholeTexts]:
-    """A source that quantises a call's tokens together rounds a prompt otherwise than it does its own steps."""
-    return [] if shares_a_scale(first) else whole_texts(first, rewritten)
+def _source(model: Model, stepper: Stepper, rewritten: Rewritten, *, takes_prompts: bool) -> Source:
+    # A source that quantises a call's tokens together rounds a prompt otherwise than it does its own steps.
+    prompts = whole_texts(stepper, rewritten) if takes_prompts and not shares_a_scale(stepper) else []
+    return rewritten.source("growing", model, [own_past(stepper, rewritten), *prompts])
 
 
 def _axes(pasts: Sequence[Past]) -> dict[str, int]:

@@ -13,10 +13,10 @@ from onnx_cachefix.frontends.own.experts import spell_experts
 from onnx_cachefix.frontends.own.slots import by_position, write_slots
 from onnx_cachefix.frontends.own.spell import Speller, take_rotary_rows
 from onnx_cachefix.frontends.own.states import as_state, open_state
-from onnx_cachefix.frontends.own.witness import OwnInterface
+from onnx_cachefix.frontends.own.witness import own_interface
 from onnx_cachefix.frontends.sizes import Extents, at_extents
 from onnx_cachefix.frontends.source import Hints, Source
-from onnx_cachefix.frontends.witness import Forgetful
+from onnx_cachefix.frontends.witness import FORGETFUL
 from onnx_cachefix.graph import build
 from onnx_cachefix.graph.build import op
 from onnx_cachefix.graph.nodes import Unsupported, attribute, kind, operand, operands, read_by, upstream
@@ -66,7 +66,7 @@ def recover_own(model: Model, hints: Hints) -> Source | None:
         form="given",
         model=replace(fixed.model, metadata={k: v for k, v in model.metadata.items() if not k.startswith(PREFIX)}),
         step=step,
-        witnesses=(OwnInterface(untouched, fixed), Forgetful()),
+        witnesses=(own_interface(fixed, untouched, step), FORGETFUL),
         free_contexts=[each.name for each in fixed.inputs if CONTEXT in each.shape],
         possible_starts=frozenset(starts - hints.roles.keys()),
         inherited=fixed.metadata,

@@ -14,7 +14,7 @@ from onnx_cachefix.frontends.whole.diagnosis import self_attention
 from onnx_cachefix.frontends.whole.inputs import text_roles
 from onnx_cachefix.frontends.whole.step import Rewritten, first_valid
 from onnx_cachefix.frontends.whole.study import LENGTHS
-from onnx_cachefix.frontends.whole.witnesses import KEEP, WholeTexts
+from onnx_cachefix.frontends.whole.witnesses import KEEP, text_stepper, whole_texts
 from onnx_cachefix.graph.nodes import Unknown, Unsupported, describe, kind, operand, upstream
 from onnx_cachefix.graph.shapes import InvalidNode
 from onnx_cachefix.operators.table import SCATTERS
@@ -70,15 +70,7 @@ def _recover(model: Model, hints: Hints) -> Source | None:
             raise refusal(str(problem), f"{KEEP}, and give it the whole text in each call") from problem
         raise
     shown = replace(export, outputs=tuple(export.outputs[index] for index in rewritten.kept))
-    return rewritten.source("whole", model, whole_texts(shown, rewritten))
-
-
-def whole_texts(first: Step, rewritten: Rewritten) -> list[WholeTexts]:
-    """The witnesses that `first` is, at each length that it takes."""
-    witness = WholeTexts(
-        first=first, extents=rewritten.extents, needs_counting=bool(rewritten.counting), length=rewritten.fixed_length
-    )
-    return [witness] if rewritten.fixed_length else [witness, replace(witness, are_short=True)]
+    return rewritten.source("whole", model, whole_texts(text_stepper(shown, rewritten), rewritten))
 
 
 def rewrite_whole(export: Step) -> Rewritten:

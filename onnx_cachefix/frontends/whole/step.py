@@ -13,7 +13,7 @@ from onnx_cachefix.frontends.whole.causality import ON_LENGTH, require_causal
 from onnx_cachefix.frontends.whole.picks import ALL, Index, along
 from onnx_cachefix.frontends.whole.study import Study
 from onnx_cachefix.frontends.whole.tokens import Tokens
-from onnx_cachefix.frontends.witness import Forgetful, Witness
+from onnx_cachefix.frontends.witness import FORGETFUL, Witness
 from onnx_cachefix.graph import build
 from onnx_cachefix.graph.nodes import Unsupported, kind, operand, upstream
 from onnx_cachefix.graph.shapes import InvalidNode
@@ -50,7 +50,7 @@ class Rewritten:
             form=form,
             model=model,
             step=self.step,
-            witnesses=(*witnesses, Forgetful()),
+            witnesses=(*witnesses, FORGETFUL),
             free_contexts=self.free_contexts,
             with_long_context=self.with_long_context,
             warnings=tuple(

@@ -61,7 +61,7 @@ class Confirmed:
 
 
 @dataclass(frozen=True)
-class _Observation:
+class _Outcome:
     x: Array
     # Of each expert that took part, in the order of their numbers.
     shares: Array
@@ -173,14 +173,14 @@ def _measure(
     evaluator = cache(lambda activation: activation.region(len(stacks) - 1))
     gain = float(np.linalg.norm(next(stacks[0].matrices()).astype(np.float32), axis=0).mean()) or 1.0
 
-    def run(numbers: Array, spread: float) -> _Observation:
+    def run(numbers: Array, spread: float) -> _Outcome:
         x = (rng.standard_normal((1, size(candidate.x))) * spread / gain).astype(np.float32)
         order, fed = rng.permutation(k), rng.uniform(0.5, 1.5, size(shares)).astype(np.float32)
         inputs = zip((x, numbers[order], fed), (candidate.x, candidate.chosen, shares), strict=True)
         (result,) = region(*(array.reshape(dims(value)) for array, value in inputs))
-        return _Observation(x, fed[np.argsort(order)] if len(fed) == k else fed[numbers], result.ravel())
+        return _Outcome(x, fed[np.argsort(order)] if len(fed) == k else fed[numbers], result.ravel())
 
-    def fits(activation: Activation, experts: Sequence[Expert], trial: _Observation) -> bool:
+    def fits(activation: Activation, experts: Sequence[Expert], trial: _Outcome) -> bool:
         results = [last(*evaluator(activation)(*(first(trial.x) for first in firsts))) for *firsts, last in experts]
         gap, largest = np.abs(trial.shares @ np.vstack(results) - trial.result).max(), np.abs(trial.result).max()
         return bool(gap <= TOLERANCE * largest)

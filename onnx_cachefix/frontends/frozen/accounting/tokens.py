@@ -9,7 +9,6 @@ import numpy as np
 import onnx_ir as ir
 
 from onnx_cachefix.graph.nodes import describe, kind, made_by, operands, read_by
-from onnx_cachefix.graph.tensors import Array
 from onnx_cachefix.graph.values import Dims, dims, is_static, size
 from onnx_cachefix.operators.follow import picks_last
 from onnx_cachefix.operators.table import TABLE, operator
@@ -17,6 +16,7 @@ from onnx_cachefix.step.dependence import Dependence
 from onnx_cachefix.step.function import Step
 from onnx_cachefix.step.refusals import refusal
 from onnx_cachefix.step.samples import Samples
+from onnx_cachefix.step.stepper import Rollout, Stepper
 
 # In standard deviations of an output.
 TOLERANCE = 2e-3
@@ -94,18 +94,11 @@ def _token_axis(value: ir.Value, single: Mapping[str, Dims], count: int) -> int 
 
 def _agree(one: Step, several: Step, last_only: frozenset[int]) -> bool:
     samples = Samples.draw(one, one.rows)
-
-    def run(step: Step) -> list[list[Array]]:
-        region = step.whole(step.outputs)
-        states, calls = [state.blank() for state in step.states], []
-        for start in range(0, several.count, step.count):
-            results = region(*samples.feeds(step, 0, start), *states)
-            calls.append(results[: len(step.outputs)])
-            states = results[len(step.outputs) :]
-        return calls
-
-    (together,), apart = run(several), run(one)
-    for index, found in enumerate(together):
+    (together,), apart = (
+        [outputs for _, outputs in Stepper(step).outputs(samples, Rollout.of(step, range(several.count)))]
+        for step in (several, one)
+    )
+    for index, found in enumerate(together[: len(one.outputs)]):
         parts = [call[index] for call in apart]
         grown = [axis for axis, extent in enumerate(found.shape) if extent != parts[0].shape[axis]]
         expected = (parts[-1] if index in last_only or not grown else np.concatenate(parts, grown[0])).astype(
