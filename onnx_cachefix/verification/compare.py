@@ -1,38 +1,36 @@
 """Run a fixed file through the plan, and compare it with the oracle. One model is loaded at a time."""
 
 import gc
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from onnx_cachefix import progress
 from onnx_cachefix.graph.region import EvaluationError
-from onnx_cachefix.graph.tensors import FLOAT, Array, type_name
+from onnx_cachefix.graph.tensors import FLOAT, FLOATS, Array, type_name
 from onnx_cachefix.interface.fixed import FixedModel, open_fixed
+from onnx_cachefix.interface.ports import Interface, Padding
 from onnx_cachefix.report.schema import Check
 from onnx_cachefix.run import ram
 from onnx_cachefix.run.backends import HOST, Backend
 from onnx_cachefix.run.choice import blame_machine, require_loading
 from onnx_cachefix.run.conversation import Conversation
 from onnx_cachefix.run.engines import Engine, LoadError, NativeEngine, WidenedEngine
-from onnx_cachefix.step.function import main_input
-from onnx_cachefix.step.inputs import CONTEXT, CONTEXT_ROLES, CONTROL_ROLES, DATA_ROLES
+from onnx_cachefix.step.function import Step, main_input
+from onnx_cachefix.step.inputs import CONTEXT, CONTEXT_ROLES, CONTROL_ROLES, DATA_ROLES, Role
+from onnx_cachefix.step.samples import Samples
 from onnx_cachefix.step.stepper import Part, by_token, scores_behind
-from onnx_cachefix.verification.activations import round_activations, rounding_products
-from onnx_cachefix.verification.contexts import as_fixed_context
-from onnx_cachefix.verification.experts import unpack_experts
-from onnx_cachefix.verification.facts import SourceFacts
-from onnx_cachefix.verification.failure import failure
-from onnx_cachefix.verification.horizons import far_horizons, misplaced_horizons
+from onnx_cachefix.verification.arithmetic import overflowing, round_activations, rounding_products, unpack_experts
 from onnx_cachefix.verification.oracle import Expected
-from onnx_cachefix.verification.overflow import overflowing
-from onnx_cachefix.verification.plan import Chunk, Plan, Scenario
-from onnx_cachefix.verification.tolerance import NARROW_ARITHMETIC, NOISE_MARGIN, Tolerance, is_narrowed
+from onnx_cachefix.verification.plan import Chunk, Plan, Scenario, SourceFacts
+from onnx_cachefix.verification.tolerance import NARROW_ARITHMETIC, NOISE_MARGIN, Tolerance, failure, is_narrowed
 
 # A frozen cache may be off by no more than this, whatever it is at the few positions where it is measured.
 # So a model that 8-bit activations move further is as wrong as a frozen one.
 FROZEN_ERROR = 1.0
+# A difference between two equal rows, in standard deviations of the logits, that rounding cannot explain.
+NOTICEABLE = 1e-4
 
 
 def require_same_interface(facts: SourceFacts, fixed: FixedModel) -> None:
@@ -197,3 +195,52 @@ def _within(tolerance: Tolerance, errors: list[tuple[Part, float]], who: str, sc
         size = "gives NaN or infinity" if error == np.inf else f"is off by {error:.2g} standard deviations"
         raise failure(f"{who} {size} at position {position} ({scenario}; the limit is {tolerance.limit:.2g})")
     return error
+
+
+def as_fixed_context(arrays: Mapping[str, Array], step: Step, fixed: Interface) -> dict[str, Array]:
+    """Return the source's context as the fixed file takes it. A runtime has one, and a mask, under its own names."""
+    if fixed.padding is not Padding.NONE:
+        return {each.name: arrays[each.name] for each in fixed.with_roles(CONTEXT_ROLES)}
+    states = arrays[step.with_roles([Role.CONTEXT])[0].name]
+    seen = np.ones(states.shape[:2], bool)
+    for mask in step.with_roles([Role.CONTEXT_MASK]):
+        seen &= ((arrays[mask.name] == 0) == mask.is_additive).reshape(len(seen), -1)
+    return {each.name: states if each.role is Role.CONTEXT else seen for each in fixed.with_roles(CONTEXT_ROLES)}
+
+
+def far_horizons(facts: SourceFacts, fixed: FixedModel) -> list[int]:
+    """Return the windows' edges that `misplaced_horizons` can reach with the memory that is free now."""
+    is_free = fixed.batch_size is None and fixed.cache_length is None and fixed.sequence_length in (None, 1)
+    is_free &= fixed.takes_text and fixed.results[0].dtype in FLOATS
+    is_free &= not (fixed.has_other_state or fixed.with_roles([Role.CONTEXT]))
+    if facts.length is None or facts.quantised_by or fixed.padding or not is_free:
+        return []
+    # Two rows, before and after a call, and a copy to mark.
+    affordable = ram.available_bytes() * facts.length // (8 * facts.state_bytes)
+    limit = min(affordable, facts.max_positions or affordable)
+    return [horizon for horizon, caches in facts.horizons.items() if facts.length <= horizon < limit and caches]
+
+
+def misplaced_horizons(
+    facts: SourceFacts, fixed: FixedModel, engine: Engine, horizons: Sequence[int], samples: Samples
+) -> Iterator[int]:
+    """Yield each edge at which a window does not end. They lie past the exported cache, where the oracle cannot go.
+
+    The fixed file is compared with itself: two equal rows, one of which has a mark in the windowed layers' first slot.
+    """
+    for horizon in horizons:
+        conversation = Conversation(fixed, engine, 2, horizon + 1)
+        caches = engine.get_states()
+        for values in (values for index, values in enumerate(caches[1::2]) if index in facts.horizons[horizon]):
+            # The slot gets one part in `horizon` of the attention, or less.
+            values[1, :, 0] = 100 * horizon * np.random.default_rng(0).standard_normal(values[1, :, 0].shape)
+        seen = []
+        for position in (horizon - 1, horizon):
+            engine.set_states(cache.copy() for cache in caches)
+            logits = conversation.feed(
+                np.full((2, 1), next(iter(samples.tables.values()))[0, 0]), np.full((2, 1), position)
+            )[0]
+            finite = logits.reshape(2, -1)[:, np.isfinite(logits[0]).ravel()]
+            seen.append(bool(np.abs(finite[0] - finite[1]).max() > NOTICEABLE * finite[0].std()))
+        if seen != [True, False]:
+            yield horizon

@@ -12,11 +12,9 @@ from onnx_cachefix.interface.encoder import Encoder, Evaluate, read_encoder
 from onnx_cachefix.run.backends import Backend
 from onnx_cachefix.run.choice import blame_machine
 from onnx_cachefix.run.encoding import load_encoder
-from onnx_cachefix.verification.activations import round_activations, rounding_products
-from onnx_cachefix.verification.failure import failure
-from onnx_cachefix.verification.overflow import overflow_inside
+from onnx_cachefix.verification.arithmetic import overflow_inside, round_activations, rounding_products
 from onnx_cachefix.verification.rounded import round_like
-from onnx_cachefix.verification.tolerance import EXACT, NARROW_ARITHMETIC, NOISE_MARGIN, ROUNDED, Tolerance
+from onnx_cachefix.verification.tolerance import EXACT, NARROW_ARITHMETIC, NOISE_MARGIN, ROUNDED, Tolerance, failure
 
 
 def check_encoder(source: Encoder | None, written: Encoder | None, backend: Backend) -> list[str]:

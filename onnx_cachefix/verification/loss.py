@@ -14,7 +14,7 @@ from onnx_cachefix.report.schema import Loss, Verification
 from onnx_cachefix.run.backends import HOST
 from onnx_cachefix.run.conversation import Conversation
 from onnx_cachefix.run.engines import Engine, NativeEngine, WidenedEngine
-from onnx_cachefix.verification.unpacked import unpack_products
+from onnx_cachefix.verification.rounded import unpack_products
 from onnx_cachefix.weights.sample import Texts, afford, for_rows, sample, sampled_context, sampling_obstacle
 
 # The seed differs from that of the tokens which chose the scales.

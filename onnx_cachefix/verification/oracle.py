@@ -1,6 +1,6 @@
 """What the source would compute if it remembered: its own step function, at its exported sizes."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -12,18 +12,22 @@ from onnx_cachefix.errors import CannotVerifyError
 from onnx_cachefix.files.read import Model
 from onnx_cachefix.frontends.witness import Expectation, Trial, Witness
 from onnx_cachefix.graph.region import EvaluationError
-from onnx_cachefix.graph.tensors import Array
+from onnx_cachefix.graph.tensors import FLOATS, Array
+from onnx_cachefix.interface.encoder import Encoder
 from onnx_cachefix.step.function import Step, main_input
 from onnx_cachefix.step.inputs import Role
-from onnx_cachefix.step.samples import Samples
+from onnx_cachefix.step.samples import Samples, is_setting
 from onnx_cachefix.step.stepper import Parts, Rollout, Stepper, scores_behind
-from onnx_cachefix.verification.contexts import fit_contexts, without_context_padding
-from onnx_cachefix.verification.facts import SourceFacts
-from onnx_cachefix.verification.plan import Plan
+from onnx_cachefix.verification.plan import Plan, SourceFacts
 
-NUDGE = 1.001
+STATE_NUDGE = 1.001
 # Edits a model, to hold the weights that the fixed file has rounded.
 Rounding = Callable[[Model], None]
+CONTEXT_SIZES = (1, 1 / 3, 1 / 9, 1 / 27)
+# A context that is too large saturates attention, and the model then magnifies every rounding error: up to 100 times
+# in flan-t5-small at size 1, and less than once at 1/9, which is the size of its encoder's states.
+CONTEXT_NUDGE, ORDINARY_GAIN = 1e-3, 2
+CONTEXT_CALLS = 4
 
 
 @dataclass(frozen=True)
@@ -92,7 +96,11 @@ def _draw_and_step(
             if stepper is not oracle:
                 stepper.release()  # one model is loaded at a time
         parts = {at: each for rollout in _rollouts(trial, plan) for at, each in oracle.parts(samples, rollout).items()}
-        nudged = oracle.parts(samples, Rollout.of(step, plan.dense)._replace(nudge=NUDGE)) if facts.quantised_by else {}
+        nudged = (
+            oracle.parts(samples, Rollout.of(step, plan.dense)._replace(nudge=STATE_NUDGE))
+            if facts.quantised_by
+            else {}
+        )
     except EvaluationError as error:
         raise CannotVerifyError(
             f"The source does not run in onnxruntime here: {error}. Export it again, or fix with --no-verify."
@@ -137,3 +145,77 @@ def _first_nan_tokens(expected: Expected, step: Step) -> list[int]:
         expected.samples.data(main.name, np.array(row), start + np.arange(step.count)) for row, start in starts.items()
     )
     return sorted({int(token) for call in calls for token in call.flat})
+
+
+def fit_contexts(samples: Samples, step: Step, plan: Plan, encoder: Encoder | None = None) -> Samples:
+    """Return the samples with contexts that the source takes as ordinary: its encoder's, where that is known.
+
+    They are found by trying, since a file shows neither their size nor which have rows.
+    """
+    if not (contexts := step.with_roles([Role.CONTEXT])):
+        return samples
+    source = _Sensitivity(step, plan)
+    shared = {each.name for each in contexts if each.name in samples.by_row and source.crosses_rows(samples, each.name)}
+    tables = samples.tables | {name: samples.tables[name][: step.rows] for name in shared}
+    samples = replace(samples, tables=tables, by_row=samples.by_row - shared)
+    scaled = [each.name for each in contexts if each.value.dtype in FLOATS and not is_setting(each, step)]
+    if encoder and (encoded := encoder.context_among(contexts)):
+        rows, length, _ = samples.tables[encoded.name].shape
+        states = encoder.encode(encoder.sample(rows, seed=0))
+        samples = _changed(samples, {encoded.name: states[:, np.arange(length) % states.shape[1]]})
+        scaled.remove(encoded.name)
+    tried = []
+    for size in CONTEXT_SIZES if scaled else ():
+        sized = _changed(samples, {name: samples.tables[name] * np.float32(size) for name in scaled})
+        if (gain := source.gain(sized, scaled)) <= ORDINARY_GAIN:
+            return sized
+        tried.append((gain, sized))
+    # The source is noisy for another reason, such as quantised activations.
+    least = min((gain for gain, _ in tried), default=0)
+    return next((sized for gain, sized in tried if gain <= 2 * least), samples)
+
+
+def without_context_padding(samples: Samples, step: Step) -> Samples:
+    masks = step.with_roles([Role.CONTEXT_MASK])
+    return _changed(samples, {m.name: m.encode(np.ones(samples.tables[m.name].shape, bool)) for m in masks})
+
+
+def _changed(samples: Samples, tables: Mapping[str, Array]) -> Samples:
+    return replace(samples, tables={**samples.tables, **tables})
+
+
+class _Sensitivity:
+    def __init__(self, step: Step, plan: Plan) -> None:
+        self._step, self._stepper, self._first_rows = step, Stepper(step), range(0, plan.rows, step.rows)
+        self._positions = plan.dense[: CONTEXT_CALLS * step.count]
+        # The scores behind an argmax come after the outputs.
+        self._index = len(step.outputs) if 0 in scores_behind(step.outputs) else 0
+
+    def _logits(self, samples: Samples, first_row: int, positions: Sequence[int]) -> Array:
+        """Return them as [calls, ...], with zeros where they are not finite."""
+        calls = self._stepper.outputs(samples, Rollout.of(self._step, positions, first_row))
+        found = [outputs[self._index] for _, outputs in calls]
+        finite: Array = np.nan_to_num(np.stack(found).astype(np.float64), posinf=0, neginf=0)
+        return finite
+
+    def crosses_rows(self, samples: Samples, name: str) -> bool:
+        """Whether one index of the input's first axis reaches another row, so that this axis is not the rows'."""
+        if self._step.rows == 1 or (before := self._logits(samples, 0, [0])[0]).shape[:1] != (self._step.rows,):
+            return False
+        for row in (0, 1):
+            table = samples.tables[name].copy()
+            table[row] = 1 - table[row] if table.dtype.kind != "f" else table[row] / 2
+            after = self._logits(_changed(samples, {name: table}), 0, [0])[0]
+            if not np.allclose(after[1 - row], before[1 - row], 0, 1e-5 * before.std()):
+                return True
+        return False
+
+    def gain(self, samples: Samples, names: list[str]) -> float:
+        """Return how many times the logits magnify a small relative error in the named contexts, at worst."""
+        rng, tables = np.random.default_rng(0), samples.tables
+        nudged = {name: tables[name] * (1 + CONTEXT_NUDGE * rng.standard_normal(tables[name].shape)) for name in names}
+        exact, moved = (
+            np.stack([call.ravel() for row in self._first_rows for call in self._logits(each, row, self._positions)])
+            for each in (samples, _changed(samples, nudged))
+        )
+        return float(np.max((moved - exact).std(axis=1) / np.maximum(exact.std(axis=1), 1e-30))) / CONTEXT_NUDGE

@@ -21,8 +21,8 @@ from onnx_cachefix.run.engines import WidenedEngine
 from onnx_cachefix.step.function import main_input
 from onnx_cachefix.step.inputs import CONTEXT_ROLES, DATA_ROLES, SEQUENCE, Input, Role
 from onnx_cachefix.step.stepper import scores_behind
-from onnx_cachefix.verification.contexts import as_fixed_context
-from onnx_cachefix.verification.facts import SourceFacts
+from onnx_cachefix.verification.compare import as_fixed_context
+from onnx_cachefix.verification.plan import SourceFacts
 from onnx_cachefix.verification.tolerance import (
     EXACT,
     FEW_NUMBERS,

@@ -6,14 +6,23 @@ from dataclasses import dataclass, replace
 import numpy as np
 import onnx_ir as ir
 
+from onnx_cachefix.errors import VerificationError
 from onnx_cachefix.graph.tensors import FLOAT16, FLOATS, Array
 from onnx_cachefix.interface.fixed import FixedModel
 from onnx_cachefix.step.stepper import Part, Parts
-from onnx_cachefix.verification.facts import SourceFacts
 from onnx_cachefix.verification.oracle import Expected
+from onnx_cachefix.verification.plan import SourceFacts
 
 # A model with no vocabulary may give so few numbers for a token that they have no spread of their own.
 FEW_NUMBERS = 16
+
+
+class Disagreement(VerificationError):
+    """Says what differs, and not yet what to do."""
+
+
+def failure(detail: str) -> Disagreement:
+    return Disagreement(f"Verification failed: {detail}.")
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Verify a fixed file: against the oracle, and then against every witness that no state was left frozen."""
 
+import contextlib
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -8,14 +9,14 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from onnx_cachefix.errors import CannotVerifyError, UsageError
+from onnx_cachefix.errors import CannotVerifyError, UsageError, VerificationError
 from onnx_cachefix.frontends.witness import Observation
 from onnx_cachefix.graph.tensors import FLOAT
 from onnx_cachefix.graph.values import declared_shape
 from onnx_cachefix.interface.fixed import FixedModel
 from onnx_cachefix.interface.metadata import NO_EVIDENCE
 from onnx_cachefix.interface.ports import PortKind
-from onnx_cachefix.options import VerifyOptions
+from onnx_cachefix.options import Options, VerifyOptions, flag
 from onnx_cachefix.program import Analysis
 from onnx_cachefix.report.schema import Check, Verification
 from onnx_cachefix.report.text import BFLOAT16_NOTE
@@ -25,15 +26,12 @@ from onnx_cachefix.step.samples import Samples
 from onnx_cachefix.verification.compare import FROZEN_ERROR, Comparison, require_same_interface
 from onnx_cachefix.verification.encoder import check_encoder
 from onnx_cachefix.verification.evidence import is_fed_singly, strongest_evidence
-from onnx_cachefix.verification.facts import SourceFacts, facts_of
-from onnx_cachefix.verification.failure import advising
 from onnx_cachefix.verification.loss import add_loss
 from onnx_cachefix.verification.oracle import Expected, run_oracle
-from onnx_cachefix.verification.plan import OTHER_ROWS, Plan, make_plan
+from onnx_cachefix.verification.plan import OTHER_ROWS, Plan, SourceFacts, facts_of, make_plan
 from onnx_cachefix.verification.reference import check_reference, read_reference, replay
-from onnx_cachefix.verification.rounded import round_like
-from onnx_cachefix.verification.tolerance import strictest
-from onnx_cachefix.verification.unpacked import packed_matrices
+from onnx_cachefix.verification.rounded import packed_matrices, round_like
+from onnx_cachefix.verification.tolerance import Disagreement, strictest
 from onnx_cachefix.weights.calibrate import Replay
 
 UNPROVEN = (
@@ -41,6 +39,18 @@ UNPROVEN = (
     "records a verification: save the model's own logits with numpy.savez(FILE, tokens=..., logits=...), and pass "
     "--reference FILE"
 )
+# The flags that change what the file computes, or how.
+REWRITING = (
+    "target",
+    "dtype",
+    "quantize",
+    "tie_weights",
+    "window_caches",
+    "split_context",
+    "per_row_positions",
+    "last_token_logits",
+)
+DECLARING = ("role", "assume_constant")
 
 
 class Verifier:
@@ -201,3 +211,33 @@ def _ranges(parts: Sequence[range]) -> list[list[int]]:
         else:
             merged.append([part.start, part[-1]])
     return merged
+
+
+@contextlib.contextmanager
+def advising(options: VerifyOptions, *, on_device: bool) -> Iterator[None]:
+    """Add to a disagreement what to try, given the `options` as the user wrote them."""
+    try:
+        yield
+    except Disagreement as error:
+        outcome = "Nothing was written." if isinstance(options, Options) else "Do not use the fixed file."
+        steps = "; ".join(_next_steps(options, on_device))
+        raise VerificationError(
+            f"{error} {outcome} Try next: {steps}. If it still fails, please report it with the output of "
+            "`onnx-cachefix inspect`."
+        ) from error
+
+
+def _next_steps(options: VerifyOptions, on_device: bool) -> Iterator[str]:
+    if on_device:
+        yield "pass --provider cpu, to see whether the device is at fault"
+    if not isinstance(options, Options):
+        yield "check that the file was made from this source, with the same --role and --assume-constant"
+        yield "fix the source again"
+        return
+    if declared := [flag(name) for name in DECLARING if getattr(options, name)]:
+        yield f"check what you gave as {' and '.join(declared)}"
+    if used := [flag(name) for name in REWRITING if getattr(options, name) not in (None, False, "onnx")]:
+        yield f"leave out {', '.join(used)}"
+    if None in options.pins.values():
+        yield "pin --batch-size, --sequence-length and --cache-length to the export's sizes"
+    yield "export again, with optimize=False"

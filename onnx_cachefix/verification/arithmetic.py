@@ -1,0 +1,128 @@
+"""Choose the arithmetic of a widened run, by editing the model as it was read. The file stays as it is.
+
+A CPU computes float16 in float32, so it never shows an overflow. Packed products may round their activations to
+8 bits, which a widened run never does, and packed experts always do.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+import onnx_ir as ir
+
+from onnx_cachefix.files.read import Model
+from onnx_cachefix.graph import build
+from onnx_cachefix.graph.build import op
+from onnx_cachefix.graph.nodes import attribute, kind, operand, operands, optional, read_by, subgraphs, upstream
+from onnx_cachefix.graph.tensors import FLOAT, FLOAT16
+from onnx_cachefix.interface.fixed import FixedModel, open_fixed
+from onnx_cachefix.operators.table import COMPARISONS, NORMS, PRODUCTS, REDUCTIONS, SKIP_NORMS
+from onnx_cachefix.ops.experts import EXPERTS, PACKED_EXPERTS
+from onnx_cachefix.verification.rounded import unpack_products
+from onnx_cachefix.weights.quantise import PRODUCT
+
+# float32 overflows at 2**128, and float16 at 2**16. Scaling by a power of two rounds nothing.
+HEADROOM = 2.0**112
+NO_FLOATS = COMPARISONS | {"Shape", "Size", "ArgMax", "ArgMin", "IsNaN", "IsInf", "NonZero", "QuantizeLinear"}
+MAY_GROW = (
+    PRODUCTS | NORMS | REDUCTIONS | {"Add", "Sub", "Mul", "Div", "Sum", "Pow", "Exp", "Reciprocal", "Cast", "CumSum"}
+)
+LARGEST_LEVEL = 127
+PACKING = ("expert_weight_bits", "block_size", "weights_prepacked", "accuracy_level")
+
+
+def overflowing(fixed: FixedModel) -> FixedModel:
+    """Return the file, read again, with an infinity for each float16 result that is out of that type's range."""
+    fixed = open_fixed(fixed.model.path)
+    for model in filter(None, (fixed.model, fixed.context)):
+        overflow_inside(model)
+    return replace(fixed, results=tuple(map(_overflowed_output, fixed.results)))
+
+
+def overflow_inside(model: Model) -> None:
+    """Edit the model, to give an infinity for each float16 value that is out of that type's range."""
+    nodes = upstream(model.outputs)
+    halves = _float16_values(nodes)
+    for node in (node for node in nodes if node.outputs[0] in halves):
+        if kind(node) in SKIP_NORMS:
+            # The sum overflows inside the operator, whether or not it is an output.
+            total = op("Add", operand(node, 0), operand(node, 1))
+            node.replace_input_with(0, op("Add", operand(node, 0), op("Sub", _overflowed(total), total)))
+        elif kind(node) in MAY_GROW:
+            uses, result = tuple(node.outputs[0].uses()), _overflowed(node.outputs[0])
+            for reader, index in uses:
+                reader.replace_input_with(index, result)
+
+
+def _overflowed_output(value: ir.Value) -> ir.Value:
+    if value.dtype != FLOAT16:
+        return value
+    result = _overflowed(value)
+    result.name, result.type, result.shape = value.name, value.type, value.shape
+    return result
+
+
+def _overflowed(value: ir.Value) -> ir.Value:
+    return op("Mul", op("Mul", value, build.literal(HEADROOM, FLOAT)), build.literal(1 / HEADROOM, FLOAT))
+
+
+def _float16_values(nodes: list[ir.Node]) -> set[ir.Value]:
+    """A fixed file declares few types, and onnx cannot infer them past onnxruntime's own operators."""
+    halves = {value for value in read_by(nodes) if value.dtype == FLOAT16}
+    for node in nodes:
+        if kind(node) == "Cast":
+            halves.update(node.outputs if attribute(node, "to") == FLOAT16 else ())
+        elif kind(node) not in NO_FLOATS and not subgraphs(node) and not halves.isdisjoint(operands(node)):
+            halves.update(node.outputs[:1] if kind(node) == "TopK" else node.outputs)
+    return halves
+
+
+def rounding_products(model: Model) -> list[ir.Node]:
+    """Return the products that say in which arithmetic they may run."""
+    nodes = upstream(model.outputs)
+    return [node for node in nodes if kind(node) in (PRODUCT, PACKED_EXPERTS) and attribute(node, "accuracy_level")]
+
+
+def _divides(node: ir.Node) -> bool:
+    block: int | None = attribute(node, "block_size")
+    return block is not None and attribute(node, "K", block) % block == 0
+
+
+def round_activations(model: Model) -> None:
+    """Round each block of activations before its product, so that the effect is known without the runtime's kernel."""
+    top, tiny = (build.literal(each, FLOAT) for each in (LARGEST_LEVEL, np.finfo(np.float32).tiny))
+    # Of QMoE's two products, only the first can be reached.
+    for node in (node for node in rounding_products(model) if _divides(node)):
+        source = operand(node, 0)
+        blocks = op("Reshape", source, [-1, attribute(node, "block_size")])
+        scales = op("Max", op("Div", op("ReduceMax", op("Abs", blocks), [1]), top), tiny)
+        rounded = op("Mul", op("Round", op("Div", blocks, scales)), scales)
+        node.replace_input_with(0, op("Reshape", rounded, op("Shape", source), allowzero=1))
+    unpack_products(model)
+
+
+def unpack_experts(fixed: FixedModel) -> FixedModel:
+    """Put MoE in the place of each QMoE of 8 bits, and return the model.
+
+    QMoE has no kernel for them that leaves the activations whole.
+    """
+    for node in upstream(fixed.model.outputs):
+        is_ours = attribute(node, "block_size") and not any(node.inputs[8:])
+        if kind(node) == PACKED_EXPERTS and attribute(node, "expert_weight_bits") == 8 and is_ours:
+            build.replace(node.outputs[0], _on_chosen_experts(node))
+    return fixed
+
+
+def _on_chosen_experts(node: ir.Node) -> ir.Value:
+    """Only the experts that a call chooses are widened."""
+    logits = operand(node, 1)
+    _, chosen = build.multi_op("TopK", 2, logits, [attribute(node, "k")])
+    used, inputs = op("Unique", chosen), []
+    for first in (2, 5):
+        levels, scales, bias = (
+            each and op("Gather", each, used) for each in (optional(node, first + n) for n in range(3))
+        )
+        blocks = op("Reshape", op("Cast", levels, to=FLOAT.value), [0, 0, -1, attribute(node, "block_size")])
+        weights = op("Mul", op("Sub", blocks, build.literal(128, FLOAT)), op("Unsqueeze", scales, [3]))
+        inputs += [op("Reshape", weights, [0, 0, -1]), bias]
+    form = {name: found.value for name, found in node.attributes.items() if name not in PACKING}
+    return op(EXPERTS, operand(node, 0), op("Gather", logits, used, axis=1), *inputs, **form)
