@@ -9,7 +9,7 @@ from synthetic import Effect, Spec
 
 import onnx_cachefix
 from onnx_cachefix import UsageError, VerificationError
-from onnx_cachefix.verification import contexts
+from onnx_cachefix.verification import oracle
 
 WIDTH = Spec().width
 
@@ -67,6 +67,6 @@ def test_a_context_is_sampled_small_where_the_model_magnifies_its_rounding(out, 
 
     assert onnx_cachefix.fix(source, out, dtype="float16", assume_complete=True)["verified"]
 
-    monkeypatch.setattr(contexts, "SIZES", (1,))
+    monkeypatch.setattr(oracle, "CONTEXT_SIZES", (1,))
     with pytest.raises(VerificationError, match="is off by"):
         onnx_cachefix.verify(source, out)
