@@ -170,4 +170,4 @@ def _unrounded(analysis: Analysis) -> FixedModel:
     """The model that no flag changes, unwritten. It reads the source's weights where they lie."""
     # With an encoder it writes texts, and would work on their contexts again for each token.
     options = Options(split_context=analysis.encoder is not None)
-    return replace(build_model(analysis, *choose_target(options), Configuration({})), encoder=analysis.encoder)
+    return build_model(analysis, *choose_target(options), Configuration({})).borrowing(analysis.encoder)

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from onnx_cachefix.files.read import Model
 from onnx_cachefix.frontends.source import Source
 from onnx_cachefix.graph.tensors import Array
 from onnx_cachefix.interface.encoder import Encoder
@@ -37,6 +38,11 @@ class Analysis:
     encoder: Encoder | None = None
     # The filled slots of caches that hold data, by the default target's inputs: [rows, kv_heads, filled, head_dim].
     stored_slots: Mapping[str, Array] = field(default_factory=dict)
+
+    @property
+    def exports(self) -> list[Model]:
+        """The models that the run has read."""
+        return [self.source.model, *([self.encoder.model] if self.encoder else [])]
 
     @property
     def max_positions(self) -> int | None:

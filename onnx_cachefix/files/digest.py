@@ -1,7 +1,13 @@
-"""Tell files apart by their content."""
+"""Tell files and models apart by their content."""
 
 import hashlib
 from pathlib import Path
+
+import onnx_ir as ir
+
+from onnx_cachefix.files.read import Model
+from onnx_cachefix.graph.nodes import upstream
+from onnx_cachefix.graph.tensors import blocks, load
 
 
 def file_digest(path: Path) -> str:
@@ -11,3 +17,14 @@ def file_digest(path: Path) -> str:
             return hashlib.file_digest(file, "sha256").hexdigest()
     except PermissionError:
         return "unreadable"
+
+
+def model_digest(model: Model) -> str:
+    """Return a hash of a model's nodes and weights."""
+    digest = hashlib.sha256()
+    for node in upstream(model.outputs):
+        digest.update(ir.serde.serialize_node(node).SerializeToString(deterministic=True))
+    for tensor in model.weights():
+        for block in blocks(tensor) if tensor.dtype.itemsize >= 1 else [load(tensor)]:
+            digest.update(block.tobytes())
+    return digest.hexdigest()

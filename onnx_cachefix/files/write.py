@@ -2,7 +2,8 @@
 
 import errno
 import os
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -26,29 +27,35 @@ CHUNK_BYTES = 2_000_000_000
 COPY_BYTES = 32 << 20
 NO_KERNEL_COPY = (errno.EXDEV, errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP, errno.EPERM)
 
-# The weights of each data file, by its name.
-DataFiles = Mapping[str, Sequence[ir.Value]]
+# A weight by its name and its tensor's identity, which are the same in each model that shares it.
+Shared = tuple[str | None, int]
+# The weights of each data file, by its name. Each is given as the values that stand for it in the models.
+DataFiles = Mapping[str, Sequence[Sequence[ir.Value]]]
 
 
 def _initializers(model: Model) -> dict[ir.Value, ir.TensorProtocol]:
     return {value: value.const_value for value in model.used_values() if value.const_value is not None}
 
 
-def plan_data_files(model: Model, name: str, *, source_had_one: bool, chunked: bool = False) -> DataFiles:
-    """Return the weights that leave the graph. Chunks are `name`, `name_1`, ..., and never split a tensor."""
-    sizes = {value: tensor.nbytes for value, tensor in _initializers(model).items()}
-    if not source_had_one and sum(sizes.values()) <= MAX_INLINE_BYTES:
+def plan_data_files(models: Collection[Model], name: str, *, chunked: bool = False) -> DataFiles:
+    """Return the weights that leave the graphs. Chunks are `name`, `name_1`, ..., and never split a tensor."""
+    holders: dict[Shared, list[ir.Value]] = defaultdict(list)
+    sizes: dict[Shared, int] = {}
+    for value, tensor in (each for model in models for each in _initializers(model).items()):
+        holders[key := (value.name, id(tensor))].append(value)
+        sizes[key] = tensor.nbytes
+    if not any(model.data_files for model in models) and sum(sizes.values()) <= MAX_INLINE_BYTES:
         return {}
-    chunks: list[list[ir.Value]] = []
+    chunks: list[list[list[ir.Value]]] = []
     end = 0
-    for value, size in sizes.items():
+    for key, size in sizes.items():
         if size < EXTERNAL_BYTES:
             continue
         end += _padding(end, size) + size
         if not chunks or (chunked and end > CHUNK_BYTES):
             chunks.append([])
             end = size
-        chunks[-1].append(value)
+        chunks[-1].append(holders[key])
     return {f"{name}_{index}" if index else name: chunk for index, chunk in enumerate(chunks)}
 
 
@@ -61,26 +68,28 @@ def _padding(offset: int, size: int) -> int:
     return -offset % (LARGE_ALIGNMENT if size >= LARGE_BYTES else SMALL_ALIGNMENT)
 
 
-def write(model: Model, path: Path, data_files: DataFiles) -> None:
-    """Write an assembled model to `path`, and its data files beside it. That uses the model up."""
-    tensors = _initializers(model)
-    total, done = sum(tensor.nbytes for tensor in tensors.values()), 0
-    for name, values in data_files.items():
-        with (path.parent / name).open("wb") as file:
-            for value in values:
+def write(models: Mapping[Path, Model], data_files: DataFiles) -> None:
+    """Write assembled models into one folder, and their data files beside them. That uses the models up."""
+    tensors = {value: tensor for model in models.values() for value, tensor in _initializers(model).items()}
+    folder, total, done = next(iter(models)).parent, sum(tensor.nbytes for tensor in tensors.values()), 0
+    for name, weights in data_files.items():
+        with (folder / name).open("wb") as file:
+            for values in weights:
                 progress.advance("Writing weights", done / total)
-                tensor = tensors.pop(value)
+                tensor = tensors[values[0]]
                 file.write(bytes(_padding(file.tell(), tensor.nbytes)))
-                shape = ir.Shape(shape_of(tensor))
-                value.const_value = ir.ExternalTensor(
-                    name, file.tell(), tensor.nbytes, tensor.dtype, shape=shape, name=str(value.name)
-                )
+                for value in values:
+                    shape = ir.Shape(shape_of(tensors.pop(value)))
+                    value.const_value = ir.ExternalTensor(
+                        name, file.tell(), tensor.nbytes, tensor.dtype, shape=shape, name=str(value.name)
+                    )
                 _append(tensor, file)
-                done += tensor.nbytes
+                done += tensor.nbytes * len(values)
     for value, tensor in tensors.items():
         if isinstance(tensor, ir.ExternalTensor):
             value.const_value = ir.Tensor(load(tensor), tensor.dtype)
-    path.write_bytes(ir.serde.serialize_model(_attach(model)).SerializeToString(deterministic=True))
+    for path, model in models.items():
+        path.write_bytes(ir.serde.serialize_model(_attach(model)).SerializeToString(deterministic=True))
 
 
 def _attach(model: Model) -> ir.Model:

@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from onnx_cachefix.errors import UsageError
 from onnx_cachefix.files.read import Model, read
+from onnx_cachefix.graph import build
 from onnx_cachefix.graph.nodes import RESHAPES, kind, operand, operands, upstream
 from onnx_cachefix.graph.paths import reached
 from onnx_cachefix.graph.region import Region
@@ -75,6 +76,13 @@ class Encoder:
         size = self.pinned(0) or count
         batches = (np.arange(first, first + size) % count for first in range(0, count, size))
         return np.concatenate([evaluate(*(each[rows] for each in inputs))[0] for rows in batches])[:count]
+
+    def after_states(self) -> Model:
+        """Return the part that works on its own states, as a decoder's context file would."""
+        states, *others = self.model.outputs
+        inner, given = operand(upstream([states])[-1], 0), build.twin(states)
+        copies = build.clone(upstream(others, {inner}), {inner: given})
+        return replace(self.model, inputs=(given,), outputs=tuple(copies[value] for value in others))
 
     def context_among(self, inputs: Sequence[Input]) -> Input | None:
         """Return the one of a decoder's inputs that takes the states."""

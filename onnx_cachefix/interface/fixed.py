@@ -1,48 +1,90 @@
-"""Open a fixed file or folder: its graphs, with the interface that they store."""
+"""A fixed model's graphs, with the interface that they store, and how a file or a folder is opened."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple, Self
 
 import onnx_ir as ir
 
 from onnx_cachefix.errors import UsageError
+from onnx_cachefix.files.digest import model_digest
 from onnx_cachefix.files.read import Model, read
-from onnx_cachefix.graph import build
-from onnx_cachefix.graph.nodes import operand, upstream
 from onnx_cachefix.interface.encoder import Encoder
 from onnx_cachefix.interface.legacy import guess_interface, legacy_context_file
-from onnx_cachefix.interface.metadata import CONTEXT_DIGEST, ENCODER_DIGEST, Metadata
+from onnx_cachefix.interface.metadata import Metadata, digest_key
 from onnx_cachefix.interface.ports import Interface, Padding
-from onnx_cachefix.step.inputs import DATA_ROLES, POSITION_ROLES, Role
-
-# What optimum and transformers.js call the two halves of an encoder-decoder.
-MERGED_DECODER, ENCODER_MODEL = "decoder_model_merged.onnx", "encoder_model.onnx"
-FOLDER_MODELS = ("model.onnx", "onnx/model.onnx", MERGED_DECODER, f"onnx/{MERGED_DECODER}")
+from onnx_cachefix.interface.purposes import CONTEXT_WORK, DECODER, ENCODER, FOLDER_NAMES, PURPOSES, Purpose, file_names
+from onnx_cachefix.step.inputs import CONTEXT_ROLES, DATA_ROLES, POSITION_ROLES, Role
 
 
 class NotFixed(UsageError):
     """The file lacks the interface of a fixed model."""
 
 
+@dataclass(frozen=True, eq=False)
+class Member:
+    purpose: Purpose
+    model: Model
+
+
+class Link(NamedTuple):
+    """An output of one member feeds the input of the same name of a later one."""
+
+    giver: Member
+    name: str
+    taker: Member
+
+
 @dataclass(frozen=True, kw_only=True)
 class FixedModel(Interface):
     """An interface with the graphs behind it, which have been read or are still to be written."""
 
+    # The decoder's graph, which holds the metadata.
     model: Model
     metadata: Metadata
-    # The model that runs once for each conversation. Its outputs are inputs of `model`.
-    context: Model | None = None
-    encoder: Encoder | None = None
+    # The graphs beside it, in the order that they run.
+    members: Sequence[Member] = ()
+
+    def graph_for(self, purpose: Purpose) -> Model | None:
+        return next((each.model for each in self.members if each.purpose is purpose), None)
 
     @property
-    def has_context_file(self) -> bool:
-        """If not, any `context` is a part of the encoder."""
-        return self.metadata.context == "split"
+    def encoder(self) -> Encoder | None:
+        return None if (model := self.graph_for(ENCODER)) is None else Encoder(model)
+
+    @property
+    def files(self) -> dict[Purpose, Model]:
+        """The graphs that have a file of their own. Any other is a part of one of these."""
+        own = (each for each in self.members if each.purpose in self.metadata.purposes)
+        return {DECODER: self.model} | {each.purpose: each.model for each in own}
+
+    @property
+    def linked(self) -> list[Member]:
+        return [each for each in self.members if each.purpose.is_linked]
+
+    @property
+    def links(self) -> list[Link]:
+        chain = [*self.linked, Member(DECODER, self.model)]
+        return [
+            Link(giver, name, taker)
+            for index, giver in enumerate(chain)
+            for taker in chain[index + 1 :]
+            for name in _names(giver.model.outputs) & _names(taker.model.inputs)
+        ]
+
+    def schedule(self) -> tuple[list[Member], list[Member]]:
+        """Return the linked members that the context alone decides, and those that run in each call."""
+        varying = {each.name for each in self.inputs if each.role not in CONTEXT_ROLES}
+        each_call = {each for each in self.linked if varying & _names(each.model.inputs)}
+        for link in self.links:
+            each_call |= {link.taker} if link.giver in each_call else set()
+        return [each for each in self.linked if each not in each_call], [m for m in self.linked if m in each_call]
 
     @property
     def models(self) -> list[Model]:
-        return [self.model] if self.context is None else [self.model, self.context]
+        """The graphs that serve the interface: the decoder, and those that are linked to it."""
+        return [self.model, *(each.model for each in self.linked)]
 
     @property
     def defaults(self) -> Mapping[str, ir.TensorProtocol]:
@@ -51,44 +93,50 @@ class FixedModel(Interface):
     def weights(self) -> list[ir.TensorProtocol]:
         return [tensor for model in self.models for tensor in model.weights()]
 
+    def with_metadata(self, metadata: Metadata) -> Self:
+        model = replace(self.model, metadata={**self.model.metadata, **metadata.to_props()})
+        return replace(self, model=model, metadata=metadata)
+
+    def with_member(self, member: Member, digest: str | None = None) -> Self:
+        """Return the bundle with this as its graph of that purpose. Both it and the decoder hold the digest."""
+        purpose, digest = member.purpose, digest or model_digest(member.model)
+        signed = Member(purpose, replace(member.model, metadata={digest_key(purpose): digest}))
+        members = _in_order([*(each for each in self.members if each.purpose is not purpose), signed])
+        metadata = replace(self.metadata, digests={**self.metadata.digests, purpose: digest})
+        return replace(self, members=members).with_metadata(metadata)
+
+    def borrowing(self, encoder: Encoder | None) -> Self:
+        """Return the bundle with an encoder to make its contexts, unless it has its own. That one is not written."""
+        if encoder is None or self.encoder is not None:
+            return self
+        return replace(self, members=_in_order([*self.members, Member(ENCODER, encoder.model)]))
+
 
 def model_in(path: Path) -> Path:
-    """The graph of a folder written for a runtime, or `path` itself."""
-    return next((path / name for name in FOLDER_MODELS if (path / name).is_file()), path)
+    """Return the decoder of a folder written for a runtime, or `path` itself."""
+    places = (path / names.decoder(is_alone=is_alone) for is_alone in (True, False) for names in FOLDER_NAMES.values())
+    return next(filter(Path.is_file, places), path)
 
 
-def context_file(path: Path) -> Path:
-    """Where --split-context puts the second file: `fixed.context.onnx` beside `fixed.onnx` or `fixed`."""
-    return path.with_name(f"{path.name.removesuffix('.onnx')}.context.onnx")
-
-
-def encoder_file(path: Path) -> Path:
-    """Where --encoder puts its file: `fixed.encoder.onnx` beside `fixed.onnx`."""
-    return path.with_name(f"{path.name.removesuffix('.onnx')}.encoder.onnx")
+def member_path(decoder: Path, metadata: Metadata, purpose: Purpose) -> Path:
+    return file_names(metadata.target).graph(decoder, purpose) if metadata.interface else legacy_context_file(decoder)
 
 
 def open_fixed(path: Path) -> FixedModel:
     return as_fixed(read(model_in(path)))
 
 
-def as_fixed(model: Model, context: Model | None = None) -> FixedModel:
-    """A context file is read unless it is given."""
+def as_fixed(model: Model, members: Sequence[Member] | None = None) -> FixedModel:
+    """Return the bundle that a decoder's metadata describes. Its members are read unless they are given."""
     metadata = Metadata.from_props(model.metadata)
-    encoder = _read_encoder(model.path, metadata)
-    if encoder and metadata.context == "encoder":
-        context = _after_states(encoder.model)
-    if context is None and metadata.context:
-        context = read((context_file if metadata.interface else legacy_context_file)(model.path))
-        if context.metadata.get(CONTEXT_DIGEST) != metadata.context_digest:
-            raise UsageError(
-                f"'{context.path}' is the context file of another model than '{model.path}'. Fix the export again."
-            )
-    values = {str(v.name): v for v in (*(context.inputs if context else ()), *model.inputs, *model.outputs)}
+    members = _read_members(model.path, metadata) if members is None else members
+    linked = [each.model for each in members if each.purpose.is_linked]
+    values = {str(v.name): v for v in (*(v for each in linked for v in each.inputs), *model.inputs, *model.outputs)}
     try:
         stored = metadata.interface
-        found = Interface.bind(stored, values) if stored else guess_interface(model, metadata, context)
-        if _is_complete(found, model, context):
-            return FixedModel(**vars(found), model=model, metadata=metadata, context=context, encoder=encoder)
+        found = Interface.bind(stored, values) if stored else guess_interface(model, metadata, linked)
+        if _is_complete(fixed := FixedModel(**vars(found), model=model, metadata=metadata, members=members)):
+            return fixed
     except (LookupError, ValueError, TypeError):
         pass
     raise NotFixed(
@@ -97,34 +145,33 @@ def as_fixed(model: Model, context: Model | None = None) -> FixedModel:
     )
 
 
-def encoder_path(path: Path, metadata: Metadata) -> Path:
-    """The encoder of the graph at `path`. The runtimes that keep a context's keys have a name for it."""
-    is_named = "context_states" in (metadata.interface or ())
-    return path.with_name(ENCODER_MODEL) if is_named else encoder_file(path)
+def _read_members(decoder: Path, metadata: Metadata) -> list[Member]:
+    models = {}
+    for purpose in metadata.purposes:
+        model = models[purpose] = read(member_path(decoder, metadata, purpose))
+        if model.metadata.get(digest_key(purpose)) != metadata.digests.get(purpose):
+            raise UsageError(
+                f"'{model.path}' is the {purpose.noun} of another model than '{decoder}'. Fix the export again."
+            )
+    if metadata.context == ENCODER.name and ENCODER in models:
+        models[CONTEXT_WORK] = Encoder(models[ENCODER]).after_states()
+    return _in_order([Member(*each) for each in models.items()])
 
 
-def _read_encoder(path: Path, metadata: Metadata) -> Encoder | None:
-    if metadata.encoder_digest is None:
-        return None
-    model = read(encoder_path(path, metadata))
-    if model.metadata.get(ENCODER_DIGEST) != metadata.encoder_digest:
-        raise UsageError(f"'{model.path}' is the encoder of another model than '{path}'. Fix the export again.")
-    return Encoder(model)
-
-
-def _after_states(encoder: Model) -> Model:
-    """The part of an encoder that works on its own states."""
-    states, *others = encoder.outputs
-    inner, given = operand(upstream([states])[-1], 0), build.twin(states)
-    copies = build.clone(upstream(others, {inner}), {inner: given})
-    return replace(encoder, inputs=(given,), outputs=tuple(copies[value] for value in others))
-
-
-def _is_complete(found: Interface, model: Model, context: Model | None) -> bool:
+def _is_complete(fixed: FixedModel) -> bool:
     """Whether the interface can drive the model, and leaves none of its inputs unfed."""
-    handed_on, taken = ({value.name for value in side} for side in (context.outputs if context else (), model.inputs))
-    fed = {*(each.name for each in found.inputs), *(port.past.name for port in found.all_ports), *handed_on}
-    is_placed = found.padding is Padding.NONE or found.with_roles(POSITION_ROLES - {Role.ROTARY_POSITIONS})
-    is_driven = found.with_roles(DATA_ROLES) and is_placed
-    has_shapes = all(value.shape is not None for value in model.inputs)
-    return bool(found.ports and found.results and is_driven and has_shapes) and handed_on <= taken <= fed
+    handed_on = {link.name for link in fixed.links}
+    fed = {*(each.name for each in fixed.inputs), *(port.past.name for port in fixed.all_ports), *handed_on}
+    is_wired = _names(fixed.model.inputs) <= fed and all(_names(m.model.outputs) <= handed_on for m in fixed.linked)
+    is_placed = fixed.padding is Padding.NONE or fixed.with_roles(POSITION_ROLES - {Role.ROTARY_POSITIONS})
+    is_driven = fixed.with_roles(DATA_ROLES) and is_placed
+    has_shapes = all(value.shape is not None for value in fixed.model.inputs)
+    return bool(fixed.ports and fixed.results and is_driven and has_shapes) and is_wired
+
+
+def _in_order(members: Sequence[Member]) -> list[Member]:
+    return sorted(members, key=lambda each: PURPOSES.index(each.purpose))
+
+
+def _names(values: Sequence[ir.Value]) -> set[str]:
+    return {str(value.name) for value in values}

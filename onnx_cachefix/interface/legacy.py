@@ -1,5 +1,6 @@
 """Formats 1 and 2, and files fixed by hand, store no interface. Only here is one guessed from names."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import onnx_ir as ir
@@ -17,7 +18,7 @@ def legacy_context_file(path: Path) -> Path:
     return path.with_suffix(".context.onnx")
 
 
-def guess_interface(model: Model, metadata: Metadata, context: Model | None) -> Interface:
+def guess_interface(model: Model, metadata: Metadata, linked: Sequence[Model]) -> Interface:
     """Raises `KeyError` or `ValueError` if the recorded roles do not fit the file."""
     outputs = {str(value.name): value for value in model.outputs}
     evicting = (node for node in upstream(model.outputs) if attribute(node, "sliding_window_cache"))
@@ -30,8 +31,8 @@ def guess_interface(model: Model, metadata: Metadata, context: Model | None) -> 
         present = outputs.get(f"present_{name}") or outputs.get(name.replace("past_key_values.", "present.", 1))
         if present is not None and (len(value.shape or ()) == 4 or name.startswith("state_")):
             ports[value] = Port(_kind(value), value, present, padding is not Padding.LEFT, windows.get(value))
-    handed_on = {value.name for value in context.outputs} if context else set()
-    given = (*(context.inputs if context else ()), *model.inputs)
+    handed_on = {value.name for each in linked for value in each.outputs}
+    given = (value for each in (*linked, model) for value in each.inputs)
     fed = {str(value.name): value for value in given if value not in ports and value.name not in handed_on}
     roles = metadata.roles or _guess_roles(model, list(fed.values()))
     results = [value for value in model.outputs if all(value is not port.present for port in ports.values())]

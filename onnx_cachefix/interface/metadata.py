@@ -2,16 +2,13 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 from onnx_cachefix.errors import UsageError
+from onnx_cachefix.interface.purposes import CONTEXT_WORK, PURPOSES, Purpose
 
 PREFIX = "onnx_cachefix."
-# Both a file and its context file hold this hash of the latter.
-CONTEXT_DIGEST = f"{PREFIX}context_digest"
-# Both a file and its encoder hold this hash of the encoder's export.
-ENCODER_DIGEST = f"{PREFIX}encoder_digest"
 FORMAT_VERSION = 4
 EVIDENCE_KEY, FIRST_WITH_EVIDENCE = f"{PREFIX}evidence", 4
 # What takes the place of evidence: the user's word, or nothing.
@@ -21,6 +18,10 @@ DAMAGED = f"The file's {PREFIX}* metadata is damaged. Fix the original export ag
 
 def marks_fixed_file(props: Mapping[str, str]) -> bool:
     return any(key.startswith(PREFIX) for key in props)
+
+
+def digest_key(purpose: Purpose) -> str:
+    return f"{PREFIX}{purpose.name}_digest"
 
 
 @dataclass(frozen=True)
@@ -43,13 +44,18 @@ class Metadata:
     max_cache_length: int | None = None
     # "split" if there is a context file, and "encoder" if the encoder does that work.
     context: str | None = None
-    context_digest: str | None = None
-    encoder_digest: str | None = None
+    # A hash of each further graph, under its `digest_key`. That graph holds it too, so no other is taken for it.
+    digests: Mapping[Purpose, str] = field(default_factory=dict)
     # As in the report of the run that wrote the file. Missing if that did not verify it, or kept no record.
     evidence: str | None = None
     warnings: Sequence[str] = ()
     # What `Interface.describe` gives.
     interface: Mapping[str, Any] | None = None
+
+    @property
+    def purposes(self) -> list[Purpose]:
+        """Those of the further graphs that have a file. Early formats have a context file without a digest."""
+        return [p for p in PURPOSES if (self.context == "split" if p is CONTEXT_WORK else p in self.digests)]
 
     @property
     def cache_bound(self) -> int | None:
@@ -73,7 +79,8 @@ class Metadata:
         ]
 
     def to_props(self) -> dict[str, str]:
-        entries = {PREFIX + key: value for key, value in vars(self).items() if value}
+        entries = {PREFIX + key: value for key, value in vars(self).items() if value and key != "digests"}
+        entries |= {digest_key(purpose): digest for purpose, digest in self.digests.items()}
         return {key: str(value) if isinstance(value, str) else json.dumps(value) for key, value in entries.items()}
 
     @classmethod
@@ -91,6 +98,7 @@ class Metadata:
                 )
             own |= {key: dict(json.loads(own[key])) for key in own.keys() & {"roles", "interface"}}
             own["warnings"] = tuple(map(str, json.loads(own.get("warnings", "[]"))))
+            own["digests"] = {each: props[key] for each in PURPOSES if (key := digest_key(each)) in props}
             return cls(**own)
         except (ValueError, TypeError) as error:
             raise UsageError(DAMAGED) from error

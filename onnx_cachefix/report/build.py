@@ -1,10 +1,13 @@
 """Fill in a report from what the stages found."""
 
+from typing import cast
+
 import onnx_ir as ir
 
 from onnx_cachefix.files.read import Model
 from onnx_cachefix.graph.tensors import type_name
 from onnx_cachefix.interface.fixed import FixedModel
+from onnx_cachefix.interface.purposes import DECODER
 from onnx_cachefix.ops.attention import Attend
 from onnx_cachefix.program import Analysis
 from onnx_cachefix.report.schema import AttentionLayer, Report, Tensor, Tensors
@@ -14,7 +17,7 @@ from onnx_cachefix.step.inputs import BATCH, CACHE, SEQUENCE
 def make_report(analysis: Analysis | None, fixed: FixedModel) -> Report:
     """The report before verification. Without an analysis, it says only what the fixed file offers."""
     source, metadata, interface = analysis.source if analysis else None, fixed.metadata, fixed.describe()
-    return Report(
+    report = Report(
         source=str(source.model.path) if source else None,
         output=None,
         form=source.form if source else None,
@@ -26,8 +29,8 @@ def make_report(analysis: Analysis | None, fixed: FixedModel) -> Report:
         layers=[_layer(layer) for layer in analysis.layers] if analysis else [],
         before=_tensors(source.model) if source else None,
         after=_tensors(fixed.model),
-        context=_tensors(fixed.context) if fixed.context and fixed.has_context_file else None,
-        encoder=_tensors(fixed.encoder.model) if fixed.encoder else None,
+        context=None,
+        encoder=None,
         dimensions={BATCH: fixed.batch_size, SEQUENCE: fixed.sequence_length, CACHE: fixed.cache_length},
         max_positions=metadata.max_positions,
         min_onnxruntime=metadata.min_onnxruntime,
@@ -37,6 +40,8 @@ def make_report(analysis: Analysis | None, fixed: FixedModel) -> Report:
         verified=False,
         verification=None,
     )
+    members = {purpose.name: _tensors(model) for purpose, model in fixed.files.items() if purpose is not DECODER}
+    return cast("Report", {**report, **members})
 
 
 def _layer(layer: Attend) -> AttentionLayer:

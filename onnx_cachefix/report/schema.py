@@ -80,7 +80,7 @@ class Report(TypedDict):
     layers: list[AttentionLayer]
     before: Tensors | None
     after: Tensors
-    # The second file's, with --split-context.
+    # Each further file's, under the name of its purpose: that of --split-context, and that of --encoder.
     context: Tensors | None
     encoder: Tensors | None
     # Each of batch_size, sequence_length and cache_length: its size, or None where it is free.

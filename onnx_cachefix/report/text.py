@@ -3,7 +3,9 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import groupby
+from typing import cast
 
+from onnx_cachefix.interface.purposes import PURPOSES
 from onnx_cachefix.report.schema import AttentionLayer, Report, Tensor, Tensors, Verification
 
 BFLOAT16_NOTE = "onnxruntime has no bfloat16 on a CPU: --dtype float32 makes the file run there"
@@ -61,10 +63,9 @@ def _rows(report: Report) -> Iterator[tuple[str, str]]:
     yield from _signature(
         "after" if report["before"] else "has", report["after"], 2 * report["caches"] + report["other_states"]
     )
-    if report["encoder"] is not None:
-        yield from _signature("encoder", report["encoder"], 0)
-    if report["context"] is not None:
-        yield from _signature("context", report["context"], 0)
+    for purpose in PURPOSES:
+        if (tensors := cast("Tensors | None", report.get(purpose.name))) is not None:
+            yield from _signature(purpose.name, tensors, 0)
     if not {"tokens", "positions"}.issuperset(report["roles"].values()):
         yield "roles", ", ".join(f"{name}: {role}" for name, role in report["roles"].items())
     if report["quantized_to"]:

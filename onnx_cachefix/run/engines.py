@@ -13,7 +13,7 @@ from onnx_cachefix.graph.ort import CPU, ERRORS, quiet_options
 from onnx_cachefix.graph.region import EvaluationError, Region
 from onnx_cachefix.graph.tensors import Array
 from onnx_cachefix.graph.values import dtype
-from onnx_cachefix.interface.fixed import FixedModel
+from onnx_cachefix.interface.fixed import FixedModel, Member
 from onnx_cachefix.interface.ports import Port
 from onnx_cachefix.run.backends import HOST, Backend, host_value
 from onnx_cachefix.run.store import Store
@@ -32,7 +32,7 @@ class Engine(Protocol):
     def get_states(self) -> list[Array]: ...
 
     def set_context(self, feeds: Feeds) -> None:
-        """Keep the inputs that are the same in every call, and what the context file makes of them."""
+        """Keep the inputs that are the same in every call, and what the linked graphs make of them."""
 
     def change_states(self, change: Change) -> None:
         """Replace the caches one at a time, so that they are never held twice."""
@@ -54,14 +54,16 @@ class WidenedEngine:
         self._region = Region(
             [*self._inputs, *pasts], outputs, interface.model.opsets, whole_model=True, threads=threads
         )
+        self._once, each_call = interface.schedule()
+        self._each_call = [_widened(member.model, threads) for member in each_call]
         self._states: list[Array] = []
         self._context: dict[str, Array] = {}
 
     def set_context(self, feeds: Feeds) -> None:
         self._context = {**feeds, **_empty_context_ports(self._interface, feeds)}
         self._unfilled = self._interface.context_ports
-        if (first := self._interface.context) is not None:
-            self._context |= _run_widened(first, feeds, self._threads)
+        for member in self._once:
+            self._context |= _widened(member.model, self._threads)(self._context)
 
     def set_states(self, states: Iterable[Array]) -> None:
         self._states = list(states)
@@ -75,6 +77,8 @@ class WidenedEngine:
 
     def run(self, feeds: Feeds) -> list[Array]:
         feeds = {**self._context, **feeds}
+        for run in self._each_call:
+            feeds |= run(feeds)
         outputs = self._region(*(feeds[str(value.name)] for value in self._inputs), *self._states)
         count = len(self._interface.results)
         self._context |= {str(port.past.name): new for port, new in zip(self._unfilled, outputs[count:], strict=False)}
@@ -82,10 +86,11 @@ class WidenedEngine:
         return outputs[:count]
 
 
-def _run_widened(model: Model, feeds: Feeds, threads: int | None) -> dict[str, Array]:
+def _widened(model: Model, threads: int | None) -> Callable[[Feeds], dict[str, Array]]:
+    """Return a function from the model's inputs to its outputs, both by name."""
     region = Region(model.inputs, model.outputs, model.opsets, whole_model=True, threads=threads)
-    results = region(*(feeds[str(value.name)] for value in model.inputs))
-    return dict(zip((str(value.name) for value in model.outputs), results, strict=True))
+    names = [str(value.name) for value in model.outputs]
+    return lambda feeds: dict(zip(names, region(*(feeds[str(value.name)] for value in model.inputs)), strict=True))
 
 
 def _empty_context_ports(interface: FixedModel, context: Feeds) -> dict[str, Array]:
@@ -107,8 +112,10 @@ class NativeEngine:
         options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
         with self._reporting(LoadError):
             self._session = backend.open_session(str(interface.model.path), options)
-            first = interface.context if interface.has_context_file else None
-            self._first = backend.open_session(str(first.path), options) if first else None
+            written = (each for each in interface.linked if each.purpose in interface.files)
+            self._sessions = {each: backend.open_session(str(each.model.path), options) for each in written}
+        self._once, self._each_call = interface.schedule()
+        self._taken = {str(value.name) for value in interface.model.inputs}
         self._binding = self._session.io_binding()
         self._types = {str(value.name): dtype(value) for model in interface.models for value in model.inputs}
         self._unfilled: Sequence[Port] = ()
@@ -135,27 +142,35 @@ class NativeEngine:
             self._bind_states()
 
     def set_context(self, feeds: Feeds) -> None:
-        backend, first = self._backend, self._interface.context
         feeds, self._unfilled = {**feeds, **_empty_context_ports(self._interface, feeds)}, self._interface.context_ports
-        if first is not None and self._first is None:  # it is a part of the encoder, and has no file to load
-            feeds = _run_widened(first, feeds, None)
+        for member in self._once:
+            if member not in self._sessions:  # it is a part of another graph, and has no file to load
+                feeds |= _widened(member.model, None)(feeds)
+        wanted = self._taken | {str(value.name) for member in self._sessions for value in member.model.inputs}
         with self._reporting():
-            held = {name: backend.upload(array, self._types[name]) for name, array in feeds.items()}
-            if first is not None and self._first is not None:
-                binding = self._first.io_binding()
-                for value in first.inputs:
-                    binding.bind_ortvalue_input(value.name, held[str(value.name)])
-                for value in first.outputs:
-                    binding.bind_output(value.name, backend.memory, backend.device)
-                self._first.run_with_iobinding(binding)
-                binding.synchronize_outputs()
-                held.update(zip((str(value.name) for value in first.outputs), binding.get_outputs(), strict=True))
-            self._context = {str(v.name): held[str(v.name)] for v in self._interface.model.inputs if v.name in held}
-            self._bind_context()
+            held = {name: self._backend.upload(feeds[name], self._types[name]) for name in wanted & feeds.keys()}
+            for member in (each for each in self._once if each in self._sessions):
+                held |= self._run_member(member, held)
+            kept = self._taken | {str(value.name) for member in self._each_call for value in member.model.inputs}
+            self._context = {name: held[name] for name in kept & held.keys()}
+            self._bind_inputs(self._context)
 
-    def _bind_context(self) -> None:
-        for name, held in self._context.items():
-            self._binding.bind_ortvalue_input(name, held)
+    def _run_member(self, member: Member, held: Mapping[str, Any]) -> dict[str, Any]:
+        """Return a linked graph's outputs by name. They stay in the backend's memory."""
+        session, names = self._sessions[member], [str(value.name) for value in member.model.outputs]
+        binding = session.io_binding()
+        for value in member.model.inputs:
+            binding.bind_ortvalue_input(value.name, held[str(value.name)])
+        for name in names:
+            binding.bind_output(name, self._backend.memory, self._backend.device)
+        session.run_with_iobinding(binding)
+        binding.synchronize_outputs()
+        return dict(zip(names, binding.get_outputs(), strict=True))
+
+    def _bind_inputs(self, held: Mapping[str, Any]) -> None:
+        """Bind those that the decoder takes."""
+        for name in self._taken & held.keys():
+            self._binding.bind_ortvalue_input(name, held[name])
 
     def get_states(self) -> list[Array]:
         pasts = (port.past for port in self._interface.ports)
@@ -174,7 +189,7 @@ class NativeEngine:
 
     def _bind_states(self) -> None:
         """Bind each buffer as both past and present. The runtime allocates a cache that grows, beside its past."""
-        self._bind_context()
+        self._bind_inputs(self._context)
         for port, cache in zip(self._interface.ports, self._states, strict=True):
             self._binding.bind_ortvalue_input(port.past.name, cache)
             if port.in_place:
@@ -187,8 +202,9 @@ class NativeEngine:
         with self._reporting():
             typed = {name: np.require(array, self._types[name].numpy(), "C") for name, array in feeds.items()}
             inputs = {name: host_value(array, self._types[name]) for name, array in typed.items()}
-            for name, held in inputs.items():
-                binding.bind_ortvalue_input(name, held)
+            for member in self._each_call:
+                inputs |= self._run_member(member, self._context | inputs)
+            self._bind_inputs(inputs)
             if interface.in_place and not self._backend.is_host:
                 # A state that the CPU reads is copied when it is bound, so the last call's copy is out of date.
                 for port, cache in zip(interface.ports, self._states, strict=True):

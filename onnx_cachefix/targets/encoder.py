@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
+from onnx_cachefix.files.digest import model_digest
 from onnx_cachefix.frontends.encoder import require_length
 from onnx_cachefix.graph import build
 from onnx_cachefix.graph.assemble import assemble
@@ -12,11 +13,10 @@ from onnx_cachefix.graph.nodes import upstream
 from onnx_cachefix.graph.tensors import FLOAT, FLOATS, HALF, INT64
 from onnx_cachefix.graph.values import declared_shape, dtype
 from onnx_cachefix.interface.encoder import Encoder
-from onnx_cachefix.interface.fixed import FixedModel
-from onnx_cachefix.interface.metadata import ENCODER_DIGEST
+from onnx_cachefix.interface.fixed import FixedModel, Member
+from onnx_cachefix.interface.purposes import CONTEXT_WORK, ENCODER
 from onnx_cachefix.options import Options
 from onnx_cachefix.step.inputs import BATCH, CONTEXT
-from onnx_cachefix.targets.finish import digest_of
 from onnx_cachefix.targets.target import EncoderForm, Target
 from onnx_cachefix.weights.encoder import encoder_step
 
@@ -40,11 +40,11 @@ def with_encoder(fixed: FixedModel, source: Encoder | None, target: Target, opti
     states = build.cast(step.outputs[0], dtype(context.value))
     results = {build.variable(dtype(context.value), shape, form.states if form else source.states.name): states}
     metadata, opsets, version = fixed.metadata, dict(step.opsets), source.model.ir_version
-    if form and form.holds_context and (first := fixed.context):
+    if form and form.holds_context and (first := fixed.graph_for(CONTEXT_WORK)):
         copies = build.clone(upstream(first.outputs), {first.inputs[0]: states})
         results |= {build.twin(value): copies[value] for value in first.outputs}
         opsets[""], version = max(opsets[""], first.opsets[""]), max(version, first.ir_version)
-        metadata = replace(metadata, context="encoder", context_digest=None)
+        metadata = replace(metadata, context=ENCODER.name)
     if form:
         pinned = {"rows": source.pinned(0), "tokens": source.takes_tokens and source.pinned(1)}
         warnings += [
@@ -52,18 +52,10 @@ def with_encoder(fixed: FixedModel, source: Encoder | None, target: Target, opti
             for what, size in pinned.items()
             if size
         ]
-    digest = digest_of(source.model)
-    metadata = replace(metadata, encoder_digest=digest, warnings=(*metadata.warnings, *warnings))
-    encoder = replace(
-        source.model,
-        inputs=tuple(inputs),
-        outputs=assemble(inputs, results),
-        opsets=opsets,
-        ir_version=version,
-        metadata={ENCODER_DIGEST: digest},
-    )
-    model = replace(fixed.model, metadata={**fixed.model.metadata, **metadata.to_props()})
-    return replace(fixed, model=model, metadata=metadata, encoder=Encoder(encoder))
+    digest, outputs = model_digest(source.model), assemble(inputs, results)
+    encoder = replace(source.model, inputs=tuple(inputs), outputs=outputs, opsets=opsets, ir_version=version)
+    fixed = fixed.with_metadata(replace(metadata, warnings=(*metadata.warnings, *warnings)))
+    return fixed.with_member(Member(ENCODER, encoder), digest)
 
 
 def _declared(own: ir.Value, name: str | None, symbols: Sequence[str]) -> ir.Value:

@@ -1,6 +1,5 @@
 """The fixed model around its nodes: inputs, versions and metadata."""
 
-import hashlib
 import math
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -16,11 +15,12 @@ from onnx_cachefix.graph.fold import MAX_ELEMENTS
 from onnx_cachefix.graph.nodes import Opsets, upstream
 from onnx_cachefix.graph.ort import ir_version_needing, version_tuple
 from onnx_cachefix.graph.paths import readers
-from onnx_cachefix.graph.tensors import blocks, load, shape_of
+from onnx_cachefix.graph.tensors import load, shape_of
 from onnx_cachefix.graph.values import declared_shape, dtype
-from onnx_cachefix.interface.fixed import FixedModel, as_fixed
-from onnx_cachefix.interface.metadata import CONTEXT_DIGEST, FORMAT_VERSION, Metadata
+from onnx_cachefix.interface.fixed import FixedModel, Member, as_fixed
+from onnx_cachefix.interface.metadata import FORMAT_VERSION, Metadata
 from onnx_cachefix.interface.ports import Interface
+from onnx_cachefix.interface.purposes import CONTEXT_WORK
 from onnx_cachefix.lowering.context import ContextPart
 from onnx_cachefix.lowering.standard import LLM_OPSET
 from onnx_cachefix.options import Options
@@ -65,10 +65,10 @@ def finish(source: Source, options: Options, draft: Draft) -> FixedModel:
 
     def assembled(inputs: Sequence[ir.Value], computed: Mapping[ir.Value, ir.Value]) -> Model:
         own = {name: defaults[name] for value in inputs if (name := str(value.name)) in defaults}
-        return Model(source.model.path, tuple(inputs), assemble(inputs, computed), draft.opsets, version, defaults=own)
+        path, files, outputs = source.model.path, source.model.data_files, assemble(inputs, computed)
+        return Model(path, tuple(inputs), outputs, draft.opsets, version, data_files=files, defaults=own)
 
-    context = assembled([each.value for each in part.inputs], part.results) if part else None
-    context = replace(context, metadata={CONTEXT_DIGEST: digest_of(context)}) if context else None
+    members = [Member(CONTEXT_WORK, assembled([each.value for each in part.inputs], part.results))] if part else []
     main = assembled(_inputs(draft), _in_source_order(draft, source))
     metadata = Metadata(
         format_version=FORMAT_VERSION,
@@ -82,12 +82,14 @@ def finish(source: Source, options: Options, draft: Draft) -> FixedModel:
         min_onnxruntime=oldest,
         roles=interface.describe()["inputs"],
         cache_length=interface.cache_length,
-        context="split" if context else None,
-        context_digest=context.metadata[CONTEXT_DIGEST] if context else None,
+        context="split" if part else None,
         warnings=list(dict.fromkeys([*source.warnings, *draft.warnings, *_idle_flags(draft, options), *lost])),
         interface=interface.describe(),
     )
-    return as_fixed(replace(main, metadata={**source.model.metadata, **metadata.to_props()}), context)
+    fixed = as_fixed(replace(main, metadata={**source.model.metadata, **metadata.to_props()}), members)
+    for member in members:
+        fixed = fixed.with_member(member)
+    return fixed
 
 
 def _inputs(draft: Draft) -> list[ir.Value]:
@@ -134,14 +136,3 @@ def _defaults(source: Source, interface: Interface) -> tuple[dict[str, ir.Tensor
             kept[each.name] = ir.Tensor(load(tensor).astype(dtype(each.value).numpy()))
     lost = (each.name for each in given if each.name not in kept)
     return kept, [f"the input '{name}' must now be fed: its default suits the exported sizes alone" for name in lost]
-
-
-def digest_of(model: Model) -> str:
-    """A hash of a model's nodes and weights."""
-    digest = hashlib.sha256()
-    for node in upstream(model.outputs):
-        digest.update(ir.serde.serialize_node(node).SerializeToString(deterministic=True))
-    for tensor in model.weights():
-        for block in blocks(tensor) if tensor.dtype.itemsize >= 1 else [load(tensor)]:
-            digest.update(block.tobytes())
-    return digest.hexdigest()

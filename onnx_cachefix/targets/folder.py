@@ -11,13 +11,13 @@ from onnx_cachefix.errors import UnfixableError, UsageError
 from onnx_cachefix.files import hub
 from onnx_cachefix.files.configuration import Configuration, dump
 from onnx_cachefix.files.staging import at_rest
-from onnx_cachefix.interface.fixed import ENCODER_MODEL, MERGED_DECODER, FixedModel, encoder_file
+from onnx_cachefix.interface.fixed import FixedModel
+from onnx_cachefix.interface.purposes import DECODER, FOLDER_NAMES, FolderNames, given_purposes
 from onnx_cachefix.ops.attention import Attend
 from onnx_cachefix.options import Options, PathLike
 from onnx_cachefix.step.outputs import width
 from onnx_cachefix.targets.copies import copies_of
-from onnx_cachefix.targets.ownership import DATA_NAMES
-from onnx_cachefix.targets.packager import Packager
+from onnx_cachefix.targets.packager import ChunkCounts, Packager
 
 # The names that configurations give to each size.
 LAYERS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers")
@@ -27,15 +27,11 @@ HEADS = ("decoder_attention_heads", "num_attention_heads", "n_head", "n_heads", 
 
 class FolderPackager(Packager):
     is_folder = True
-    graph = Path("model.onnx")
-    # Its place if it follows an encoder.
-    decoder_graph = graph
     # The files whose content depends on the graph.
     described_by: ClassVar[Sequence[str]] = ()
     takes_bfloat16: ClassVar[bool] = False
 
     def __init__(self, output: PathLike, options: Options) -> None:
-        self.graph = self.graph if options.encoder is None else self.decoder_graph
         super().__init__(output, options)
         if options.config is None:
             raise UsageError(
@@ -62,26 +58,27 @@ class FolderPackager(Packager):
 
     def _due_names(self) -> list[Path]:
         """The files that the run is going to change, as far as that is known before any work."""
-        graphs = [self.graph]
-        if self.options.encoder is not None:
-            is_named = self.graph.name == MERGED_DECODER
-            graphs.append(self.graph.with_name(ENCODER_MODEL) if is_named else encoder_file(self.graph))
+        purposes = [DECODER, *given_purposes(self.options)]
+        graphs = (self.names.graph(self.graph, each) for each in purposes)
+        weights = (self.names.data(self.graph, each) for each in purposes)
         copies = self.place.owner.existing(map(Path, self.copies))
         changed = (name for name in copies if (self.root / name).read_bytes() != self.copies[name.name])
-        weights = (graph.with_name(DATA_NAMES[graph]) for graph in graphs)
         return list(dict.fromkeys((*graphs, *weights, *map(Path, self.described_by), *changed)))
 
-    def locate(self, path: Path) -> tuple[Path, Path, str]:
+    def locate(self, path: Path) -> tuple[Path, Path]:
         if os.path.isfile(path):  # noqa: PTH113 - it answers False for a name that is too long, where Path raises
             raise UsageError(
                 f"--target {self.options.target} writes a folder, and '{path}' is a file. Choose another output."
             )
-        return path, self.graph, DATA_NAMES[self.graph]
+        return path, self.folder_names.decoder(is_alone=not given_purposes(self.options))
 
-    def encoder_data_name(self, encoder: Path) -> str:
-        return DATA_NAMES[self.graph.with_name(encoder.name)]
+    @property
+    def folder_names(self) -> FolderNames:
+        return FOLDER_NAMES[str(self.options.target)]
 
-    def companions(self, fixed: FixedModel, layers: Sequence[Attend], data_files: int) -> dict[str, bytes]:
+    def companions(self, fixed: FixedModel, layers: Sequence[Attend], chunks: ChunkCounts) -> dict[str, bytes]:
+        if unnamed := [each.noun for each in fixed.files if each not in self.folder_names.names]:
+            raise UnfixableError(f"--target {self.options.target} has no file for the {unnamed[0]}. Use --target onnx.")
         _refuse_contradictions(self.configuration, fixed, layers)
         if vocabulary := width(fixed.results[0]):
             self.configuration.require_tokenizer_for(vocabulary)

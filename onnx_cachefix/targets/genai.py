@@ -8,7 +8,8 @@ from typing import Any
 from onnx_cachefix.conventions.hybrid import UNPAIRED, fit_a_pair
 from onnx_cachefix.graph.nodes import kind
 from onnx_cachefix.graph.values import dims
-from onnx_cachefix.interface.fixed import FixedModel, encoder_file
+from onnx_cachefix.interface.fixed import FixedModel
+from onnx_cachefix.interface.purposes import ENCODER
 from onnx_cachefix.ops.attention import GQA, Attend, FusedAttend
 from onnx_cachefix.ops.op import placed
 from onnx_cachefix.options import Options
@@ -23,6 +24,7 @@ from onnx_cachefix.targets.genai_config import (
     conversation_length,
     genai_config,
 )
+from onnx_cachefix.targets.packager import ChunkCounts
 from onnx_cachefix.targets.text_only import text_only_obstacle
 from onnx_cachefix.targets.whisper_config import AUDIO_CONFIG, FRAMES, audio_config, is_whisper, whisper_settings
 
@@ -54,8 +56,8 @@ class GenaiPackager(FolderPackager):
     described_by = (GENAI_CONFIG,)
     takes_bfloat16 = True
 
-    def companions(self, fixed: FixedModel, layers: Sequence[Attend], data_files: int) -> dict[str, bytes]:
-        files = super().companions(fixed, layers, data_files)
+    def companions(self, fixed: FixedModel, layers: Sequence[Attend], chunks: ChunkCounts) -> dict[str, bytes]:
+        files = super().companions(fixed, layers, chunks)
         kv_heads, head_size = self.cache_shape(layers) if layers else (1, 1)
         decoder: dict[str, Any] = {
             "filename": self.graph.name,
@@ -84,7 +86,7 @@ class GenaiPackager(FolderPackager):
             self.warnings.append("beam search fails in genai with window caches or a layer in standard operators")
         more: dict[str, Any] = {}
         if fixed.encoder is not None:
-            more = whisper_settings(fixed.encoder, encoder_file(self.graph).name, decoder)
+            more = whisper_settings(fixed.encoder, self.folder_names.names[ENCODER], decoder)
             files[AUDIO_CONFIG] = audio_config(fixed.encoder)
         settings = genai_config(self.configuration, fixed.metadata, decoder, width(fixed.results[0]), more)
         return files | {GENAI_CONFIG: settings}

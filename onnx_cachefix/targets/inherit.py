@@ -2,16 +2,18 @@
 
 from collections.abc import Mapping
 from dataclasses import fields, replace
+from typing import Any
 
 from onnx_cachefix.errors import NoCacheError, UnfixableError
 from onnx_cachefix.files.read import Model
 from onnx_cachefix.frontends.own.recover import tied_lookups
-from onnx_cachefix.interface.fixed import FixedModel, as_fixed, encoder_path
+from onnx_cachefix.interface.fixed import FixedModel, as_fixed, member_path
 from onnx_cachefix.interface.metadata import Metadata, marks_fixed_file
+from onnx_cachefix.interface.purposes import CONTEXT_WORK, PURPOSES
 from onnx_cachefix.options import PINS, Options, VerifyOptions, flag
 
 # These say how to check the result or to read the source, and ask for no change.
-NEUTRAL = {"verify", "strict", "target", *(each.name for each in fields(VerifyOptions))} - {"encoder"}
+NEUTRAL = {"verify", "strict", "target", *(each.name for each in fields(VerifyOptions))} - {p.name for p in PURPOSES}
 
 
 def inherit(options: Options, model: Model) -> Options:
@@ -31,8 +33,10 @@ def inherit(options: Options, model: Model) -> Options:
             "Use it as it is, or give a flag that changes it, such as --target or --quantize."
         )
     options = replace(options, target=options.target or earlier.target)
-    if earlier.encoder_digest and options.encoder is None:
-        options = replace(options, encoder=encoder_path(model.path, earlier))
+    for purpose in earlier.purposes:
+        if hasattr(options, purpose.name) and getattr(options, purpose.name) is None:
+            exports: dict[str, Any] = {purpose.name: member_path(model.path, earlier, purpose)}
+            options = replace(options, **exports)
     options = replace(options, quantize=None, block_size=None) if earlier.quantized_to else options
     return replace(options, last_token_logits=options.last_token_logits or earlier.logits == "last")
 
@@ -58,7 +62,7 @@ def _flags_in_effect(fixed: FixedModel) -> dict[str, int]:
         **{name: getattr(fixed, name) for name in PINS},
         "per_row_positions": fixed.per_row and not fixed.padding,
         "window_caches": any(port.window for port in fixed.ports),
-        "split_context": fixed.has_context_file,
+        "split_context": CONTEXT_WORK in fixed.files,
         "tie_weights": any(tied_lookups(fixed.model)),
     }
     return {name: value for name, value in found.items() if value}

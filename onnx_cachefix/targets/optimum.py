@@ -1,7 +1,6 @@
 """A folder for optimum-onnx."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
 from onnx_cachefix.conventions.call import Call
 from onnx_cachefix.conventions.encoded import KeptContextCall
@@ -9,12 +8,13 @@ from onnx_cachefix.conventions.masked import AnyFirstPastCall, GrowingCall
 from onnx_cachefix.conventions.sizes import Sizes
 from onnx_cachefix.errors import UsageError
 from onnx_cachefix.files.configuration import Configuration, dump
-from onnx_cachefix.interface.fixed import MERGED_DECODER, FixedModel
+from onnx_cachefix.interface.fixed import FixedModel
 from onnx_cachefix.ops.attention import Attend, Attention
 from onnx_cachefix.options import Options, PathLike
 from onnx_cachefix.program import Program
 from onnx_cachefix.targets.encoded import encoded_obstacle, is_encoded
 from onnx_cachefix.targets.folder import HEADS, FolderPackager
+from onnx_cachefix.targets.packager import ChunkCounts
 from onnx_cachefix.targets.text_only import text_only_obstacle
 
 # optimum-onnx 0.1 reads head_dim and num_key_value_heads for these model types alone, and guesses for the others.
@@ -40,8 +40,6 @@ def optimum_convention(program: Program, sizes: Sizes, options: Options, config:
 
 
 class OptimumPackager(FolderPackager):
-    decoder_graph = Path(MERGED_DECODER)
-
     def __init__(self, output: PathLike, options: Options) -> None:
         if options.encoder is not None and options.last_token_logits:
             raise UsageError(
@@ -60,8 +58,8 @@ class OptimumPackager(FolderPackager):
             settings["additional_special_tokens"] = settings.pop("extra_special_tokens")
         return files if settings == saved else files | {"tokenizer_config.json": dump(settings)}
 
-    def companions(self, fixed: FixedModel, layers: Sequence[Attend], data_files: int) -> dict[str, bytes]:
-        files, (heads, width) = super().companions(fixed, layers, data_files), self.cache_shape(layers)
+    def companions(self, fixed: FixedModel, layers: Sequence[Attend], chunks: ChunkCounts) -> dict[str, bytes]:
+        files, (heads, width) = super().companions(fixed, layers, chunks), self.cache_shape(layers)
         if fixed.context_ports:
             files |= _stating_cache_shape(self.configuration, heads, width)
         elif _misjudges_cache(self.configuration, layers[0].record):

@@ -10,9 +10,8 @@ import onnx
 from onnx_cachefix.errors import UsageError
 from onnx_cachefix.files.configuration import dump
 from onnx_cachefix.files.staging import files_in
-from onnx_cachefix.interface.fixed import context_file, encoder_file
-from onnx_cachefix.interface.metadata import CONTEXT_DIGEST, ENCODER_DIGEST
-from onnx_cachefix.targets.ownership import COMPANIONS, DATA_NAMES, RECORD, Ownership, metadata_of, properties_of
+from onnx_cachefix.interface.purposes import DECODER, PURPOSES, FileNames, Purpose
+from onnx_cachefix.targets.ownership import COMPANIONS, RECORD, Ownership, folder_places, metadata_of
 from onnx_cachefix.targets.saved_slots import slots_file
 
 
@@ -47,7 +46,7 @@ class Output(ABC):
         for name in self._foreign(self.owner.existing(written)):
             (staged / name).unlink()  # the user has that very file, and it stays theirs
         groups = self._stale_groups(written)
-        leftovers = [name for group in groups if not any(map(self._is_users, group)) for name in group]
+        leftovers = list(dict.fromkeys(name for each in groups if not any(map(self._is_users, each)) for name in each))
         if stayed := self.owner.existing(name for name in self._rivals() if name not in (*written, *leftovers)):
             self.warnings.append(
                 f"the output has files that this run did not write ({', '.join(repr(str(name)) for name in stayed)}): "
@@ -87,42 +86,43 @@ class FileOutput(Output):
 
     def _foreign(self, names: Sequence[Path]) -> list[Path]:
         foreign = [name for name in names if name != self.graph]
-        for graph in (self.graph, *self._parts()) if foreign else ():
-            if (model := (self.owner.any_graph if graph == self.graph else self.owner.own_graph)(graph)) is not None:
-                foreign = [name for name in foreign if name not in (graph, *self._side_files(model, graph))]
+        for purpose in (DECODER, *PURPOSES) if foreign else ():
+            read = self.owner.any_graph if purpose is DECODER else self.owner.own_graph
+            if (model := read(graph := self._graph_for(purpose))) is not None:
+                foreign = [name for name in foreign if name not in (graph, *self._side_files(model, purpose))]
         return foreign
 
     def _stale_groups(self, written: Collection[Path]) -> list[list[Path]]:
-        """The parts that the old graph names, which are of no use without it."""
-        names = [*self._parts(), *map(_data_file, (self.graph, *self._parts())), slots_file(self.graph)]
+        """The members that the old decoder names, which are of no use without it."""
+        weights = (FileNames().data(self.graph, purpose) for purpose in (DECODER, *PURPOSES))
+        names = [*map(self._graph_for, PURPOSES), *weights, slots_file(self.graph)]
         if not self._unwritten(names, written) or (old := self.owner.own_graph(self.graph)) is None:
             return []
-        groups = [[name] for name in self._unwritten(self._side_files(old, self.graph), written)]
-        for part, key in self._parts().items():
-            if (model := self._part_of(self.graph, part, key)) is not None and not self._is_shared(part, key):
-                groups.append(self._unwritten([part, *self._side_files(model, part)], written))
+        groups = [[name] for name in self._unwritten(self._side_files(old, DECODER), written)]
+        for purpose in PURPOSES:
+            if (model := self._member_of(self.graph, purpose)) is not None and not self._is_shared(purpose):
+                groups.append(self._unwritten([self._graph_for(purpose), *self._side_files(model, purpose)], written))
         return groups
 
-    def _parts(self) -> dict[Path, str]:
-        return {context_file(self.graph): CONTEXT_DIGEST, encoder_file(self.graph): ENCODER_DIGEST}
+    def _graph_for(self, purpose: Purpose) -> Path:
+        return FileNames().graph(self.graph, purpose)
 
-    def _side_files(self, model: onnx.ModelProto, graph: Path) -> list[Path]:
-        return self.owner.side_files(model, graph, [_data_file(graph)])
+    def _side_files(self, model: onnx.ModelProto, purpose: Purpose) -> list[Path]:
+        return self.owner.side_files(model, self._graph_for(purpose), [FileNames().data(self.graph, purpose)])
 
-    def _part_of(self, graph: Path, part: Path, key: str) -> onnx.ModelProto | None:
-        """The context file or the encoder at `part`, if it was written with `graph`: both hold a digest under `key`."""
-        main, model = self.owner.own_graph(graph), self.owner.own_graph(part)
-        if main is None or model is None or not (key in properties_of(main) or metadata_of(main).context):
+    def _member_of(self, decoder: Path, purpose: Purpose) -> onnx.ModelProto | None:
+        """The output's graph of that purpose, if it was written with `decoder`: both hold its digest."""
+        main, model = self.owner.own_graph(decoder), self.owner.own_graph(self._graph_for(purpose))
+        if main is None or model is None or purpose not in (metadata := metadata_of(main)).purposes:
             return None
-        is_encoder = ENCODER_DIGEST in properties_of(model)
-        is_same = properties_of(main).get(key) == properties_of(model).get(key)
-        return model if is_same and is_encoder == (key == ENCODER_DIGEST) else None
+        signature = {each: digest for each, digest in metadata.digests.items() if each is purpose}
+        return model if metadata_of(model).digests == signature else None
 
-    def _is_shared(self, part: Path, key: str) -> bool:
+    def _is_shared(self, purpose: Purpose) -> bool:
         """Whether a file of another suffix reads it too, as `m` and `m.onnx` can."""
-        stem = part.name.rsplit(".", 2)[0]
+        stem = self.graph.name.removesuffix(".onnx")
         others = {Path(path.name) for path in self.root.iterdir() if stem in (path.name, path.stem)} - {self.graph}
-        return any(self._part_of(other, part, key) is not None for other in others)
+        return any(self._member_of(other, purpose) is not None for other in others)
 
 
 class FolderOutput(Output):
@@ -152,18 +152,15 @@ class FolderOutput(Output):
         return found - self.owner.ours_in_folder(found) if found and self.owner.has_lost_track() else set()
 
     def _stale_groups(self, written: Collection[Path]) -> list[list[Path]]:
-        groups = [self._unwritten([graph, *self.owner.data_names(graph)], written) for graph in DATA_NAMES]
-        groups += [[name] for name in self._unwritten([*COMPANIONS, *map(slots_file, DATA_NAMES)], written)]
+        graphs = folder_places()
+        groups = [self._unwritten([graph, *self.owner.data_names(graph)], written) for graph in graphs]
+        groups += [[name] for name in self._unwritten([*COMPANIONS, *map(slots_file, graphs)], written)]
         ours = self.owner.ours_in_folder(name for group in groups for name in group)
         ours |= {name for name in COMPANIONS if _backup(name) in written}
         return [group for group in groups if ours.issuperset(group)]
 
     def _rivals(self) -> list[Path]:
-        return [*DATA_NAMES, *COMPANIONS, *super()._rivals()]
-
-
-def _data_file(graph: Path) -> Path:
-    return graph.with_name(f"{graph.name}.data")
+        return [*folder_places(), *COMPANIONS, *super()._rivals()]
 
 
 def _backup(name: Path) -> Path:

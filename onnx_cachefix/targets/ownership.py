@@ -15,19 +15,14 @@ from onnx_cachefix.files import hub
 from onnx_cachefix.files.configuration import Configuration
 from onnx_cachefix.files.digest import file_digest
 from onnx_cachefix.files.write import PRODUCER
-from onnx_cachefix.interface.fixed import ENCODER_MODEL, MERGED_DECODER
 from onnx_cachefix.interface.metadata import Metadata
+from onnx_cachefix.interface.purposes import DECODER, FOLDER_NAMES
 from onnx_cachefix.targets.genai_config import GENAI_CONFIG, unrecorded_genai_config
 from onnx_cachefix.targets.saved_slots import has_own_slots, slots_file
 from onnx_cachefix.targets.whisper_config import AUDIO_CONFIG
 
 # In a folder: the SHA-256 of each file that we wrote, by its name.
 RECORD = Path(".onnx-cachefix.json")
-# Each place of a folder's graph, with the name of its data file.
-DATA_NAMES = {
-    **{Path(name): f"{name}.data" for name in ("model.onnx", "model.encoder.onnx", MERGED_DECODER, ENCODER_MODEL)},
-    **{Path("onnx", name): f"{name}_data" for name in ("model.onnx", MERGED_DECODER, ENCODER_MODEL)},
-}
 COMPANIONS = [Path(name) for name in (GENAI_CONFIG, AUDIO_CONFIG, *hub.COPIED_FILES)]
 # What a release that kept no record wrote.
 OLD_FOLDER_TARGETS = ("genai", "optimum", "transformers-js")
@@ -39,6 +34,15 @@ OLD_DECODER_KEYS = (
     "num_key_value_heads",
     "sliding_window",
 )
+
+
+def folder_places() -> dict[Path, Path]:
+    """Return each place that a graph has in any target's folder, with its data file."""
+    places = {}
+    for names in FOLDER_NAMES.values():
+        places[names.alone], decoder = names.data(names.alone, DECODER), names.decoder(is_alone=False)
+        places |= {names.graph(decoder, purpose): names.data(decoder, purpose) for purpose in names.names}
+    return places
 
 
 class Ownership:
@@ -70,7 +74,7 @@ class Ownership:
         return not self.record() and any(self._folder_graphs())
 
     def _folder_graphs(self) -> dict[Path, onnx.ModelProto]:
-        found = {graph: model for graph in DATA_NAMES if (model := self.own_graph(graph)) is not None}
+        found = {graph: model for graph in folder_places() if (model := self.own_graph(graph)) is not None}
         return {graph: model for graph, model in found.items() if metadata_of(model).target in OLD_FOLDER_TARGETS}
 
     def _unrecorded(self) -> set[Path]:
@@ -94,7 +98,7 @@ class Ownership:
 
     def data_names(self, graph: Path) -> list[Path]:
         """The files beside a folder's graph that are named as its weights would be."""
-        stem = DATA_NAMES[graph]
+        stem = folder_places()[graph].name
         found = sorted(path.name for path in (self.root / graph.parent).glob(f"{stem}*"))
         return [graph.with_name(name) for name in found if re.fullmatch(r"(_\d+)?", name.removeprefix(stem))]
 
@@ -130,12 +134,8 @@ class Ownership:
         return [name for name in names if os.path.isfile(self.root / name)]  # noqa: PTH113 - a name may be too long
 
 
-def properties_of(model: onnx.ModelProto) -> dict[str, str]:
-    return {entry.key: entry.value for entry in model.metadata_props}
-
-
 def metadata_of(model: onnx.ModelProto) -> Metadata:
-    return Metadata.from_props(properties_of(model))
+    return Metadata.from_props({entry.key: entry.value for entry in model.metadata_props})
 
 
 def _json_object(path: Path) -> dict[str, Any]:

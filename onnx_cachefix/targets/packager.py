@@ -2,7 +2,8 @@
 
 import contextlib
 import os
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import ClassVar
 
@@ -10,16 +11,21 @@ import onnx
 
 from onnx_cachefix.errors import UsageError
 from onnx_cachefix.files.configuration import Configuration
+from onnx_cachefix.files.read import Model
 from onnx_cachefix.files.staging import at_rest, refuse_overwriting, staged
 from onnx_cachefix.files.write import plan_data_files, write
-from onnx_cachefix.interface.fixed import FixedModel, context_file, encoder_path
+from onnx_cachefix.interface.fixed import FixedModel
 from onnx_cachefix.interface.metadata import EVIDENCE_KEY
+from onnx_cachefix.interface.purposes import Purpose, file_names
 from onnx_cachefix.ops.attention import Attend
 from onnx_cachefix.options import Options, PathLike
 from onnx_cachefix.program import Analysis
 from onnx_cachefix.targets.output import FileOutput, FolderOutput
 from onnx_cachefix.targets.ownership import RECORD
 from onnx_cachefix.targets.saved_slots import sign_slots, slots_file, slots_for, write_slots
+
+# How many files hold the weights of each graph.
+ChunkCounts = Mapping[Purpose, int]
 
 
 class Packager:
@@ -37,23 +43,20 @@ class Packager:
             raise UsageError(
                 f"The path '{output}' is not UTF-8, which onnxruntime needs. Choose another output."
             ) from None
-        self.root, self.graph, self.data_name = self.locate(Path(output))
+        self.names = file_names(options.target)
+        self.root, self.graph = self.locate(Path(output))
         self.place = (FolderOutput if self.is_folder else FileOutput)(self.root, self.graph)
         # The files that the run reads, and must not change.
         self.sources: list[Path] = [] if options.reference is None else [Path(options.reference)]
         self.warnings: list[str] = []
-        self.encoder_data_files = 0
 
-    def locate(self, path: Path) -> tuple[Path, Path, str]:
-        """Return the folder that receives the files, the graph's path in it, and its data file's name."""
+    def locate(self, path: Path) -> tuple[Path, Path]:
+        """Return the folder that receives the files, and the decoder's path in it."""
         if os.path.isdir(path) or not path.name or os.fspath(self.output).endswith(("/", os.sep)):  # noqa: PTH112
             raise UsageError(f"The output '{self.output}' is a folder. Name a file, such as '{path / 'fixed.onnx'}'.")
-        return path.parent, Path(path.name), f"{path.name}.data"
+        return path.parent, Path(path.name)
 
-    def encoder_data_name(self, encoder: Path) -> str:
-        return f"{encoder.name}.data"
-
-    def companions(self, fixed: FixedModel, layers: Sequence[Attend], data_files: int) -> dict[str, bytes]:
+    def companions(self, fixed: FixedModel, layers: Sequence[Attend], chunks: ChunkCounts) -> dict[str, bytes]:
         """Return the other files that the runtime needs, by name."""
         return {}
 
@@ -69,7 +72,7 @@ class Packager:
     @contextlib.contextmanager
     def staging(self, analysis: Analysis) -> Iterator[Path]:
         """Yield where to write the graph. If the block ends well, all that it wrote takes the old output's place."""
-        for source in filter(None, (analysis.source.model, analysis.encoder.model if analysis.encoder else None)):
+        for source in analysis.exports:
             self.sources += [source.path, *source.data_files, *filter(os.path.isfile, [slots_file(source.path)])]
         self.place.inputs += self.sources
         with self.writing(), staged(self.root, self.graph, beside=self.is_folder) as stage:
@@ -80,26 +83,20 @@ class Packager:
 
     def write(self, fixed: FixedModel, analysis: Analysis, path: Path) -> None:
         """Write all files, with the graph at `path`. Refuses those that could not be put in place."""
-        has_data = bool(analysis.source.model.data_files)
-        graphs = {path: (fixed.model, self.data_name, has_data)}
-        if fixed.context is not None and fixed.has_context_file:
-            graphs[context_file(path)] = fixed.context, f"{context_file(path).name}.data", has_data
-        encoder = encoder_path(path, fixed.metadata)
-        if fixed.encoder is not None:
-            graphs[encoder] = fixed.encoder.model, self.encoder_data_name(encoder), bool(fixed.encoder.model.data_files)
-        plans = {
-            place: plan_data_files(model, data, source_had_one=had_one, chunked=self.is_chunked)
-            for place, (model, data, had_one) in graphs.items()
-        }
-        self.encoder_data_files = len(plans.get(encoder, ()))
-        companions = self.companions(fixed, analysis.layers, len(plans[path]))
-        beside = [name for place, (_, data, _) in graphs.items() for name in (place.name, data, *plans[place])]
+        # The graphs that read each data file, by their paths.
+        groups: dict[str, dict[Path, Model]] = defaultdict(dict)
+        for purpose, model in fixed.files.items():
+            groups[self.names.data(path, purpose).name][self.names.graph(path, purpose)] = model
+        plans = {data: plan_data_files(each.values(), data, chunked=self.is_chunked) for data, each in groups.items()}
+        chunks = {purpose: len(plans[self.names.data(path, purpose).name]) for purpose in fixed.files}
+        companions = self.companions(fixed, analysis.layers, chunks)
+        beside = [name for data, each in groups.items() for name in (*(p.name for p in each), data, *plans[data])]
         if slots := slots_for(analysis, fixed):
             beside.append(slots_file(path).name)
         names = [*map(self.graph.with_name, beside), *map(Path, companions), *[RECORD] * self.is_folder]
         refuse_overwriting([self.root / name for name in names], self.sources)
-        for place, (model, _, _) in graphs.items():
-            write(model, place, plans[place])
+        for data, graphs in groups.items():
+            write(graphs, plans[data])
         if slots:
             write_slots(slots, path)
             filled, place = max(each.shape[2] for each in slots.values()), self.root / slots_file(self.graph)

@@ -1,15 +1,16 @@
 """A folder for transformers.js."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
 from onnx_cachefix.files.configuration import dump
 from onnx_cachefix.files.write import exceeds_a_chunk
-from onnx_cachefix.interface.fixed import ENCODER_MODEL, MERGED_DECODER, FixedModel
+from onnx_cachefix.interface.fixed import FixedModel
+from onnx_cachefix.interface.purposes import DECODER
 from onnx_cachefix.ops.attention import Attend
 from onnx_cachefix.program import Program
 from onnx_cachefix.targets.encoded import encoded_obstacle, is_encoded
 from onnx_cachefix.targets.folder import FolderPackager
+from onnx_cachefix.targets.packager import ChunkCounts
 from onnx_cachefix.targets.text_only import text_only_obstacle
 
 
@@ -22,22 +23,21 @@ def transformers_js_obstacle(program: Program) -> str | None:
 
 
 class TransformersJsPackager(FolderPackager):
-    graph, is_chunked = Path("onnx/model.onnx"), True
-    decoder_graph = Path("onnx", MERGED_DECODER)
+    is_chunked = True
     described_by = ("config.json",)
 
-    def companions(self, fixed: FixedModel, layers: Sequence[Attend], data_files: int) -> dict[str, bytes]:
+    def companions(self, fixed: FixedModel, layers: Sequence[Attend], chunks: ChunkCounts) -> dict[str, bytes]:
         """Return files that say where the weights lie, and by which type of model to feed the graph."""
-        files, config = super().companions(fixed, layers, data_files), self.configuration
+        files, config = super().companions(fixed, layers, chunks), self.configuration
         settings = config.parse("config.json")
         settings.pop("multi_query", None)  # it would feed keys and values as one input
-        chunks: int | dict[str, int] = data_files
-        if fixed.encoder is None:
-            settings |= _disguise(fixed, len(layers)) | {"original_model_type": settings.get("model_type")}
+        counts: int | dict[str, int] = chunks[DECODER]
+        if fixed.members:
+            counts = {self.folder_names.names[purpose]: count for purpose, count in chunks.items()}
         else:
-            chunks = {MERGED_DECODER: data_files, ENCODER_MODEL: self.encoder_data_files}
+            settings |= _disguise(fixed, len(layers)) | {"original_model_type": settings.get("model_type")}
         # fp32 means that the graphs' names have no suffix.
-        settings["transformers.js_config"] = {"dtype": "fp32", "use_external_data_format": chunks}
+        settings["transformers.js_config"] = {"dtype": "fp32", "use_external_data_format": counts}
         files["config.json"] = dump(settings)
         if config.chat_template is not None:
             files["tokenizer_config.json"] = dump(

@@ -33,7 +33,7 @@ PACKING = ("expert_weight_bits", "block_size", "weights_prepacked", "accuracy_le
 def overflowing(fixed: FixedModel) -> FixedModel:
     """Return the file, read again, with an infinity for each float16 result that is out of that type's range."""
     fixed = open_fixed(fixed.model.path)
-    for model in filter(None, (fixed.model, fixed.context)):
+    for model in fixed.models:
         overflow_inside(model)
     return replace(fixed, results=tuple(map(_overflowed_output, fixed.results)))
 

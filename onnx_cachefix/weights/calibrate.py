@@ -66,11 +66,13 @@ def calibrate(model: FixedModel, vocabulary: int, replay: Replay | None = None) 
         return Calibration({}, obstacle) if replay is None else taps.measure(each[1:] for each in replay(tapped))
     context = sampled_context(model, model.encoder, texts)
     found = taps.measure((each.others for each in sample(tapped, vocabulary, texts, "Sampling tokens", context)), group)
-    if (first := model.context) is None or not (own := _Taps(first)).values:
-        return found
-    region = Region(first.inputs, own.values, first.opsets, whole_model=True)
-    once = own.measure(region(*(context[str(value.name)] for value in each.inputs)) for each in [first])
-    return replace(found, moments={**found.moments, **once.moments})
+    for first in (each.model for each in model.linked):
+        names = [str(value.name) for value in first.inputs]
+        if context.keys() >= set(names) and (own := _Taps(first)).values:
+            region = Region(first.inputs, own.values, first.opsets, whole_model=True)
+            once = own.measure(region(*(feeds[name] for name in names)) for feeds in [context])
+            found = replace(found, moments={**found.moments, **once.moments})
+    return found
 
 
 def calibrate_encoder(encoder: Encoder) -> Calibration:

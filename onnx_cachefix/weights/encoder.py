@@ -5,20 +5,20 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from onnx_cachefix.errors import UnfixableError
 from onnx_cachefix.graph import build
 from onnx_cachefix.graph.build import op
 from onnx_cachefix.graph.nodes import kind, made_by, upstream
 from onnx_cachefix.graph.shapes import Shapes
 from onnx_cachefix.graph.tensors import FLOAT, FLOATS
 from onnx_cachefix.interface.encoder import Encoder
+from onnx_cachefix.interface.purposes import ENCODER
 from onnx_cachefix.operators.table import VIEWS
 from onnx_cachefix.options import Options, Precision
 from onnx_cachefix.step.function import Step
 from onnx_cachefix.weights.calibrate import calibrate_encoder
 from onnx_cachefix.weights.layout import as_matmuls
 from onnx_cachefix.weights.precision import convert, keep_in_float32
-from onnx_cachefix.weights.quantise import quantise
+from onnx_cachefix.weights.quantise import quantise_member
 from onnx_cachefix.weights.ranges import NEAR_LIMIT
 
 RANGE_ROWS = 2
@@ -34,12 +34,8 @@ def encoder_step(encoder: Encoder, options: Options) -> tuple[Step, list[str]]:
     if (quantization := options.quantization) is None:
         return step, []
     as_matmuls(step.outputs)
-    try:
-        calibration = calibrate_encoder(encoder)
-        warnings = quantise(step.outputs, quantization.bits, calibration, options.block_size, encoder.vocabulary)
-    except UnfixableError:
-        warnings = ["no weight suits --quantize"]
-    return step, [f"in the encoder, {warning}" for warning in warnings]
+    seen = calibrate_encoder(encoder)
+    return step, quantise_member(ENCODER, step.outputs, quantization.bits, seen, options.block_size, encoder.vocabulary)
 
 
 def _infer_types(step: Step) -> None:

@@ -14,6 +14,7 @@ from onnx_cachefix.graph.nodes import MICROSOFT, kind, operand, read_by, upstrea
 from onnx_cachefix.graph.paths import reached, readers
 from onnx_cachefix.graph.tensors import FLOAT, Array, shape_of
 from onnx_cachefix.graph.values import dims
+from onnx_cachefix.interface.purposes import Purpose
 from onnx_cachefix.operators.table import CHOICES
 from onnx_cachefix.ops.experts import PACKED_EXPERTS, written_experts
 from onnx_cachefix.options import BLOCK_SIZES
@@ -99,6 +100,22 @@ def quantise(
     if kept > NOTABLE_SHARE * total:
         warnings.append(f"{kept / total:.0%} of the weights stay as they are: {rule}")
     return warnings
+
+
+def quantise_member(
+    purpose: Purpose,
+    outputs: Sequence[ir.Value],
+    bits: int,
+    calibration: Calibration,
+    block_size: int | None,
+    vocabulary: int | None = None,
+) -> list[str]:
+    """Quantise a graph beside the decoder, which may have nothing to round. Returns warnings that name it."""
+    try:
+        warnings = quantise(outputs, bits, calibration, block_size, vocabulary)
+    except UnfixableError:
+        warnings = ["no weight suits --quantize"]
+    return [f"in the {purpose.noun}, {warning}" for warning in warnings]
 
 
 def needed_version(outputs: Sequence[ir.Value]) -> str:

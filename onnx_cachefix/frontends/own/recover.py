@@ -99,15 +99,15 @@ def _in_usual_layouts(fixed: FixedModel) -> FixedModel:
         return fixed
     metadata = replace(fixed.metadata, interface=replace(fixed, layouts={}).describe())
     usual = with_usual_layouts(fixed.model, fixed.layouts)
-    return as_fixed(replace(usual, metadata={**usual.metadata, **metadata.to_props()}), fixed.context)
+    return as_fixed(replace(usual, metadata={**usual.metadata, **metadata.to_props()}), fixed.members)
 
 
 def _in_one_graph(fixed: FixedModel) -> FixedModel:
-    """Return the file with its context file's work back in it, and a tied table read by its rows again. Edits it."""
-    model, first = fixed.model, fixed.context
+    """Return the file with its linked graphs' work back in it, and a tied table read by its rows again. Edits it."""
+    model, linked = fixed.model, [each.model for each in fixed.linked]
     inputs = (*(each.value for each in fixed.inputs), *(port.past for port in fixed.ports))
-    given = {value.name: value for value in (*inputs, *(first.outputs if first else ()))}
-    for value in (*model.inputs, *(first.inputs if first else ())):
+    given = {value.name: value for value in (*inputs, *(value for each in linked for value in each.outputs))}
+    for value in (value for each in fixed.models for value in each.inputs):
         build.replace(value, given[value.name])
     for rows, columns, indices in tied_lookups(model):
         assert columns.const_value is not None
@@ -115,7 +115,7 @@ def _in_one_graph(fixed: FixedModel) -> FixedModel:
         build.replace(rows, op("Gather", table, indices))
     files = frozenset(path for each in fixed.models for path in (each.path, *each.data_files) if path != model.path)
     whole = replace(model, inputs=inputs, defaults=fixed.defaults, data_files=files)
-    return replace(fixed, model=whole, context=None)
+    return replace(fixed, model=whole, members=())
 
 
 def tied_lookups(model: Model) -> Iterator[tuple[ir.Value, ir.Value, ir.Value]]:
