@@ -15,7 +15,7 @@ from onnx_cachefix.ops.op import placed
 from onnx_cachefix.options import Options
 from onnx_cachefix.program import Program
 from onnx_cachefix.step.outputs import width
-from onnx_cachefix.targets.encoded import NO_ENCODER, encoded_obstacle, is_encoded
+from onnx_cachefix.targets.encoded import encoded_obstacle, is_encoded
 from onnx_cachefix.targets.folder import FolderPackager
 from onnx_cachefix.targets.genai_config import (
     DEFAULT_LENGTH,
@@ -25,21 +25,23 @@ from onnx_cachefix.targets.genai_config import (
     genai_config,
 )
 from onnx_cachefix.targets.packager import ChunkCounts
+from onnx_cachefix.targets.target import Obstacle
 from onnx_cachefix.targets.text_only import text_only_obstacle
 from onnx_cachefix.targets.whisper_config import AUDIO_CONFIG, FRAMES, audio_config, is_whisper, whisper_settings
 
 
-def genai_obstacle(program: Program) -> str | None:
+def genai_obstacle(program: Program) -> Obstacle | None:
     if is_encoded(program):
         if program.encoder and not is_whisper(program.encoder):
-            return f"the only encoder that its runtime runs is Whisper's, of {FRAMES} frames of audio"
+            return Obstacle(f"the only encoder that its runtime runs is Whisper's, of {FRAMES} frames of audio")
         if any(layer.record.visibility.window for layer in program.layers):
-            return "its runtime has no windows in a decoder that follows an encoder"
-        obstacle = encoded_obstacle(program)
-        return f"{obstacle}, and takes only Whisper's" if obstacle and obstacle.endswith(NO_ENCODER) else obstacle
+            return Obstacle("its runtime has no windows in a decoder that follows an encoder")
+        if (obstacle := encoded_obstacle(program)) and obstacle.cured_by:
+            return Obstacle(f"{obstacle.reason}, and takes only Whisper's")  # so the flag may be no cure
+        return obstacle
     forms = {(state.kind, dims(state.past), state.past.dtype) for state in program.step.states}
     if not fit_a_pair([len(shape) - (shape[:1] == (1,)) for _, shape, _ in forms]):
-        return UNPAIRED
+        return Obstacle(UNPAIRED)
     return text_only_obstacle(program)
 
 

@@ -15,6 +15,7 @@ from onnx_cachefix.program import Program
 from onnx_cachefix.targets.encoded import encoded_obstacle, is_encoded
 from onnx_cachefix.targets.folder import HEADS, FolderPackager
 from onnx_cachefix.targets.packager import ChunkCounts
+from onnx_cachefix.targets.target import Obstacle
 from onnx_cachefix.targets.text_only import text_only_obstacle
 
 # optimum-onnx 0.1 reads head_dim and num_key_value_heads for these model types alone, and guesses for the others.
@@ -25,11 +26,11 @@ READS_KV_HEADS = READS_HEAD_DIM | {
 }
 
 
-def optimum_obstacle(program: Program) -> str | None:
+def optimum_obstacle(program: Program) -> Obstacle | None:
     if is_encoded(program):
         return encoded_obstacle(program)
     if (obstacle := text_only_obstacle(program)) is None and program.step.states:
-        return "its runtime keeps only keys and values between calls, and this model has other state"
+        return Obstacle("its runtime keeps only keys and values between calls, and this model has other state")
     return obstacle
 
 

@@ -16,7 +16,7 @@ from onnx_cachefix.lowering.standard import STANDARD, llm_opset_pays
 from onnx_cachefix.ops.attention import CrossAttend
 from onnx_cachefix.options import PINS, Options, choose, flag
 from onnx_cachefix.program import Analysis, Program
-from onnx_cachefix.targets.encoded import NO_ENCODER, mask_as_the_encoder
+from onnx_cachefix.targets.encoded import mask_as_the_encoder
 from onnx_cachefix.targets.genai import GenaiPackager, genai_obstacle, keep_one_window
 from onnx_cachefix.targets.optimum import OptimumPackager, optimum_convention, optimum_obstacle
 from onnx_cachefix.targets.passes import COMMON_PASSES, fuse, pack_for_float16, shorten_windows
@@ -97,6 +97,10 @@ def require_runnable(analysis: Analysis, options: Options) -> None:
         return
     obstacles = {name: target.obstacle(analysis) for name, target in TARGETS.items()}
     *others, last = (name for name, found in obstacles.items() if found is None)
-    paired = [name for name, found in obstacles.items() if found and found.endswith(NO_ENCODER)]
-    advice = f"{', '.join(others)} or {last}" + f", or with --encoder {' or '.join(paired)}" * bool(paired)
-    raise UnfixableError(f"--target {options.target} cannot be written: {obstacle}. Use --target {advice}.")
+    advice = [f"{', '.join(others)} or {last}"]
+    cures = {name: found.cured_by for name, found in obstacles.items() if found and found.cured_by}
+    for cure in dict.fromkeys(cures.values()):
+        advice.append(f"with {cure} {' or '.join(name for name in cures if cures[name] == cure)}")
+    raise UnfixableError(
+        f"--target {options.target} cannot be written: {obstacle.reason}. Use --target {', or '.join(advice)}."
+    )

@@ -19,6 +19,15 @@ Convention = Callable[[Program, Sizes, Options, Configuration], Call]
 
 
 @dataclass(frozen=True)
+class Obstacle:
+    """Why a target's runtime cannot run a program."""
+
+    reason: str
+    # The flag with which it could, if one is known.
+    cured_by: str | None = None
+
+
+@dataclass(frozen=True)
 class EncoderForm:
     """What a runtime calls an encoder's inputs and its states."""
 
@@ -36,8 +45,7 @@ class Target:
     convention: Convention
     lowerings: Lowerings
     packager: type[Packager] = Packager
-    # Why its runtime cannot run a program, if it cannot.
-    obstacle: Callable[[Program], str | None] = lambda _: None
+    obstacle: Callable[[Program], Obstacle | None] = lambda _: None
     # What its runtime calls an encoder's values, if it has names for them.
     encoder: EncoderForm | None = None
     # Whether a step gains by `LLM_OPSET`.

@@ -13,6 +13,7 @@ from onnx_cachefix.options import Options
 from onnx_cachefix.program import Program
 from onnx_cachefix.step.function import slot_input
 from onnx_cachefix.step.inputs import CONTEXT_ROLES, POSITION_ROLES, Input, Role
+from onnx_cachefix.targets.target import Obstacle
 from onnx_cachefix.weights.precision import STAYS_FLOAT32
 
 
@@ -44,21 +45,23 @@ def require_one_cache_type(program: Program, options: Options) -> Program:
     return program
 
 
-def text_only_obstacle(program: Program, *, feeds_context: bool = False) -> str | None:
+def text_only_obstacle(program: Program, *, feeds_context: bool = False) -> Obstacle | None:
     step, logits = program.step, program.step.outputs[0]
     optional = () if program.attended else program.source.model.defaults
     others = [*step.with_roles([Role.EMBEDS]), *step.with_roles([Role.TOKENS])[1:]]
     others += [each for each in step.with_roles(CONTEXT_ROLES) if each.name not in optional and not feeds_context]
     if others:
-        return f"its runtime feeds only token ids, a mask and positions, and this model also needs '{others[0].name}'"
+        return Obstacle(
+            f"its runtime feeds only token ids, a mask and positions, and this model also needs '{others[0].name}'"
+        )
     if len(dims(step.tokens)) > 2 or (is_static(logits) and sum(extent > 1 for extent in dims(logits)) > 1):
-        return "its runtime takes one id and one row of logits for each token, and this model has several"
+        return Obstacle("its runtime takes one id and one row of logits for each token, and this model has several")
     if any(state.is_cell for state in step.states):
-        return "its runtime pads a batch, and the padding would enter the state of an LSTM, a GRU or an RNN"
+        return Obstacle("its runtime pads a batch, and the padding would enter the state of an LSTM, a GRU or an RNN")
     if len(step.with_roles([Role.BOOL_MASK, Role.ADDITIVE_MASK])) > 1:
-        return "this model takes several masks, and the file does not show how they differ"
+        return Obstacle("this model takes several masks, and the file does not show how they differ")
     if any(layer.slot_work for layer in program.layers):
-        return "its runtime keeps plain keys and values for each token, and this model caches something else"
+        return Obstacle("its runtime keeps plain keys and values for each token, and this model caches something else")
     if logits.dtype not in FLOATS or not is_static(logits):
-        return f"its runtime needs logits, which the output '{logits.name}' is not"
+        return Obstacle(f"its runtime needs logits, which the output '{logits.name}' is not")
     return None

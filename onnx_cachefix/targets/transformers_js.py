@@ -11,14 +11,15 @@ from onnx_cachefix.program import Program
 from onnx_cachefix.targets.encoded import encoded_obstacle, is_encoded
 from onnx_cachefix.targets.folder import FolderPackager
 from onnx_cachefix.targets.packager import ChunkCounts
+from onnx_cachefix.targets.target import Obstacle
 from onnx_cachefix.targets.text_only import text_only_obstacle
 
 
-def transformers_js_obstacle(program: Program) -> str | None:
+def transformers_js_obstacle(program: Program) -> Obstacle | None:
     if is_encoded(program):
         return encoded_obstacle(program)
     if not program.layers:
-        return "its runtime counts the tokens so far by a cache of keys, and this model has none"
+        return Obstacle("its runtime counts the tokens so far by a cache of keys, and this model has none")
     return text_only_obstacle(program)
 
 
