@@ -69,18 +69,18 @@ def fix(source: PathLike, output: PathLike, **flags: Any) -> Report:
     with _blaming_no_model():
         analysis = _analysed(model, options)
         require_runnable(analysis, options)
-        fixed = build_model(analysis, target, options, packager.configuration)
+        built = build_model(analysis, target, options, packager.configuration)
         if verifier:
-            require_witness(analysis.source, fixed, options)
+            require_witness(analysis.source, built.fixed, options)
         calibration = partial(_calibration, analysis, verifier)
-        fixed = with_encoder(store_weights(fixed, options, calibration), analysis.encoder, target, options)
+        fixed = with_encoder(store_weights(built.fixed, options, calibration), analysis.encoder, target, options)
     report = make_report(analysis, fixed) | {"output": os.fspath(output)}
     report["warnings"] += undone_warnings(earlier_flags, fixed)
     if verifier:
         verifier.require_machine(analysis, fixed)
     with packager.staging(analysis) as staged:
-        packager.write(fixed, analysis, staged)
-        del fixed  # verification reads the file, and needs the memory
+        packager.write(fixed, built.analysis, staged)
+        del built, fixed  # verification reads the file, and needs the memory
         if verifier:
             packager.record_evidence(staged, _verify(report, verifier, analysis, open_fixed(staged)))
         elif evidence := unchecked_evidence(analysis.source, options):
@@ -101,7 +101,7 @@ def inspect(source: PathLike, **flags: Any) -> Report:
     with _blaming_no_model():
         analysis = _analysed(model, options)
         require_runnable(analysis, options)
-        fixed = build_model(analysis, target, options, Configuration({}))
+        fixed = build_model(analysis, target, options, Configuration({})).fixed
         report = make_report(analysis, with_encoder(fixed, analysis.encoder, target, options))
     report["warnings"] += witness_warnings(analysis.source, fixed)
     return report
@@ -170,4 +170,4 @@ def _unrounded(analysis: Analysis) -> FixedModel:
     """The model that no flag changes, unwritten. It reads the source's weights where they lie."""
     # With an encoder it writes texts, and would work on their contexts again for each token.
     options = Options(split_context=analysis.encoder is not None)
-    return build_model(analysis, *choose_target(options), Configuration({})).borrowing(analysis.encoder)
+    return build_model(analysis, *choose_target(options), Configuration({})).fixed.borrowing(analysis.encoder)

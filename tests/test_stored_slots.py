@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import synthetic
 from onnx import numpy_helper
-from support import Case, Driver, save
+from support import Case, Driver, open_session, save
 from synthetic import Effect, Spec
 from test_writes import SharedBuffer
 
@@ -15,6 +15,7 @@ from onnx_cachefix.analysis import analyse
 from onnx_cachefix.files.read import read
 from onnx_cachefix.frontends.source import Hints
 from onnx_cachefix.frontends.table import recover
+from onnx_cachefix.graph.nodes import Unsupported
 from onnx_cachefix.program import Fallback
 
 PROMPT = 5
@@ -90,17 +91,45 @@ def test_no_prompt_gives_no_slots(positions, out):
     assert analysed(after_calls(Spec(), tokens, positions, out)).stored_slots == {}
 
 
-@pytest.mark.parametrize(("name", "count"), [("tf5.27-gemma3-window12", 20), ("tf4.52-qwen2-fp16", PROMPT)])
-def test_a_window_that_has_rolled_and_half_precision(name, count, out):
-    tokens, logits, tolerance = Case(name).reference()
-    source = recover(read(Case(name).model), Hints())
+def after_tokens(case, count):
+    """The source of a fixture, with caches that hold the first tokens of its reference."""
+    source, (tokens, *_) = recover(read(case.model), Hints()), case.reference()
     region, states = source.step.whole(source.step.outputs), [state.blank() for state in source.step.states]
     for position in range(count):
         _, *states = region(tokens[:1, position, None], np.array([position]), *states)
+    return replace(source, cache_contents=states)
+
+
+def test_a_late_fallback_saves_slots_in_its_own_layout(out, monkeypatch):
+    """The fallback keeps the short caches of windows, which have rolled. A program has a slot for each position."""
+
+    def unmappable(step, *_):
+        raise Unsupported(step.outputs[0].producer(), "cannot be mapped")
+
+    case, count = Case("tf4.52-gemma3-hybrid"), 20
+    tokens, logits, tolerance = case.reference()
+    monkeypatch.setattr("onnx_cachefix.api.recover", lambda *_: after_tokens(case, count))
+    monkeypatch.setattr("onnx_cachefix.targets.build.vmap", unmappable)
+
+    report = onnx_cachefix.fix(case.model, out, verify=False)
+
+    session, saved = open_session(out), np.load(out.with_suffix(".caches.npz"))
+    ids, position, *caches = session.get_inputs()
+    feeds = {ids.name: tokens[:1, count, None], position.name: np.array([count])}
+    for cache in caches:
+        feeds[cache.name] = np.zeros(cache.shape, np.float32)
+        feeds[cache.name][:, :, : saved[cache.name].shape[2]] = saved[cache.name]
+    assert report["dimensions"]["cache_length"] is not None
+    np.testing.assert_allclose(session.run(None, feeds)[0], logits[:1, count, None], rtol=0, atol=tolerance)
+
+
+@pytest.mark.parametrize(("name", "count"), [("tf5.27-gemma3-window12", 20), ("tf4.52-qwen2-fp16", PROMPT)])
+def test_a_window_that_has_rolled_and_half_precision(name, count, out):
+    tokens, logits, tolerance = Case(name).reference()
     onnx_cachefix.fix(Case(name).model, out, verify=False)
     driver = Driver(out, 1, count + 1)
 
-    for cache, slots in analyse(replace(source, cache_contents=states)).stored_slots.items():
+    for cache, slots in analyse(after_tokens(Case(name), count)).stored_slots.items():
         driver.caches[cache][:, :, :count] = slots
 
     found = driver(tokens[:1, count, None], [count])

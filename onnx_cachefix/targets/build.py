@@ -1,7 +1,7 @@
 """Build a target's model: run its passes, declare its interface, and lower each Op."""
 
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from onnx_cachefix.analysis import fall_back
 from onnx_cachefix.conventions.call import Call
@@ -27,16 +27,25 @@ from onnx_cachefix.tokens.vmap import vmap
 VERSION_BOUND = ("GridSample", "DFT", "GroupNormalization")
 
 
-def build_model(analysis: Analysis, target: Target, options: Options, configuration: Configuration) -> FixedModel:
-    """A program that cannot be mapped over tokens is written as its source's fallback."""
+@dataclass(frozen=True)
+class Built:
+    """A model whose weights are still as the source has them."""
+
+    fixed: FixedModel
+    # What was written. A program that cannot be mapped over tokens gives way to its source's fallback.
+    analysis: Analysis
+
+
+def build_model(analysis: Analysis, target: Target, options: Options, configuration: Configuration) -> Built:
     if isinstance(analysis, Program):
         try:
-            return finish(analysis.source, options, _draft(analysis, target, options, configuration))
+            draft = _draft(analysis, target, options, configuration)
+            return Built(finish(analysis.source, options, draft), analysis)
         except Unsupported as problem:
-            analysis = fall_back(analysis.source, str(problem))
+            analysis = replace(fall_back(analysis.source, str(problem)), encoder=analysis.encoder)
     assert isinstance(analysis, Fallback)
     sizes = _sizes(fallback_bounds(analysis), target, options)
-    return finish(analysis.source, options, draft_fallback(analysis, sizes, options))
+    return Built(finish(analysis.source, options, draft_fallback(analysis, sizes, options)), analysis)
 
 
 def _sizes(bounds: Mapping[str, Bound], target: Target, options: Options) -> Sizes:
