@@ -28,7 +28,7 @@ from onnx_cachefix.report.build import make_report
 from onnx_cachefix.report.schema import Report
 from onnx_cachefix.run.backends import HOST
 from onnx_cachefix.run.choice import blame_machine, check_request
-from onnx_cachefix.targets.build import build_model
+from onnx_cachefix.targets.build import Built, build_model
 from onnx_cachefix.targets.encoder import with_encoder
 from onnx_cachefix.targets.inherit import inherit, undoable_flags, undone_warnings
 from onnx_cachefix.targets.stored import store_weights
@@ -73,7 +73,7 @@ def fix(source: PathLike, output: PathLike, **flags: Any) -> Report:
         if verifier:
             require_witness(analysis.source, built.fixed, options)
         calibration = partial(_calibration, analysis, verifier)
-        fixed = with_encoder(store_weights(built.fixed, options, calibration), analysis.encoder, target, options)
+        fixed = with_encoder(store_weights(built, options, calibration), analysis.encoder, target, options)
     report = make_report(analysis, fixed) | {"output": os.fspath(output)}
     report["warnings"] += undone_warnings(earlier_flags, fixed)
     if verifier:
@@ -135,12 +135,13 @@ def _analysed(model: Model, options: SourceOptions) -> Analysis:
 
 def _calibration(analysis: Analysis, verifier: Verifier | None) -> Calibration:
     replay = verifier.replay(analysis) if verifier else None
-    return calibrate(_unrounded(analysis), analysis.source.vocabulary, replay)
+    unrounded = _unrounded(analysis)
+    return calibrate(unrounded.fixed, unrounded.mixtures, analysis.source.vocabulary, replay)
 
 
 def _verify(report: Report, verifier: Verifier, analysis: Analysis, fixed: FixedModel) -> str:
     """Put the verification into the report, and return its evidence."""
-    found = verifier.verify(analysis, fixed, partial(_unrounded, analysis))
+    found = verifier.verify(analysis, fixed, lambda: _unrounded(analysis).fixed)
     report["verification"], report["verified"] = found, True
     report["warnings"] += warnings_of(found)
     return found["evidence"]
@@ -166,8 +167,9 @@ def _blaming_no_model() -> Iterator[None]:
 
 
 @_blaming_no_model()
-def _unrounded(analysis: Analysis) -> FixedModel:
+def _unrounded(analysis: Analysis) -> Built:
     """The model that no flag changes, unwritten. It reads the source's weights where they lie."""
     # With an encoder it writes texts, and would work on their contexts again for each token.
     options = Options(split_context=analysis.encoder is not None)
-    return build_model(analysis, *choose_target(options), Configuration({})).fixed.borrowing(analysis.encoder)
+    built = build_model(analysis, *choose_target(options), Configuration({}))
+    return replace(built, fixed=built.fixed.borrowing(analysis.encoder))

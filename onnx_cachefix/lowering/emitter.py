@@ -11,6 +11,7 @@ from onnx_cachefix.graph import build
 from onnx_cachefix.interface.ports import Port
 from onnx_cachefix.lowering.context import Context
 from onnx_cachefix.operators.mapper import Mapper
+from onnx_cachefix.ops.experts import WrittenExperts
 from onnx_cachefix.ops.op import Op, op_of
 from onnx_cachefix.ops.recurrence import Stateful
 from onnx_cachefix.program import Program
@@ -31,6 +32,7 @@ class Emitter:
         # The oldest onnxruntime that runs each thing written, beyond its opset.
         self.needs: set[str] = set()
         self.warnings: list[str] = []
+        self.mixtures: list[WrittenExperts] = []
 
     def lower(self, mapper: Mapper, node: ir.Node) -> None:
         if (lowering := self._lowerings.get(type(held := op_of(node) or Op()))) is None:

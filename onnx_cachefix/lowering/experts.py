@@ -4,6 +4,7 @@ Each expert's tokens are cut into tiles of one size, and a Loop takes the tiles 
 are copied at a time, and once for a tile, not for each token.
 """
 
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
@@ -17,7 +18,7 @@ from onnx_cachefix.graph.tensors import FLOAT, INT64
 from onnx_cachefix.graph.values import dtype, size
 from onnx_cachefix.lowering.emitter import Emitter
 from onnx_cachefix.operators.mapper import Mapper
-from onnx_cachefix.ops.experts import TILE, WRITTEN, Experts, Mixture, Stack, WrittenExperts
+from onnx_cachefix.ops.experts import TILE, Experts, Mixture, Stack, WrittenExperts
 
 BOOL = ir.DataType.BOOL
 # A tile holds this many times an expert's even share of the tokens, so that few experts need a second one.
@@ -27,7 +28,7 @@ TILE_SHARES = 2
 def mix_experts(emitter: Emitter, mapper: Mapper, node: ir.Node, experts: Experts) -> None:
     is_single = mapper.lead(per_row=True, last_only=mapper.last_only) == (1, 1)
     write = _for_one_token if is_single else _by_tiles
-    define_mixture(mapper, node, WrittenExperts(experts.name, mapped_mixture(mapper, node, experts), write))
+    define_mixture(emitter, mapper, node, experts.name, mapped_mixture(mapper, node, experts), write)
 
 
 def mapped_mixture(mapper: Mapper, node: ir.Node, experts: Experts) -> Mixture:
@@ -43,12 +44,12 @@ def mapped_mixture(mapper: Mapper, node: ir.Node, experts: Experts) -> Mixture:
     return Mixture(*inputs, stacks, experts.activation, size(chosen), element)
 
 
-def define_mixture(mapper: Mapper, node: ir.Node, written: WrittenExperts) -> None:
-    """`written.write` gives float32, in which the experts' results are summed."""
-    result, element = written.write(written.mixture), dtype(node.outputs[0])
-    producer = result.producer()
-    assert producer is not None
-    producer.meta[WRITTEN] = written
+def define_mixture(
+    emitter: Emitter, mapper: Mapper, node: ir.Node, name: str, mixture: Mixture, write: Callable[[Mixture], ir.Value]
+) -> None:
+    """Define the node's output as what `write` makes of the mixture, and note that for the quantiser."""
+    result, element = write(mixture), dtype(node.outputs[0])
+    emitter.mixtures.append(WrittenExperts(name, mixture, result, write))
     mapper.define(node, result if element == FLOAT else op("Cast", result, to=element.value), None)
 
 

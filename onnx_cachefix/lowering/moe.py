@@ -18,7 +18,7 @@ from onnx_cachefix.lowering.emitter import Emitter
 from onnx_cachefix.lowering.experts import define_mixture, mapped_mixture
 from onnx_cachefix.operators.mapper import Mapper
 from onnx_cachefix.ops.activation import Activation, Pairing
-from onnx_cachefix.ops.experts import EXPERTS, PACKED_EXPERTS, Experts, Mixture, Stack, WrittenExperts
+from onnx_cachefix.ops.experts import EXPERTS, PACKED_EXPERTS, Experts, Mixture, Stack
 from onnx_cachefix.weights.quantise import INT8_ARITHMETIC
 
 # Up to 1.26 CUDA ignores the activation's attributes, and no IR version parts those releases from any before this.
@@ -29,7 +29,7 @@ UNCHOSEN = -1e4
 
 def fused_experts(emitter: Emitter, mapper: Mapper, node: ir.Node, experts: Experts) -> None:
     mixture = _as_the_kernels_read_it(mapped_mixture(mapper, node, experts))
-    define_mixture(mapper, node, WrittenExperts(experts.name, mixture, _operator))
+    define_mixture(emitter, mapper, node, experts.name, mixture, _operator)
     emitter.needs.add(MOE_VERSION)
 
 

@@ -1,6 +1,6 @@
 """A mixture of experts, without its router."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,8 +15,6 @@ from onnx_cachefix.operators.operator import Narrowing
 from onnx_cachefix.ops.activation import Activation
 from onnx_cachefix.ops.op import Op
 
-# The key of a `WrittenExperts`, in the `meta` of the node that gives its result.
-WRITTEN = "experts"
 # The name of the body of the Loop that standard operators compute a mixture with.
 TILE = "tile"
 EXPERTS, PACKED_EXPERTS = f"{MICROSOFT}.MoE", f"{MICROSOFT}.QMoE"
@@ -111,10 +109,12 @@ def weighted_sum(results: ir.Value, shares: ir.Value) -> ir.Value:
 
 @dataclass(frozen=True)
 class WrittenExperts:
-    """What lets the quantiser write a lowered mixture again, with other stacks."""
+    """A lowered mixture, with what lets the quantiser write it again from packed stacks."""
 
     name: str
     mixture: Mixture
+    # In float32, in which the experts' results are summed. It is what `write` made of `mixture`.
+    result: ir.Value
     write: Callable[[Mixture], ir.Value]
 
 
@@ -145,8 +145,3 @@ class Experts(Op):
 @dataclass(frozen=True)
 class FusedExperts(Experts):
     """A mixture that onnxruntime's MoE computes rightly."""
-
-
-def written_experts(nodes: Sequence[ir.Node]) -> dict[ir.Value, WrittenExperts]:
-    """Return the lowered mixtures among the nodes, by their results."""
-    return {node.outputs[0]: node.meta[WRITTEN] for node in nodes if WRITTEN in node.meta}

@@ -1,6 +1,6 @@
 """Build a target's model: run its passes, declare its interface, and lower each Op."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from onnx_cachefix.analysis import fall_back
@@ -9,10 +9,11 @@ from onnx_cachefix.conventions.outputs import last_token_nodes, mapped_outputs, 
 from onnx_cachefix.conventions.sizes import Sizes, decide
 from onnx_cachefix.errors import UnfixableError
 from onnx_cachefix.files.configuration import Configuration
-from onnx_cachefix.graph.nodes import Unsupported
+from onnx_cachefix.graph.nodes import Unsupported, upstream
 from onnx_cachefix.interface.fixed import FixedModel
 from onnx_cachefix.lowering.emitter import Emitter
 from onnx_cachefix.lowering.standard import LLM_OPSET
+from onnx_cachefix.ops.experts import WrittenExperts
 from onnx_cachefix.ops.guard import guard_outputs
 from onnx_cachefix.ops.stages import show_stage
 from onnx_cachefix.options import Options
@@ -34,13 +35,17 @@ class Built:
     fixed: FixedModel
     # What was written. A program that cannot be mapped over tokens gives way to its source's fallback.
     analysis: Analysis
+    # Those in the decoder.
+    mixtures: Sequence[WrittenExperts] = ()
 
 
 def build_model(analysis: Analysis, target: Target, options: Options, configuration: Configuration) -> Built:
     if isinstance(analysis, Program):
         try:
             draft = _draft(analysis, target, options, configuration)
-            return Built(finish(analysis.source, options, draft), analysis)
+            fixed = finish(analysis.source, options, draft)
+            nodes = set(upstream(fixed.model.outputs))
+            return Built(fixed, analysis, [each for each in draft.mixtures if each.result.producer() in nodes])
         except Unsupported as problem:
             analysis = replace(fall_back(analysis.source, str(problem)), encoder=analysis.encoder)
     assert isinstance(analysis, Fallback)
@@ -98,4 +103,5 @@ def _lower(program: Program, target: Target, call: Call, options: Options) -> Dr
         max_cache_length=program.bounds[CACHE].size if CACHE in program.bounds else None,
         needs=emitter.needs,
         context=emitter.context.split(mapper) if splits else None,
+        mixtures=emitter.mixtures,
     )

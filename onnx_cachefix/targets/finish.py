@@ -23,6 +23,7 @@ from onnx_cachefix.interface.ports import Interface
 from onnx_cachefix.interface.purposes import CONTEXT_WORK
 from onnx_cachefix.lowering.context import ContextPart
 from onnx_cachefix.lowering.standard import LLM_OPSET
+from onnx_cachefix.ops.experts import WrittenExperts
 from onnx_cachefix.options import Options
 from onnx_cachefix.step.inputs import BATCH, CONTEXT, CONTEXT_ROLES, Role
 from onnx_cachefix.targets.layouts import with_layouts
@@ -49,6 +50,7 @@ class Draft:
     # The oldest onnxruntime that has each of its operators, beyond their opset.
     needs: Collection[str] = ()
     context: ContextPart | None = None
+    mixtures: Sequence[WrittenExperts] = ()
 
 
 def finish(source: Source, options: Options, draft: Draft) -> FixedModel:

@@ -13,18 +13,20 @@ from onnx_cachefix.graph.build import op
 from onnx_cachefix.graph.ort import ir_version_needing, version_tuple
 from onnx_cachefix.interface.fixed import FixedModel, Member, as_fixed
 from onnx_cachefix.options import Options
+from onnx_cachefix.targets.build import Built
 from onnx_cachefix.weights.layout import as_matmuls, declare_product_types, tie
 from onnx_cachefix.weights.quantise import PACKED_VERSION, Calibration, needed_version, quantise, quantise_member
 
 
-def store_weights(fixed: FixedModel, options: Options, calibration: Callable[[], Calibration]) -> FixedModel:
-    """Return the model with its weights in their final form. Consumes `fixed`."""
+def store_weights(built: Built, options: Options, calibration: Callable[[], Calibration]) -> FixedModel:
+    """Return the model with its weights in their final form. Consumes `built`."""
+    fixed = built.fixed
     if options.keeps_weights:
         return fixed
     results = _followed(fixed.model)
     if (quantization := options.quantization) is not None:
         outputs, seen, block_size = list(results.values()), calibration(), options.block_size
-        warnings = quantise(outputs, quantization.bits, seen, block_size)
+        warnings = quantise(outputs, quantization.bits, seen, block_size, mixtures=built.mixtures)
         needs = max(fixed.metadata.min_onnxruntime or PACKED_VERSION, needed_version(outputs), key=version_tuple)
         for member in fixed.members:
             purpose, own = member.purpose, _followed(member.model)

@@ -12,6 +12,7 @@ from onnx_cachefix.graph.tensors import Array
 from onnx_cachefix.graph.values import dims
 from onnx_cachefix.interface.encoder import Encoder
 from onnx_cachefix.interface.fixed import FixedModel
+from onnx_cachefix.ops.experts import WrittenExperts
 from onnx_cachefix.weights.experts import Routing
 from onnx_cachefix.weights.layout import products_in, source_name
 from onnx_cachefix.weights.quantise import Calibration
@@ -29,10 +30,10 @@ Replay = Callable[[FixedModel], Iterable[Sequence[Array]]]
 class _Taps:
     """The inputs of a model's products, and the sums of their second moments."""
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, mixtures: Sequence[WrittenExperts] = ()) -> None:
         self._products = products_in(upstream(model.outputs))
         self._widths = {each.source: dims(each.weight)[1 if each.is_flipped else 0] for each in self._products}
-        self._routing = Routing(model)
+        self._routing = Routing(mixtures)
         self.values = [*self._widths, *self._routing.values]
         self.widest = max(self._widths.values(), default=0)
 
@@ -54,9 +55,11 @@ class _Taps:
         return Calibration(moments, routed=self._routing.routed())
 
 
-def calibrate(model: FixedModel, vocabulary: int, replay: Replay | None = None) -> Calibration:
+def calibrate(
+    model: FixedModel, mixtures: Sequence[WrittenExperts], vocabulary: int, replay: Replay | None = None
+) -> Calibration:
     """Return the second moments of each product's input, or why the model cannot be run."""
-    taps = _Taps(model.model)
+    taps = _Taps(model.model, mixtures)
     tapped = replace(model, results=(model.results[0], *taps.values))
     for texts, group in _efforts(model, taps.widest):
         obstacle = sampling_obstacle(model, vocabulary, texts, taps.kept_bytes(texts.rows * texts.length, group))

@@ -8,11 +8,9 @@ from functools import partial
 import numpy as np
 import onnx_ir as ir
 
-from onnx_cachefix.files.read import Model
 from onnx_cachefix.graph import build
-from onnx_cachefix.graph.nodes import upstream
 from onnx_cachefix.graph.tensors import Array
-from onnx_cachefix.ops.experts import Mixture, Stack, WrittenExperts, written_experts
+from onnx_cachefix.ops.experts import Mixture, Stack, WrittenExperts
 from onnx_cachefix.weights.packed import packed_stack
 from onnx_cachefix.weights.rounding import GROUP, Grid, block_for, unit_rows
 
@@ -33,8 +31,8 @@ class Routed:
 class Routing:
     """The values that show which tokens go to which expert, and what they have held."""
 
-    def __init__(self, model: Model) -> None:
-        self._mixtures = {each.name: each.mixture for each in written_experts(upstream(model.outputs)).values()}
+    def __init__(self, mixtures: Sequence[WrittenExperts]) -> None:
+        self._mixtures = {each.name: each.mixture for each in mixtures}
         self.values = [value for each in self._mixtures.values() for value in (each.x, each.chosen)]
         self.bytes_per_token = sum(4 * each.stacks[0].shape[1] for each in self._mixtures.values())
         self._calls: list[Sequence[Array]] = []

@@ -16,7 +16,7 @@ from onnx_cachefix.graph.tensors import FLOAT, Array, shape_of
 from onnx_cachefix.graph.values import dims
 from onnx_cachefix.interface.purposes import Purpose
 from onnx_cachefix.operators.table import CHOICES
-from onnx_cachefix.ops.experts import PACKED_EXPERTS, written_experts
+from onnx_cachefix.ops.experts import PACKED_EXPERTS, WrittenExperts
 from onnx_cachefix.options import BLOCK_SIZES
 from onnx_cachefix.weights.experts import Routed, quantise_mixture
 from onnx_cachefix.weights.layout import Matrix, matrices_in, products_in, source_name, width_of
@@ -54,6 +54,7 @@ def quantise(
     calibration: Calibration,
     block_size: int | None = None,
     vocabulary: int | None = None,
+    mixtures: Sequence[WrittenExperts] = (),
 ) -> list[str]:
     """Rewrite the nodes, whose products are plain, and return warnings. Weights are rounded as they are written.
 
@@ -80,10 +81,10 @@ def quantise(
             if matrix.products and moments is None:
                 obstacles.append(calibration.obstacle or f"the sampled tokens did not reach '{matrix.name}'")
             _replace(matrix, moments, Grid(bits, matrix.tensor.dtype, block))
-    for old, written in written_experts(nodes).items():
+    for written in mixtures:
         routed = calibration.routed.get(written.name)
         if (new := quantise_mixture(written, routed, bits, block_size)) is not None:
-            build.replace(old, new)
+            build.replace(written.result, new)
             if routed is None:
                 why = calibration.obstacle or f"the sampled tokens did not reach '{written.name}'"
                 obstacles += [why] * sum(stack.shape[0] for stack in written.mixture.stacks)
