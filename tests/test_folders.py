@@ -160,6 +160,13 @@ def test_an_empty_setting_hides_no_other(nothing, tmp_path):
     assert model["context_length"] == 512
 
 
+def test_the_context_length_is_the_one_that_rope_scaling_gives(tmp_path):
+    scaling = {"type": "linear", "factor": 2.0}
+    config = write_configuration(tmp_path / "config", max_position_embeddings=128, rope_scaling=scaling)
+
+    assert genai_model(tmp_path, config)["context_length"] == 2 * 128
+
+
 def test_a_guessed_context_length_is_announced(tmp_path):
     config = write_configuration(tmp_path / "config", max_position_embeddings=None)
 

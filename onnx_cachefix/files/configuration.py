@@ -26,6 +26,18 @@ SAMPLING = {
     "repetition_penalty": float,
     "no_repeat_ngram_size": int,
 }
+LENGTH_SETTINGS = (
+    "max_position_embeddings",
+    "n_positions",
+    "max_seq_len",
+    "max_sequence_length",
+    "seq_length",
+    "n_ctx",
+    "max_target_positions",
+)
+# These stretch the positions by a factor that the stated length may leave out. Llama 3's and LongRoPE's include
+# theirs, and an export cannot follow dynamic scaling past the stated length.
+STRETCHING = ("linear", "yarn")
 
 
 @dataclass(frozen=True)
@@ -62,6 +74,18 @@ class Configuration:
             if name in self.model and not isinstance(self.model[name], list):
                 return name, _whole_number(self.model[name], name, "config.json")
         return None
+
+    @property
+    def trained_length(self) -> int | None:
+        """How many positions the model was made for, if its configuration says."""
+        if (stated := self.size(LENGTH_SETTINGS)) is None or stated[1] < 1:
+            return None
+        length, scaling = stated[1], self.model.get("rope_parameters") or self.model.get("rope_scaling")
+        if isinstance(scaling, dict) and scaling.get("rope_type", scaling.get("type")) in STRETCHING:
+            original, factor = scaling.get("original_max_position_embeddings") or length, scaling.get("factor")
+            if isinstance(original, int) and isinstance(factor, int | float) and 1 < factor < 2**31:
+                return max(length, int(original * factor))
+        return length
 
     def token_ids(self, name: str) -> list[int]:
         """Return the ids under `name`, such as `eos_token_id`, from the first place that has any."""

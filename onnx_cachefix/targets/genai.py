@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from onnx_cachefix.conventions.hybrid import UNPAIRED, fit_a_pair
+from onnx_cachefix.files.configuration import LENGTH_SETTINGS
 from onnx_cachefix.graph.nodes import kind
 from onnx_cachefix.graph.values import dims
 from onnx_cachefix.interface.fixed import FixedModel
@@ -17,13 +18,7 @@ from onnx_cachefix.program import Program
 from onnx_cachefix.step.outputs import width
 from onnx_cachefix.targets.encoded import encoded_obstacle, is_encoded
 from onnx_cachefix.targets.folder import FolderPackager
-from onnx_cachefix.targets.genai_config import (
-    DEFAULT_LENGTH,
-    GENAI_CONFIG,
-    LENGTH_SETTINGS,
-    conversation_length,
-    genai_config,
-)
+from onnx_cachefix.targets.genai_config import DEFAULT_LENGTH, GENAI_CONFIG, genai_config
 from onnx_cachefix.targets.packager import ChunkCounts
 from onnx_cachefix.targets.target import Obstacle
 from onnx_cachefix.targets.text_only import text_only_obstacle
@@ -76,7 +71,7 @@ class GenaiPackager(FolderPackager):
                 "slide_key_value_cache": False,
                 "slide_inputs": False,
             }
-        if conversation_length(self.configuration, fixed.metadata) is None:
+        if not (self.configuration.trained_length or fixed.metadata.max_positions):
             self.warnings.append(
                 f"config.json has no {LENGTH_SETTINGS[0]}, so conversations end at {DEFAULT_LENGTH} tokens: "
                 "add it there, or change context_length and max_length in genai_config.json"

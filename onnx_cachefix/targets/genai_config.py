@@ -4,25 +4,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from onnx_cachefix.errors import UsageError
-from onnx_cachefix.files.configuration import Configuration, dump
+from onnx_cachefix.files.configuration import LENGTH_SETTINGS, Configuration, dump
 from onnx_cachefix.interface.metadata import Metadata
 
 GENAI_CONFIG = "genai_config.json"
-LENGTH_SETTINGS = (
-    "max_position_embeddings",
-    "n_positions",
-    "max_seq_len",
-    "max_sequence_length",
-    "seq_length",
-    "n_ctx",
-    "max_target_positions",
-)
 DEFAULT_LENGTH = 2048
-
-
-def conversation_length(config: Configuration, metadata: Metadata) -> int | None:
-    stated = config.size(LENGTH_SETTINGS)
-    return min(filter(None, (stated and stated[1], metadata.max_positions)), default=None)
 
 
 def genai_config(
@@ -34,7 +20,7 @@ def genai_config(
 ) -> bytes:
     """`whisper` has the settings that differ for a speech model, whose caches grow."""
     ends = [token for token in config.end_tokens if token < vocabulary]
-    model = _model_section(config, metadata, decoder, vocabulary, ends) | dict(whisper)
+    model = _model_section(config, metadata, decoder, vocabulary, ends, config.trained_length) | dict(whisper)
     search = {"past_present_share_buffer": not whisper, "max_length": model["context_length"], **config.sampling}
     if search.get("top_k", 0) > vocabulary:  # the runtime refuses that
         search["top_k"] = vocabulary
@@ -45,18 +31,24 @@ def unrecorded_genai_config(
     config: Configuration, metadata: Metadata, decoder: Mapping[str, Any], vocabulary: int
 ) -> bytes:
     """Return what formats 1 and 2 wrote. These bytes are how their file is told from an edited one."""
-    model = _model_section(config, metadata, decoder, vocabulary, config.token_ids("eos_token_id"))
+    ends, stated = config.token_ids("eos_token_id"), config.size(LENGTH_SETTINGS)
+    model = _model_section(config, metadata, decoder, vocabulary, ends, stated[1] if stated else None)
     return dump({"model": model, "search": {"past_present_share_buffer": True, "max_length": model["context_length"]}})
 
 
 def _model_section(
-    config: Configuration, metadata: Metadata, decoder: Mapping[str, Any], vocabulary: int, ends: list[int]
+    config: Configuration,
+    metadata: Metadata,
+    decoder: Mapping[str, Any],
+    vocabulary: int,
+    ends: list[int],
+    length: int | None,
 ) -> dict[str, Any]:
     if not ends:
         raise UsageError("The configuration has no eos_token_id, which onnxruntime-genai needs. Add it to config.json.")
     model = {
         "type": "decoder",
-        "context_length": conversation_length(config, metadata) or DEFAULT_LENGTH,
+        "context_length": min(filter(None, (length, metadata.max_positions)), default=DEFAULT_LENGTH),
         "vocab_size": vocabulary,
         "eos_token_id": ends[0] if len(ends) == 1 else ends,
         "pad_token_id": (config.token_ids("pad_token_id") or ends)[0],
