@@ -3,6 +3,7 @@
 import ast
 import inspect
 import re
+import shutil
 from collections import Counter
 from dataclasses import dataclass, fields, replace
 
@@ -11,20 +12,25 @@ import numpy as np
 import onnx
 import pytest
 import synthetic
-from support import FIXTURES, LLAMA, ROOT, assert_matches, code_block, open_session, save
+from support import FIXTURES, LLAMA, ROOT, assert_matches, code_block, open_session, save, save_external
 
 import onnx_cachefix
 from onnx_cachefix.cli import commands
 from onnx_cachefix.conventions.masked import RightPaddedCall
+from onnx_cachefix.graph import build
 from onnx_cachefix.graph.build import op
-from onnx_cachefix.graph.nodes import kind, operand
+from onnx_cachefix.graph.nodes import kind, operand, upstream
 from onnx_cachefix.graph.values import dims
+from onnx_cachefix.interface import purposes
+from onnx_cachefix.interface.fixed import Member, open_fixed
 from onnx_cachefix.lowering.standard import STANDARD
 from onnx_cachefix.operators import table
 from onnx_cachefix.operators.elementwise import elementwise
 from onnx_cachefix.operators.table import TABLE
 from onnx_cachefix.ops.op import Op
 from onnx_cachefix.options import Options
+from onnx_cachefix.report.text import summarise
+from onnx_cachefix.targets import finish
 from onnx_cachefix.targets.passes import COMMON_PASSES
 from onnx_cachefix.targets.table import TARGETS
 from onnx_cachefix.targets.target import Target
@@ -169,6 +175,88 @@ def test_a_new_target(monkeypatch, out):
     ]
     tokens, logits, tolerance = LLAMA.reference()
     np.testing.assert_allclose(onnx_cachefix.Decoder(out, batch_size=3).feed(tokens), logits[:, -1], atol=tolerance)
+
+
+@pytest.fixture
+def own_purposes():
+    """Lets a test add to the tables of purposes and their names."""
+    known, names = list(purposes.PURPOSES), dict(purposes.HUB_NAMES)
+    yield
+    purposes.PURPOSES[:] = known
+    for added in purposes.HUB_NAMES.keys() - names.keys():
+        del purposes.HUB_NAMES[added]
+
+
+def fix_adding(add, source, output, **flags):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("onnx_cachefix.targets.build.finish", lambda *arguments: add(finish.finish(*arguments)))
+        return onnx_cachefix.fix(source, output, **flags)
+
+
+@pytest.fixture
+def with_lookup(own_purposes, monkeypatch):
+    """The manual's recipe, run as it stands there."""
+    names = {**vars(purposes)}
+    exec(code_block("docs/architecture.md", "python", 1), names)
+    monkeypatch.setattr(purposes, "LOOKUP", names["LOOKUP"], raising=False)
+    exec(code_block("docs/architecture.md", "python", 2), names := {**vars(finish)})
+    return names["with_lookup"]
+
+
+@pytest.mark.parametrize(("target", "name"), [("onnx", "fixed.lookup.onnx"), ("optimum", "fixed/embed_tokens.onnx")])
+def test_a_new_graph_is_one_purpose(target, name, with_lookup, tmp_path, config):
+    out, lookup, (tokens, logits, tolerance) = tmp_path / "fixed", tmp_path / name, LLAMA.reference()
+    flags = {"target": target, "config": config} if target == "optimum" else {}
+
+    report = fix_adding(with_lookup, LLAMA.model, out, **flags)
+
+    assert report["verified"] and report["lookup"]["outputs"][0]["name"] == "inputs_embeds"
+    assert re.search(r"^lookup .*input_ids", summarise(onnx_cachefix.inspect(out), ""), re.MULTILINE)
+    assert [(link.giver.model.path, link.name) for link in open_fixed(out).links] == [(lookup, "inputs_embeds")]
+    np.testing.assert_allclose(onnx_cachefix.Decoder(out, batch_size=3).feed(tokens), logits[:, -1], atol=tolerance)
+
+    own = lookup.read_bytes()
+    shutil.copy(LLAMA.model, lookup)
+    with pytest.raises(onnx_cachefix.UsageError, match="is the lookup file of another model"):
+        onnx_cachefix.Decoder(out)
+    lookup.write_bytes(own)
+
+    assert "lookup" not in onnx_cachefix.fix(LLAMA.model, out, verify=False, **flags)
+    assert not lookup.exists()
+
+
+def test_a_new_graph_is_converted_quantised_and_read_back(with_lookup, out):
+    assert fix_adding(with_lookup, LLAMA.model, out, dtype="float16", quantize="int8")["verified"]
+    fix_adding(with_lookup, LLAMA.model, out, verify=False)
+
+    onnx_cachefix.fix(out, again := out.with_name("again.onnx"), tie_weights=True)
+
+    assert_matches(again)
+
+
+def test_a_folder_refuses_a_graph_that_it_has_no_name_for(with_lookup, tmp_path, config):
+    with pytest.raises(onnx_cachefix.UnfixableError, match="--target genai has no file for the lookup file"):
+        fix_adding(with_lookup, LLAMA.model, tmp_path / "out", target="genai", config=config, verify=False)
+
+
+def test_a_new_graph_may_share_the_decoders_weights(own_purposes, out):
+    purposes.PURPOSES.append(purpose := purposes.Purpose("twin", "twin", is_linked=False, shares_weights=True))
+    source, data = save_external(onnx.load(LLAMA.model), out.with_name("model.onnx")), out.with_suffix(".onnx.data")
+
+    def with_twin(fixed):
+        model = fixed.model
+        leaves = {each: build.twin(each) for each in (*model.inputs, *model.used_values()) if not each.producer()}
+        copies = build.clone(upstream(model.outputs), leaves)
+        inputs, outputs = (tuple(map(copies.get, side)) for side in (model.inputs, model.outputs))
+        return fixed.with_member(Member(purpose, replace(model, inputs=inputs, outputs=outputs)))
+
+    fix_adding(with_twin, source, out, verify=False)
+
+    twin, weights = out.with_suffix(".twin.onnx"), data.read_bytes()
+    assert sorted(out.parent.glob("fixed*")) == [out, data, twin]
+    assert onnx.load(twin).graph == onnx.load(out).graph
+    onnx_cachefix.fix(source, out, verify=False)
+    assert sorted(out.parent.glob("fixed*")) == [out, data] and data.read_bytes() == weights
 
 
 @dataclass(frozen=True)
