@@ -20,7 +20,7 @@ from onnx_cachefix.graph.nodes import Unknown
 from onnx_cachefix.graph.ort import ort
 from onnx_cachefix.graph.region import EvaluationError
 from onnx_cachefix.graph.shapes import InvalidNode
-from onnx_cachefix.interface.fixed import FixedModel, NotFixed, as_fixed, model_in, open_fixed
+from onnx_cachefix.interface.fixed import Bundle, NotFixed, as_fixed, model_in, open_fixed
 from onnx_cachefix.interface.metadata import marks_fixed_file
 from onnx_cachefix.options import InspectOptions, Options, PathLike, SourceOptions, VerifyOptions
 from onnx_cachefix.program import Analysis
@@ -139,7 +139,7 @@ def _calibration(analysis: Analysis, verifier: Verifier | None) -> Calibration:
     return calibrate(unrounded.fixed, unrounded.mixtures, analysis.source.vocabulary, replay)
 
 
-def _verify(report: Report, verifier: Verifier, analysis: Analysis, fixed: FixedModel) -> str:
+def _verify(report: Report, verifier: Verifier, analysis: Analysis, fixed: Bundle) -> str:
     """Put the verification into the report, and return its evidence."""
     found = verifier.verify(analysis, fixed, lambda: _unrounded(analysis).fixed)
     report["verification"], report["verified"] = found, True

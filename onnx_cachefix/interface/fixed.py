@@ -37,7 +37,7 @@ class Link(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class FixedModel(Interface):
+class Bundle(Interface):
     """An interface with the graphs behind it, which have been read or are still to be written."""
 
     # The decoder's graph, which holds the metadata.
@@ -122,11 +122,11 @@ def member_path(decoder: Path, metadata: Metadata, purpose: Purpose) -> Path:
     return file_names(metadata.target).graph(decoder, purpose) if metadata.interface else legacy_context_file(decoder)
 
 
-def open_fixed(path: Path) -> FixedModel:
+def open_fixed(path: Path) -> Bundle:
     return as_fixed(read(model_in(path)))
 
 
-def as_fixed(model: Model, members: Sequence[Member] | None = None) -> FixedModel:
+def as_fixed(model: Model, members: Sequence[Member] | None = None) -> Bundle:
     """Return the bundle that a decoder's metadata describes. Its members are read unless they are given."""
     metadata = Metadata.from_props(model.metadata)
     members = _read_members(model.path, metadata) if members is None else members
@@ -135,7 +135,7 @@ def as_fixed(model: Model, members: Sequence[Member] | None = None) -> FixedMode
     try:
         stored = metadata.interface
         found = Interface.bind(stored, values) if stored else guess_interface(model, metadata, linked)
-        if _is_complete(fixed := FixedModel(**vars(found), model=model, metadata=metadata, members=members)):
+        if _is_complete(fixed := Bundle(**vars(found), model=model, metadata=metadata, members=members)):
             return fixed
     except (LookupError, ValueError, TypeError):
         pass
@@ -158,7 +158,7 @@ def _read_members(decoder: Path, metadata: Metadata) -> list[Member]:
     return _in_order([Member(*each) for each in models.items()])
 
 
-def _is_complete(fixed: FixedModel) -> bool:
+def _is_complete(fixed: Bundle) -> bool:
     """Whether the interface can drive the model, and leaves none of its inputs unfed."""
     handed_on = {link.name for link in fixed.links}
     fed = {*(each.name for each in fixed.inputs), *(port.past.name for port in fixed.all_ports), *handed_on}

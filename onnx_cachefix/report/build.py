@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from onnx_cachefix.files.read import Model
 from onnx_cachefix.graph.tensors import type_name
-from onnx_cachefix.interface.fixed import FixedModel
+from onnx_cachefix.interface.fixed import Bundle
 from onnx_cachefix.interface.purposes import DECODER
 from onnx_cachefix.ops.attention import Attend
 from onnx_cachefix.program import Analysis
@@ -14,7 +14,7 @@ from onnx_cachefix.report.schema import AttentionLayer, Report, Tensor, Tensors
 from onnx_cachefix.step.inputs import BATCH, CACHE, SEQUENCE
 
 
-def make_report(analysis: Analysis | None, fixed: FixedModel) -> Report:
+def make_report(analysis: Analysis | None, fixed: Bundle) -> Report:
     """The report before verification. Without an analysis, it says only what the fixed file offers."""
     source, metadata, interface = analysis.source if analysis else None, fixed.metadata, fixed.describe()
     report = Report(

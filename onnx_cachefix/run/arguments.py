@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 
 from onnx_cachefix.errors import UsageError
 from onnx_cachefix.graph.tensors import FLOATS, Array, load
-from onnx_cachefix.interface.fixed import FixedModel, open_fixed
+from onnx_cachefix.interface.fixed import Bundle, open_fixed
 from onnx_cachefix.step.inputs import BATCH, CONTEXT, CONTEXT_ROLES, DATA_ROLES, Input, Role
 
 
@@ -34,8 +34,8 @@ def checked_size(given: object, what: str, pinned: int | None, most: int | None 
     return size
 
 
-def opened(path: object, taker: str) -> FixedModel:
-    if isinstance(path, FixedModel):
+def opened(path: object, taker: str) -> Bundle:
+    if isinstance(path, Bundle):
         return path
     if not isinstance(path, str | os.PathLike):
         raise UsageError(f"A {taker} takes the path of a fixed file or folder, not {type(path).__name__}.")
@@ -54,7 +54,7 @@ def token_list(given: object, what: str) -> list[int]:
     return [int(token) for token in tokens.flat]
 
 
-def require_drivable(fixed: FixedModel) -> None:
+def require_drivable(fixed: Bundle) -> None:
     for roles, what in ((DATA_ROLES, "data for each token"), ((Role.BOOL_MASK, Role.ADDITIVE_MASK), "masks")):
         if len(found := fixed.with_roles(roles)) > 1:
             raise UsageError(
@@ -63,7 +63,7 @@ def require_drivable(fixed: FixedModel) -> None:
             )
 
 
-def require_generating(fixed: FixedModel, *, samples: bool) -> None:
+def require_generating(fixed: Bundle, *, samples: bool) -> None:
     if not fixed.takes_tokens:
         raise UsageError("This file takes embeddings, and cannot look up the tokens that it yields. Use Decoder.feed.")
     if not fixed.takes_text:
@@ -72,46 +72,46 @@ def require_generating(fixed: FixedModel, *, samples: bool) -> None:
         raise UsageError("This file picks its token itself, so the temperature must be 0.")
 
 
-def token_shape(fixed: FixedModel) -> list[int]:
+def token_shape(fixed: Bundle) -> list[int]:
     """The shape of one token's data: none for an id, or that of its codebooks or its embedding."""
     return [dim for dim in fixed.usual_shape(fixed.tokens)[2:] if isinstance(dim, int)]
 
 
-def own_positions(fixed: FixedModel) -> list[Input]:
+def own_positions(fixed: Bundle) -> list[Input]:
     """The inputs for positions that may differ from the slots."""
     positions = fixed.with_roles((Role.ROW_POSITIONS, Role.ROTARY_POSITIONS))
     return [each for each in positions if each is not fixed.slots]
 
 
-def position_parts(fixed: FixedModel) -> set[int]:
+def position_parts(fixed: Bundle) -> set[int]:
     """The numbers of parts that a token's position may have."""
     return {1, *(int(each.shape[0]) for each in fixed.with_roles([Role.ROTARY_POSITIONS]))}
 
 
-def picks_its_token(fixed: FixedModel) -> bool:
+def picks_its_token(fixed: Bundle) -> bool:
     return fixed.results[0].dtype not in FLOATS
 
 
-def vocabulary_of(fixed: FixedModel) -> int | None:
+def vocabulary_of(fixed: Bundle) -> int | None:
     """The width of the logits, where each token is one id."""
     width = None if picks_its_token(fixed) or not fixed.takes_text else [None, *fixed.usual_shape(fixed.results[0])][-1]
     return width if isinstance(width, int) else None
 
 
-def has_each_token(fixed: FixedModel) -> bool:
+def has_each_token(fixed: Bundle) -> bool:
     """Whether a call returns the logits of each of its tokens."""
     logits, size = fixed.usual_shape(fixed.results[0]), fixed.sequence_length
     return len(logits) > 2 - picks_its_token(fixed) and (logits[1] == size if size else isinstance(logits[1], str))
 
 
-def padding_obstacle(fixed: FixedModel) -> str | None:
+def padding_obstacle(fixed: Bundle) -> str | None:
     """Why a call cannot be filled up with tokens that the next one overwrites, if it cannot."""
     if fixed.has_other_state:
         return "has state that padding would change"
     return None if has_each_token(fixed) else "returns the last logits only"
 
 
-def padded_count(fixed: FixedModel, start: int, count: int, capacity: int) -> int:
+def padded_count(fixed: Bundle, start: int, count: int, capacity: int) -> int:
     """Return `count`, rounded up to whole calls. A pinned call is filled up with what the next one overwrites."""
     size = fixed.sequence_length or 1
     padded = math.ceil(count / size) * size
@@ -122,12 +122,12 @@ def padded_count(fixed: FixedModel, start: int, count: int, capacity: int) -> in
     return padded
 
 
-def can_go_back(fixed: FixedModel) -> bool:
+def can_go_back(fixed: Bundle) -> bool:
     """Whether the states still hold all that they held at an earlier position."""
     return all(port.has_every_slot for port in fixed.ports)
 
 
-def checked_tokens(fixed: FixedModel, tokens: ArrayLike, rows: int) -> Array:
+def checked_tokens(fixed: Bundle, tokens: ArrayLike, rows: int) -> Array:
     """The tokens, which come in the file's layout, with the rows and the tokens first."""
     array, rest, layout = as_array(tokens, "Tokens"), token_shape(fixed), fixed.layout_of(fixed.tokens)
     given = layout.array_in_step(array) if array.ndim == 2 + len(rest) else array
@@ -143,7 +143,7 @@ def checked_tokens(fixed: FixedModel, tokens: ArrayLike, rows: int) -> Array:
     return given
 
 
-def checked_prompts(fixed: FixedModel, prompts: object, capacity: int, new_tokens: int) -> list[list[int]]:
+def checked_prompts(fixed: Bundle, prompts: object, capacity: int, new_tokens: int) -> list[list[int]]:
     """Return the prompts, if each fits with the `new_tokens` that are sure to follow. The last needs no slot."""
     listed = list(prompts) if isinstance(prompts, Iterable) else None
     if listed is None or not all(isinstance(prompt, Iterable) for prompt in listed):
@@ -162,7 +162,7 @@ def checked_prompts(fixed: FixedModel, prompts: object, capacity: int, new_token
     return checked
 
 
-def checked_positions(fixed: FixedModel, positions: ArrayLike, shape: tuple[int, ...]) -> Array:
+def checked_positions(fixed: Bundle, positions: ArrayLike, shape: tuple[int, ...]) -> Array:
     """The positions as [parts, rows, tokens]."""
     if not own_positions(fixed):
         raise UsageError("This file has no input for positions that differ from its slots. Leave `positions` out.")
@@ -175,11 +175,11 @@ def checked_positions(fixed: FixedModel, positions: ArrayLike, shape: tuple[int,
     return given.reshape(-1, *shape)
 
 
-def needed_context(fixed: FixedModel) -> list[Input]:
+def needed_context(fixed: Bundle) -> list[Input]:
     return [each for each in fixed.with_roles([Role.CONTEXT]) if each.name not in fixed.defaults]
 
 
-def checked_context(fixed: FixedModel, context: Mapping[str, ArrayLike], rows: int) -> dict[str, Array]:
+def checked_context(fixed: Bundle, context: Mapping[str, ArrayLike], rows: int) -> dict[str, Array]:
     """The context by name. An input that is left out has its default, and a mask without one shows all."""
     wanted = {each.name: each for each in fixed.with_roles(CONTEXT_ROLES)}
     needed = {each.name for each in needed_context(fixed)}

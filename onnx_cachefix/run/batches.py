@@ -9,7 +9,7 @@ from collections.abc import Collection, Mapping, Sequence
 import numpy as np
 
 from onnx_cachefix.graph.tensors import Array
-from onnx_cachefix.interface.fixed import FixedModel
+from onnx_cachefix.interface.fixed import Bundle
 from onnx_cachefix.run.arguments import can_go_back, padding_obstacle
 from onnx_cachefix.run.feeder import CHUNK_TOKENS, Feeder
 from onnx_cachefix.run.sampling import Sampling
@@ -23,7 +23,7 @@ TOKENS_PER_STEP = 8
 UNCHUNKED_TOKENS = 1024
 
 
-def takes_ragged_rows(fixed: FixedModel) -> bool:
+def takes_ragged_rows(fixed: Bundle) -> bool:
     """Whether each row can be at a position of its own, and padding leaves no trace."""
     rows, controls = fixed.batch_size or BATCH, fixed.with_roles(CONTROL_ROLES)
     has_rows = all(each.rank > 1 and each.shape[each.axis(BATCH) or 0] == rows for each in controls)
@@ -31,7 +31,7 @@ def takes_ragged_rows(fixed: FixedModel) -> bool:
     return fixed.per_row and has_rows and can_pad and fixed.padding is None and can_go_back(fixed)
 
 
-def grouped(fixed: FixedModel, lengths: Sequence[int], count: int, rows: int) -> list[list[int]]:
+def grouped(fixed: Bundle, lengths: Sequence[int], count: int, rows: int) -> list[list[int]]:
     """Return the numbers of prompts whose lengths are near enough for shared calls to save time.
 
     The longest come first: if an answer runs out of room or memory, little work is lost.
@@ -48,12 +48,12 @@ def grouped(fixed: FixedModel, lengths: Sequence[int], count: int, rows: int) ->
     return groups[::-1]
 
 
-def differs_by_row(fixed: FixedModel, context: Mapping[str, Array]) -> bool:
+def differs_by_row(fixed: Bundle, context: Mapping[str, Array]) -> bool:
     by_row = (each.name for each in fixed.with_roles(CONTEXT_ROLES) if each.shape[:1] == [fixed.batch_size or BATCH])
     return any((context[name] != context[name][:1]).any() for name in by_row)
 
 
-def context_for(fixed: FixedModel, context: Mapping[str, Array], rows: int) -> dict[str, Array]:
+def context_for(fixed: Bundle, context: Mapping[str, Array], rows: int) -> dict[str, Array]:
     """Return a context whose rows are all alike, for another number of rows."""
     free = (each.name for each in fixed.with_roles(CONTEXT_ROLES) if each.shape[:1] == [BATCH])
     return {**context, **{name: context[name][:1].repeat(rows, 0) for name in free}}

@@ -10,7 +10,7 @@ from onnx_cachefix.errors import CannotVerifyError, UsageError, brief
 from onnx_cachefix.graph.nodes import upstream, with_inner_nodes
 from onnx_cachefix.graph.ort import ERRORS, VERSION, ort, quiet_options, trial_model, version_tuple
 from onnx_cachefix.graph.tensors import type_name
-from onnx_cachefix.interface.fixed import FixedModel
+from onnx_cachefix.interface.fixed import Bundle
 from onnx_cachefix.options import Provider, choose
 from onnx_cachefix.run.backends import BACKENDS, CUDA, HOST, Backend
 
@@ -105,7 +105,7 @@ def blame_machine(backend: Backend, message: str) -> None:
         raise MachineFault(problem, f"{backend.repair}, or use --provider cpu")
 
 
-def require_runtime(fixed: FixedModel, subject: str = "", advice: str = "Upgrade it") -> None:
+def require_runtime(fixed: Bundle, subject: str = "", advice: str = "Upgrade it") -> None:
     """Raise unless the installed onnxruntime is one that the file allows. An older one may load it, and be wrong."""
     if (needs := fixed.metadata.min_onnxruntime) and version_tuple(needs) > VERSION:
         subject = subject or f"'{fixed.model.path}'"
@@ -114,7 +114,7 @@ def require_runtime(fixed: FixedModel, subject: str = "", advice: str = "Upgrade
         )
 
 
-def require_support(backend: Backend, fixed: FixedModel) -> None:
+def require_support(backend: Backend, fixed: Bundle) -> None:
     """Raise `MachineFault` if `backend` is known not to run the file, or to run it wrongly."""
     if fixed.precision in backend.missing_types:
         problem = f"{backend.name} has no {type_name(fixed.precision)}"

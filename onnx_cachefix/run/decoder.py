@@ -10,7 +10,7 @@ from onnx_cachefix.errors import CannotVerifyError, UsageError
 from onnx_cachefix.graph.region import EvaluationError
 from onnx_cachefix.graph.tensors import Array
 from onnx_cachefix.interface.encoder import Evaluate
-from onnx_cachefix.interface.fixed import FixedModel
+from onnx_cachefix.interface.fixed import Bundle
 from onnx_cachefix.run.arguments import (
     can_go_back,
     checked_context,
@@ -57,7 +57,7 @@ class Decoder:
 
     def __init__(
         self,
-        path: str | os.PathLike[str] | FixedModel,
+        path: str | os.PathLike[str] | Bundle,
         *,
         batch_size: int | None = None,
         cache_length: int | None = None,

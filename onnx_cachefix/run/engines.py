@@ -13,7 +13,7 @@ from onnx_cachefix.graph.ort import CPU, ERRORS, quiet_options
 from onnx_cachefix.graph.region import EvaluationError, Region
 from onnx_cachefix.graph.tensors import Array
 from onnx_cachefix.graph.values import dtype
-from onnx_cachefix.interface.fixed import FixedModel, Member
+from onnx_cachefix.interface.fixed import Bundle, Member
 from onnx_cachefix.interface.ports import Port
 from onnx_cachefix.run.backends import HOST, Backend, host_value
 from onnx_cachefix.run.store import Store
@@ -44,7 +44,7 @@ class Engine(Protocol):
 class WidenedEngine:
     """On the CPU in float32, with the weights mapped from their file and cast one at a time."""
 
-    def __init__(self, interface: FixedModel, threads: int | None = None) -> None:
+    def __init__(self, interface: Bundle, threads: int | None = None) -> None:
         self._interface, self._threads = interface, threads
         pasts = [port.past for port in interface.ports]
         self._inputs = [value for value in interface.model.inputs if value not in pasts]
@@ -93,7 +93,7 @@ def _widened(model: Model, threads: int | None) -> Callable[[Feeds], dict[str, A
     return lambda feeds: dict(zip(names, region(*(feeds[str(value.name)] for value in model.inputs)), strict=True))
 
 
-def _empty_context_ports(interface: FixedModel, context: Feeds) -> dict[str, Array]:
+def _empty_context_ports(interface: Bundle, context: Feeds) -> dict[str, Array]:
     rows = max(map(len, context.values())) if interface.context_ports else 0
     return {str(port.past.name): np.zeros((rows, 0, 0, 0), np.float32) for port in interface.context_ports}
 
@@ -105,7 +105,7 @@ class LoadError(EvaluationError):
 class NativeEngine:
     """The file as a user loads it: in its own precision, with its caches in the backend's memory between calls."""
 
-    def __init__(self, interface: FixedModel, backend: Backend, threads: int | None = None) -> None:
+    def __init__(self, interface: Bundle, backend: Backend, threads: int | None = None) -> None:
         self._interface, self._backend, self._store = interface, backend, Store(backend)
         options = quiet_options()
         options.intra_op_num_threads = threads or 0

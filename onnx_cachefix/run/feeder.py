@@ -10,7 +10,7 @@ import numpy as np
 from onnx_cachefix.errors import UsageError, brief
 from onnx_cachefix.graph.region import EvaluationError
 from onnx_cachefix.graph.tensors import Array
-from onnx_cachefix.interface.fixed import FixedModel
+from onnx_cachefix.interface.fixed import Bundle
 from onnx_cachefix.run.arguments import has_each_token, own_positions, padded_count, picks_its_token
 from onnx_cachefix.run.backends import Backend
 from onnx_cachefix.run.choice import blame_machine
@@ -30,7 +30,7 @@ class Feeder:
 
     def __init__(
         self,
-        fixed: FixedModel,
+        fixed: Bundle,
         engine: Engine,
         backend: Backend,
         capacity: int,

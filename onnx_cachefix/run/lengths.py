@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from onnx_cachefix.files.configuration import Configuration
-from onnx_cachefix.interface.fixed import FixedModel
+from onnx_cachefix.interface.fixed import Bundle
 
 
 class Limit(NamedTuple):
@@ -13,7 +13,7 @@ class Limit(NamedTuple):
     advice: str = "Shorten them"
 
 
-def conversation_limit(fixed: FixedModel, config: Configuration, capacity: int, *, is_chosen: bool) -> Limit:
+def conversation_limit(fixed: Bundle, config: Configuration, capacity: int, *, is_chosen: bool) -> Limit:
     """Return the tightest limit. A cache length that the user has chosen overrules the configuration."""
     if not is_chosen and (trained := config.trained_length) and trained < capacity:
         advice = f"Shorten them, or go past that with --cache-length {fixed.cache_length or 'N'}"

@@ -3,14 +3,14 @@
 import numpy as np
 
 from onnx_cachefix.graph.tensors import Array
-from onnx_cachefix.interface.fixed import FixedModel
+from onnx_cachefix.interface.fixed import Bundle
 from onnx_cachefix.run.arguments import position_parts, token_shape
 
 
 class Tail:
     """What was fed to the slots of the last call that fits. A call that would pass the end is made on those instead."""
 
-    def __init__(self, fixed: FixedModel, capacity: int, rows: int) -> None:
+    def __init__(self, fixed: Bundle, capacity: int, rows: int) -> None:
         size = fixed.sequence_length or 1
         self._first = capacity - size
         self._tokens = np.zeros((rows, size, *token_shape(fixed)), np.int64 if fixed.takes_tokens else np.float64)

@@ -10,7 +10,7 @@ from onnx_cachefix.conventions.sizes import Sizes, decide
 from onnx_cachefix.errors import UnfixableError
 from onnx_cachefix.files.configuration import Configuration
 from onnx_cachefix.graph.nodes import Unsupported, upstream
-from onnx_cachefix.interface.fixed import FixedModel
+from onnx_cachefix.interface.fixed import Bundle
 from onnx_cachefix.lowering.emitter import Emitter
 from onnx_cachefix.lowering.standard import LLM_OPSET
 from onnx_cachefix.ops.experts import WrittenExperts
@@ -32,7 +32,7 @@ VERSION_BOUND = ("GridSample", "DFT", "GroupNormalization")
 class Built:
     """A model whose weights are still as the source has them."""
 
-    fixed: FixedModel
+    fixed: Bundle
     # What was written. A program that cannot be mapped over tokens gives way to its source's fallback.
     analysis: Analysis
     # Those in the decoder.

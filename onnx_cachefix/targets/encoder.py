@@ -13,7 +13,7 @@ from onnx_cachefix.graph.nodes import upstream
 from onnx_cachefix.graph.tensors import FLOAT, FLOATS, HALF, INT64
 from onnx_cachefix.graph.values import declared_shape, dtype
 from onnx_cachefix.interface.encoder import Encoder
-from onnx_cachefix.interface.fixed import FixedModel, Member
+from onnx_cachefix.interface.fixed import Bundle, Member
 from onnx_cachefix.interface.purposes import CONTEXT_WORK, ENCODER
 from onnx_cachefix.options import Options
 from onnx_cachefix.step.inputs import BATCH, CONTEXT
@@ -21,7 +21,7 @@ from onnx_cachefix.targets.target import EncoderForm, Target
 from onnx_cachefix.weights.encoder import encoder_step
 
 
-def with_encoder(fixed: FixedModel, source: Encoder | None, target: Target, options: Options) -> FixedModel:
+def with_encoder(fixed: Bundle, source: Encoder | None, target: Target, options: Options) -> Bundle:
     """Return the model with the encoder to write beside it. That keeps its own names, unless the target has any."""
     if source is None:
         return fixed

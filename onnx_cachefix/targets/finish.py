@@ -17,7 +17,7 @@ from onnx_cachefix.graph.ort import ir_version_needing, version_tuple
 from onnx_cachefix.graph.paths import readers
 from onnx_cachefix.graph.tensors import load, shape_of
 from onnx_cachefix.graph.values import declared_shape, dtype
-from onnx_cachefix.interface.fixed import FixedModel, Member, as_fixed
+from onnx_cachefix.interface.fixed import Bundle, Member, as_fixed
 from onnx_cachefix.interface.metadata import FORMAT_VERSION, Metadata
 from onnx_cachefix.interface.ports import Interface
 from onnx_cachefix.interface.purposes import CONTEXT_WORK
@@ -53,7 +53,7 @@ class Draft:
     mixtures: Sequence[WrittenExperts] = ()
 
 
-def finish(source: Source, options: Options, draft: Draft) -> FixedModel:
+def finish(source: Source, options: Options, draft: Draft) -> Bundle:
     if source.layouts and draft.interface.padding is None:
         interface, computed = with_layouts(draft.interface, draft.computed, source.layouts)
         draft = replace(draft, interface=interface, computed=computed)

@@ -11,7 +11,7 @@ from onnx_cachefix.errors import UnfixableError, UsageError
 from onnx_cachefix.files import hub
 from onnx_cachefix.files.configuration import Configuration, dump
 from onnx_cachefix.files.staging import at_rest
-from onnx_cachefix.interface.fixed import FixedModel
+from onnx_cachefix.interface.fixed import Bundle
 from onnx_cachefix.interface.purposes import DECODER, FOLDER_NAMES, FolderNames, given_purposes
 from onnx_cachefix.ops.attention import Attend
 from onnx_cachefix.options import Options, PathLike
@@ -76,7 +76,7 @@ class FolderPackager(Packager):
     def folder_names(self) -> FolderNames:
         return FOLDER_NAMES[str(self.options.target)]
 
-    def companions(self, fixed: FixedModel, layers: Sequence[Attend], chunks: ChunkCounts) -> dict[str, bytes]:
+    def companions(self, fixed: Bundle, layers: Sequence[Attend], chunks: ChunkCounts) -> dict[str, bytes]:
         if unnamed := [each.noun for each in fixed.files if each not in self.folder_names.names]:
             raise UnfixableError(f"--target {self.options.target} has no file for the {unnamed[0]}. Use --target onnx.")
         _refuse_contradictions(self.configuration, fixed, layers)
@@ -116,7 +116,7 @@ def _undisguised(config: Configuration) -> Configuration:
     return Configuration({**config.files, "config.json": dump(settings)})
 
 
-def _refuse_contradictions(config: Configuration, fixed: FixedModel, layers: Sequence[Attend]) -> None:
+def _refuse_contradictions(config: Configuration, fixed: Bundle, layers: Sequence[Attend]) -> None:
     records = [layer.record for layer in layers]
     seen: list[tuple[Sequence[str], set[object]]] = [
         (

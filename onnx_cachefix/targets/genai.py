@@ -9,7 +9,7 @@ from onnx_cachefix.conventions.hybrid import UNPAIRED, fit_a_pair
 from onnx_cachefix.files.configuration import LENGTH_SETTINGS
 from onnx_cachefix.graph.nodes import kind
 from onnx_cachefix.graph.values import dims
-from onnx_cachefix.interface.fixed import FixedModel
+from onnx_cachefix.interface.fixed import Bundle
 from onnx_cachefix.interface.purposes import ENCODER
 from onnx_cachefix.ops.attention import GQA, Attend, FusedAttend
 from onnx_cachefix.ops.op import placed
@@ -53,7 +53,7 @@ class GenaiPackager(FolderPackager):
     described_by = (GENAI_CONFIG,)
     takes_bfloat16 = True
 
-    def companions(self, fixed: FixedModel, layers: Sequence[Attend], chunks: ChunkCounts) -> dict[str, bytes]:
+    def companions(self, fixed: Bundle, layers: Sequence[Attend], chunks: ChunkCounts) -> dict[str, bytes]:
         files = super().companions(fixed, layers, chunks)
         kv_heads, head_size = self.cache_shape(layers) if layers else (1, 1)
         decoder: dict[str, Any] = {

@@ -7,7 +7,7 @@ from typing import Any
 from onnx_cachefix.errors import NoCacheError, UnfixableError
 from onnx_cachefix.files.read import Model
 from onnx_cachefix.frontends.own.recover import tied_lookups
-from onnx_cachefix.interface.fixed import FixedModel, as_fixed, member_path
+from onnx_cachefix.interface.fixed import Bundle, as_fixed, member_path
 from onnx_cachefix.interface.metadata import Metadata, marks_fixed_file
 from onnx_cachefix.interface.purposes import CONTEXT_WORK, PURPOSES
 from onnx_cachefix.options import PINS, Options, VerifyOptions, flag
@@ -46,7 +46,7 @@ def undoable_flags(model: Model) -> dict[str, int]:
     return _flags_in_effect(as_fixed(model)) if marks_fixed_file(model.metadata) else {}
 
 
-def undone_warnings(earlier: Mapping[str, int], fixed: FixedModel) -> list[str]:
+def undone_warnings(earlier: Mapping[str, int], fixed: Bundle) -> list[str]:
     """Return a warning that names each of the `earlier` flags whose effect the new file lacks."""
     kept = set(_flags_in_effect(fixed))
     # A runtime that pads has these in its own way, and quantising stores a tied table once.
@@ -57,7 +57,7 @@ def undone_warnings(earlier: Mapping[str, int], fixed: FixedModel) -> list[str]:
     return [warning] if undone else []
 
 
-def _flags_in_effect(fixed: FixedModel) -> dict[str, int]:
+def _flags_in_effect(fixed: Bundle) -> dict[str, int]:
     found = {
         **{name: getattr(fixed, name) for name in PINS},
         "per_row_positions": fixed.per_row and not fixed.padding,

@@ -8,7 +8,7 @@ from onnx_cachefix.conventions.masked import AnyFirstPastCall, GrowingCall
 from onnx_cachefix.conventions.sizes import Sizes
 from onnx_cachefix.errors import UsageError
 from onnx_cachefix.files.configuration import Configuration, dump
-from onnx_cachefix.interface.fixed import FixedModel
+from onnx_cachefix.interface.fixed import Bundle
 from onnx_cachefix.ops.attention import Attend, Attention
 from onnx_cachefix.options import Options, PathLike
 from onnx_cachefix.program import Program
@@ -59,7 +59,7 @@ class OptimumPackager(FolderPackager):
             settings["additional_special_tokens"] = settings.pop("extra_special_tokens")
         return files if settings == saved else files | {"tokenizer_config.json": dump(settings)}
 
-    def companions(self, fixed: FixedModel, layers: Sequence[Attend], chunks: ChunkCounts) -> dict[str, bytes]:
+    def companions(self, fixed: Bundle, layers: Sequence[Attend], chunks: ChunkCounts) -> dict[str, bytes]:
         files, (heads, width) = super().companions(fixed, layers, chunks), self.cache_shape(layers)
         if fixed.context_ports:
             files |= _stating_cache_shape(self.configuration, heads, width)

@@ -14,7 +14,7 @@ from onnx_cachefix.files.configuration import Configuration
 from onnx_cachefix.files.read import Model
 from onnx_cachefix.files.staging import at_rest, refuse_overwriting, staged
 from onnx_cachefix.files.write import plan_data_files, write
-from onnx_cachefix.interface.fixed import FixedModel
+from onnx_cachefix.interface.fixed import Bundle
 from onnx_cachefix.interface.metadata import EVIDENCE_KEY
 from onnx_cachefix.interface.purposes import Purpose, file_names
 from onnx_cachefix.ops.attention import Attend
@@ -56,7 +56,7 @@ class Packager:
             raise UsageError(f"The output '{self.output}' is a folder. Name a file, such as '{path / 'fixed.onnx'}'.")
         return path.parent, Path(path.name)
 
-    def companions(self, fixed: FixedModel, layers: Sequence[Attend], chunks: ChunkCounts) -> dict[str, bytes]:
+    def companions(self, fixed: Bundle, layers: Sequence[Attend], chunks: ChunkCounts) -> dict[str, bytes]:
         """Return the other files that the runtime needs, by name."""
         return {}
 
@@ -81,7 +81,7 @@ class Packager:
             stage.commit(self.place.settle)
         self.warnings += self.place.warnings
 
-    def write(self, fixed: FixedModel, analysis: Analysis, path: Path) -> None:
+    def write(self, fixed: Bundle, analysis: Analysis, path: Path) -> None:
         """Write all files, with the graph at `path`. Refuses those that could not be put in place."""
         # The graphs that read each data file, by their paths.
         groups: dict[str, dict[Path, Model]] = defaultdict(dict)

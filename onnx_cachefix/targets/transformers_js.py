@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from onnx_cachefix.files.configuration import dump
 from onnx_cachefix.files.write import exceeds_a_chunk
-from onnx_cachefix.interface.fixed import FixedModel
+from onnx_cachefix.interface.fixed import Bundle
 from onnx_cachefix.interface.purposes import DECODER
 from onnx_cachefix.ops.attention import Attend
 from onnx_cachefix.program import Program
@@ -27,7 +27,7 @@ class TransformersJsPackager(FolderPackager):
     is_chunked = True
     described_by = ("config.json",)
 
-    def companions(self, fixed: FixedModel, layers: Sequence[Attend], chunks: ChunkCounts) -> dict[str, bytes]:
+    def companions(self, fixed: Bundle, layers: Sequence[Attend], chunks: ChunkCounts) -> dict[str, bytes]:
         """Return files that say where the weights lie, and by which type of model to feed the graph."""
         files, config = super().companions(fixed, layers, chunks), self.configuration
         settings = config.parse("config.json")
@@ -49,7 +49,7 @@ class TransformersJsPackager(FolderPackager):
         return files
 
 
-def _disguise(fixed: FixedModel, layers: int) -> dict[str, object]:
+def _disguise(fixed: Bundle, layers: int) -> dict[str, object]:
     """Settings that pass a decoder off as a Llama or an LFM2, which transformers.js feeds as our interface asks.
 
     By the model's own type it might refuse the folder, look for other graphs, feed other states or count from 1.

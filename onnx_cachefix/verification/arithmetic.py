@@ -14,7 +14,7 @@ from onnx_cachefix.graph import build
 from onnx_cachefix.graph.build import op
 from onnx_cachefix.graph.nodes import attribute, kind, operand, operands, optional, read_by, subgraphs, upstream
 from onnx_cachefix.graph.tensors import FLOAT, FLOAT16
-from onnx_cachefix.interface.fixed import FixedModel, open_fixed
+from onnx_cachefix.interface.fixed import Bundle, open_fixed
 from onnx_cachefix.operators.table import COMPARISONS, NORMS, PRODUCTS, REDUCTIONS, SKIP_NORMS
 from onnx_cachefix.ops.experts import EXPERTS, PACKED_EXPERTS
 from onnx_cachefix.verification.rounded import unpack_products
@@ -30,7 +30,7 @@ LARGEST_LEVEL = 127
 PACKING = ("expert_weight_bits", "block_size", "weights_prepacked", "accuracy_level")
 
 
-def overflowing(fixed: FixedModel) -> FixedModel:
+def overflowing(fixed: Bundle) -> Bundle:
     """Return the file, read again, with an infinity for each float16 result that is out of that type's range."""
     fixed = open_fixed(fixed.model.path)
     for model in fixed.models:
@@ -100,7 +100,7 @@ def round_activations(model: Model) -> None:
     unpack_products(model)
 
 
-def unpack_experts(fixed: FixedModel) -> FixedModel:
+def unpack_experts(fixed: Bundle) -> Bundle:
     """Put MoE in the place of each QMoE of 8 bits, and return the model.
 
     QMoE has no kernel for them that leaves the activations whole.

@@ -9,7 +9,7 @@ import numpy as np
 from onnx_cachefix import progress
 from onnx_cachefix.graph.region import EvaluationError
 from onnx_cachefix.graph.tensors import FLOAT, FLOATS, Array, type_name
-from onnx_cachefix.interface.fixed import FixedModel, open_fixed
+from onnx_cachefix.interface.fixed import Bundle, open_fixed
 from onnx_cachefix.interface.ports import Interface, Padding
 from onnx_cachefix.report.schema import Check
 from onnx_cachefix.run import ram
@@ -33,7 +33,7 @@ FROZEN_ERROR = 1.0
 NOTICEABLE = 1e-4
 
 
-def require_same_interface(facts: SourceFacts, fixed: FixedModel) -> None:
+def require_same_interface(facts: SourceFacts, fixed: Bundle) -> None:
     """The fixed file must have each output of the source, and each input that is no position or mask."""
     outputs, wanted = facts.step.outputs, [value.name for value in facts.step.outputs]
     found = [value.name for value in fixed.results]
@@ -57,7 +57,7 @@ class Comparison:
     plan: Plan
     expected: Expected
 
-    def checks(self, fixed: FixedModel, backend: Backend, tolerance: Tolerance) -> tuple[list[Check], list[int]]:
+    def checks(self, fixed: Bundle, backend: Backend, tolerance: Tolerance) -> tuple[list[Check], list[int]]:
         """The checks that the file passed, and the far horizons among them.
 
         A file whose own arithmetic rounds is checked twice: strictly when widened, and then as it is.
@@ -87,14 +87,14 @@ class Comparison:
         is_one_call = len(self.plan.dense) <= self.facts.step.count
         return check["tolerance"] < (FROZEN_ERROR if is_one_call else min(frozen, FROZEN_ERROR))
 
-    def _activation_noise(self, fixed: FixedModel) -> float:
+    def _activation_noise(self, fixed: Bundle) -> float:
         """The error that 8-bit activations alone give a file which has passed the strict check without them."""
         rounding = open_fixed(fixed.model.path)
         round_activations(rounding.model)
         check, _ = self._check(rounding, None, replace(NARROW_ARITHMETIC, limit=FROZEN_ERROR))
         return check["error"]
 
-    def _check(self, fixed: FixedModel, backend: Backend | None, tolerance: Tolerance) -> tuple[Check, list[int]]:
+    def _check(self, fixed: Bundle, backend: Backend | None, tolerance: Tolerance) -> tuple[Check, list[int]]:
         """One run through the plan, and the far horizons that it reached. Without a backend, the file runs widened."""
         gc.collect()  # the previous model's session
         facts, runner = self.facts, backend or HOST
@@ -137,7 +137,7 @@ class Comparison:
         return check, horizons
 
     def _errors(
-        self, fixed: FixedModel, engine: Engine, scenario: Scenario, tolerance: Tolerance
+        self, fixed: Bundle, engine: Engine, scenario: Scenario, tolerance: Tolerance
     ) -> Iterator[tuple[Part, float]]:
         expected, first = self.expected, scenario.calls[0]
         noise = np.random.default_rng(1) if scenario.dirty else None
@@ -166,7 +166,7 @@ class Comparison:
         if not has_logits:
             raise failure(f"its logits do not have one row for each of {len(first.rows)} sequences ({scenario.name})")
 
-    def _context(self, fixed: FixedModel, call: Chunk, repeats: int) -> dict[str, Array]:
+    def _context(self, fixed: Bundle, call: Chunk, repeats: int) -> dict[str, Array]:
         step, samples = self.facts.step, self.expected.samples
         own = {e.name: samples.value(e, call.rows, call.positions, 0) for e in step.with_roles(CONTEXT_ROLES)}
         arrays = as_fixed_context(own, step, fixed)
@@ -175,7 +175,7 @@ class Comparison:
             for each in fixed.with_roles(CONTEXT_ROLES)
         }
 
-    def _given(self, fixed: FixedModel, call: Chunk, length: int) -> dict[str, Array]:
+    def _given(self, fixed: Bundle, call: Chunk, length: int) -> dict[str, Array]:
         """The source's own inputs beside the tokens and the slots. A runtime that pads builds those itself."""
         others = [] if fixed.padding else fixed.with_roles(DATA_ROLES | CONTROL_ROLES)
         samples, slots = self.expected.samples, fixed.slots
@@ -208,7 +208,7 @@ def as_fixed_context(arrays: Mapping[str, Array], step: Step, fixed: Interface) 
     return {each.name: states if each.role is Role.CONTEXT else seen for each in fixed.with_roles(CONTEXT_ROLES)}
 
 
-def far_horizons(facts: SourceFacts, fixed: FixedModel) -> list[int]:
+def far_horizons(facts: SourceFacts, fixed: Bundle) -> list[int]:
     """Return the windows' edges that `misplaced_horizons` can reach with the memory that is free now."""
     is_free = fixed.batch_size is None and fixed.cache_length is None and fixed.sequence_length in (None, 1)
     is_free &= fixed.takes_text and fixed.results[0].dtype in FLOATS
@@ -222,7 +222,7 @@ def far_horizons(facts: SourceFacts, fixed: FixedModel) -> list[int]:
 
 
 def misplaced_horizons(
-    facts: SourceFacts, fixed: FixedModel, engine: Engine, horizons: Sequence[int], samples: Samples
+    facts: SourceFacts, fixed: Bundle, engine: Engine, horizons: Sequence[int], samples: Samples
 ) -> Iterator[int]:
     """Yield each edge at which a window does not end. They lie past the exported cache, where the oracle cannot go.
 

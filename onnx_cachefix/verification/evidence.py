@@ -5,7 +5,7 @@ from collections.abc import Collection
 from onnx_cachefix.errors import CacheFixError, CannotVerifyError, UnfixableError
 from onnx_cachefix.frontends.source import Source
 from onnx_cachefix.frontends.witness import EVIDENCE, SIGNATURE
-from onnx_cachefix.interface.fixed import FixedModel
+from onnx_cachefix.interface.fixed import Bundle
 from onnx_cachefix.interface.metadata import ASSUMED, FIRST_WITH_EVIDENCE, NO_EVIDENCE
 from onnx_cachefix.options import Options, VerifyOptions
 
@@ -15,23 +15,23 @@ WAYS_ON = (
 )
 
 
-def is_fed_singly(fixed: FixedModel) -> bool:
+def is_fed_singly(fixed: Bundle) -> bool:
     return fixed.sequence_length in (None, 1)
 
 
-def require_witness(source: Source, fixed: FixedModel, options: VerifyOptions) -> None:
+def require_witness(source: Source, fixed: Bundle, options: VerifyOptions) -> None:
     """Refuse, before anything is run, a source that no check could give evidence for."""
     if not _has_witness(source, fixed) and options.reference is None:
         strongest_evidence((), source, fixed, options)
 
 
-def witness_warnings(source: Source, fixed: FixedModel) -> list[str]:
+def witness_warnings(source: Source, fixed: Bundle) -> list[str]:
     """Return what `inspect` says of a source that `require_witness` would refuse."""
     warning = "nothing shows that all of the model's state was found, so fixing needs --reference or --assume-complete"
     return [] if _has_witness(source, fixed) else [warning]
 
 
-def strongest_evidence(heard: Collection[str | None], source: Source, fixed: FixedModel, options: VerifyOptions) -> str:
+def strongest_evidence(heard: Collection[str | None], source: Source, fixed: Bundle, options: VerifyOptions) -> str:
     """Return the strongest evidence that was `heard`, or what stands in for it. Raises if nothing does.
 
     Agreeing with a file that we wrote shows no more than was shown for that file.
@@ -54,7 +54,7 @@ def unchecked_evidence(source: Source, options: Options) -> str | None:
     return ASSUMED if options.assume_complete or source.inherited_doubt == ASSUMED else None
 
 
-def _has_witness(source: Source, fixed: FixedModel) -> bool:
+def _has_witness(source: Source, fixed: Bundle) -> bool:
     return source.is_accounted or any(each.may_vouch(is_fed_singly(fixed)) for each in source.witnesses)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from onnx_cachefix import progress
 from onnx_cachefix.graph.region import EvaluationError
 from onnx_cachefix.graph.tensors import Array
-from onnx_cachefix.interface.fixed import FixedModel
+from onnx_cachefix.interface.fixed import Bundle
 from onnx_cachefix.report.schema import Loss, Verification
 from onnx_cachefix.run.backends import HOST
 from onnx_cachefix.run.conversation import Conversation
@@ -20,7 +20,7 @@ from onnx_cachefix.weights.sample import Texts, afford, for_rows, sample, sample
 TEXTS = Texts(rows=8, length=64, seed=1)
 
 
-def add_loss(verification: Verification, unrounded: FixedModel, fixed: FixedModel, vocabulary: int) -> None:
+def add_loss(verification: Verification, unrounded: Bundle, fixed: Bundle, vocabulary: int) -> None:
     """Put the loss into the report, or a note that says why it was not measured."""
     texts = afford(TEXTS, unrounded)
     fixed = fixed.borrowing(unrounded.encoder)
@@ -36,9 +36,7 @@ def add_loss(verification: Verification, unrounded: FixedModel, fixed: FixedMode
     verification["notes"].append(f"what the rounding cost was not measured: {obstacle}")
 
 
-def _measure(
-    unrounded: FixedModel, fixed: FixedModel, vocabulary: int, texts: Texts, verification: Verification
-) -> Loss:
+def _measure(unrounded: Bundle, fixed: Bundle, vocabulary: int, texts: Texts, verification: Verification) -> Loss:
     exact_context, context = (sampled_context(each, unrounded.encoder, texts) for each in (unrounded, fixed))
     steps = list(sample(unrounded, vocabulary, texts, "Sampling tokens to measure the loss", exact_context))
     by_position = [[step for step in steps if step.position == at] for at in range(steps[-1].position + 1)]
@@ -66,7 +64,7 @@ def _measure(
 
 
 def _predictions(
-    fixed: FixedModel, engine: Engine, tokens: Array, context: Mapping[str, Array]
+    fixed: Bundle, engine: Engine, tokens: Array, context: Mapping[str, Array]
 ) -> Iterator[tuple[int, int, Array]]:
     """Yield the row, the position and the logits of each prediction that the file makes on `tokens`."""
     length = min(tokens.shape[1], fixed.cache_length or tokens.shape[1])

@@ -15,7 +15,7 @@ from onnx_cachefix.graph import values
 from onnx_cachefix.graph.nodes import kind, operands
 from onnx_cachefix.graph.tensors import FLOATS, Array
 from onnx_cachefix.interface.encoder import Encoder
-from onnx_cachefix.interface.fixed import FixedModel
+from onnx_cachefix.interface.fixed import Bundle
 from onnx_cachefix.interface.ports import Padding
 from onnx_cachefix.ops.attention import Attend
 from onnx_cachefix.program import Analysis
@@ -137,7 +137,7 @@ class Plan:
     scenarios: Sequence[Scenario]
 
 
-def make_plan(facts: SourceFacts, fixed: FixedModel) -> Plan:
+def make_plan(facts: SourceFacts, fixed: Bundle) -> Plan:
     unit = math.lcm(facts.step.count, fixed.sequence_length or 1)
     weight_bytes = sum(tensor.nbytes for tensor in facts.weights)
     budget = next(each for each in BUDGETS if weight_bytes <= each.weight_bytes)
@@ -185,7 +185,7 @@ def make_plan(facts: SourceFacts, fixed: FixedModel) -> Plan:
     return Plan(rows, dense, jumps, dense[:: facts.step.count][-1 - budget.thorough :], scenarios)
 
 
-def _with_second_call(facts: SourceFacts, fixed: FixedModel, span: int) -> range:
+def _with_second_call(facts: SourceFacts, fixed: Bundle, span: int) -> range:
     """Return the positions of a first call and of one that overlaps it. A single call never reads an earlier one."""
     dense = range(span // facts.step.count * facts.step.count)
     if len(dense) == fixed.sequence_length or fixed.has_other_state:
@@ -222,7 +222,7 @@ def _chunk(rows: Sequence[int], positions: Sequence[Sequence[int]]) -> Chunk:
     return Chunk(np.broadcast_to(np.array(rows)[:, None], grid.shape), np.maximum(grid, 0), grid >= 0)
 
 
-def _batched(fixed: FixedModel, calls: list[Chunk], count: int) -> list[Chunk]:
+def _batched(fixed: Bundle, calls: list[Chunk], count: int) -> list[Chunk]:
     """Some runtimes send a batch one prompt, and then single tokens."""
     if fixed.takes_batched_chunks:
         return calls
@@ -230,7 +230,7 @@ def _batched(fixed: FixedModel, calls: list[Chunk], count: int) -> list[Chunk]:
     return [_chunk(rows, [part] * len(rows)) for part in _split(range(count), [max(1, count - 2), 1])]
 
 
-def _restarted(fixed: FixedModel, rows: Sequence[int], dense: range) -> list[Chunk]:
+def _restarted(fixed: Bundle, rows: Sequence[int], dense: range) -> list[Chunk]:
     """After a prompt, every other row starts again with other tokens, while its neighbours go on."""
     size, step = fixed.sequence_length or len(dense) - 2, fixed.sequence_length or 1
     restarted = [(row + 1) % 2 if index % 2 else row for index, row in enumerate(rows)]
@@ -239,7 +239,7 @@ def _restarted(fixed: FixedModel, rows: Sequence[int], dense: range) -> list[Chu
     return [_chunk(rows, [range(size)] * len(rows)), *(call for call in later if call.positions.max() < len(dense))]
 
 
-def _padded(fixed: FixedModel, rows: Sequence[int], dense: range) -> list[Chunk]:
+def _padded(fixed: Bundle, rows: Sequence[int], dense: range) -> list[Chunk]:
     """Prompts of different lengths, padded as the interface says, and two more tokens for each."""
     size = len(dense) - 2
     lengths = [max(1, size >> index) for index in range(len(rows))]

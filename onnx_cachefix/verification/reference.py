@@ -14,7 +14,7 @@ from onnx_cachefix.errors import UsageError, VerificationError, brief
 from onnx_cachefix.graph.region import EvaluationError
 from onnx_cachefix.graph.tensors import FLOAT, FLOATS, Array
 from onnx_cachefix.graph.values import declared_shape
-from onnx_cachefix.interface.fixed import FixedModel
+from onnx_cachefix.interface.fixed import Bundle
 from onnx_cachefix.interface.ports import Padding
 from onnx_cachefix.run.conversation import Conversation
 from onnx_cachefix.run.engines import WidenedEngine
@@ -67,7 +67,7 @@ def read_reference(path: Path) -> Reference:
     return reference
 
 
-def check_reference(reference: Reference, facts: SourceFacts, fixed: FixedModel, strictest: Tolerance) -> int:
+def check_reference(reference: Reference, facts: SourceFacts, fixed: Bundle, strictest: Tolerance) -> int:
     """Compare a file that agrees with its source with the reference. Returns how many positions that has."""
     reference = _in_usual_layouts(reference, fixed)
     # A model with half-precision weights may well have given its logits in that precision.
@@ -92,7 +92,7 @@ def check_reference(reference: Reference, facts: SourceFacts, fixed: FixedModel,
     return 1 + max(position for _, position in errors)
 
 
-def _in_usual_layouts(reference: Reference, fixed: FixedModel) -> Reference:
+def _in_usual_layouts(reference: Reference, fixed: Bundle) -> Reference:
     """Return the reference with the rows and the tokens first, and with one row of logits for each token."""
     arrays = dict(reference.arrays)
     named = {each.name: each.value for each in fixed.with_roles(DATA_ROLES)}
@@ -121,7 +121,7 @@ def _whose_fault(facts: SourceFacts, position: int) -> str:
 
 
 def _errors(
-    reference: Reference, facts: SourceFacts, fixed: FixedModel, tolerance: Tolerance
+    reference: Reference, facts: SourceFacts, fixed: Bundle, tolerance: Tolerance
 ) -> Iterator[tuple[float, int]]:
     logits, scores = reference.logits, scores_behind(fixed.results).get(0)
     for rows, slots, (output,) in replay(reference, facts, replace(fixed, results=(scores or fixed.results[0],))):
@@ -138,7 +138,7 @@ def _errors(
             yield pick_error(int(found[0]), wanted) if is_pick else tolerance.error(found, wanted, among), position
 
 
-def replay(reference: Reference, facts: SourceFacts, fixed: FixedModel) -> Iterator[tuple[Array, Array, list[Array]]]:
+def replay(reference: Reference, facts: SourceFacts, fixed: Bundle) -> Iterator[tuple[Array, Array, list[Array]]]:
     """Run the file on the reference's inputs, and yield each call's rows, slots and results."""
     count, length = reference.logits.shape[:2]
     length = min(filter(None, (length, fixed.cache_length, facts.max_positions)))
@@ -155,7 +155,7 @@ def replay(reference: Reference, facts: SourceFacts, fixed: FixedModel) -> Itera
             yield rows, slots, conversation.feed(given[str(fixed.tokens.name)], np.tile(slots, (batch, 1)), given=given)
 
 
-def _calls(fixed: FixedModel, length: int) -> Iterator[Array]:
+def _calls(fixed: Bundle, length: int) -> Iterator[Array]:
     sizes = (
         cycle([fixed.sequence_length]) if fixed.sequence_length else chain([1] * SINGLE_CALLS, cycle([CHUNK_TOKENS]))
     )
@@ -185,7 +185,7 @@ def _context(reference: Reference, inputs: list[Input], rows: Array) -> Iterator
             yield each.name, array[rows % len(array)]
 
 
-def _by_token(reference: Reference, fixed: FixedModel, rows: Array, slots: Array) -> Iterator[tuple[str, Array]]:
+def _by_token(reference: Reference, fixed: Bundle, rows: Array, slots: Array) -> Iterator[tuple[str, Array]]:
     """The inputs that the reference has for each token. Positions that it lacks are the slots."""
     main, arrays = main_input(fixed.inputs), reference.arrays
     for each in fixed.with_roles({*DATA_ROLES, Role.ROW_POSITIONS, Role.ROTARY_POSITIONS}):

@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from onnx_cachefix.errors import VerificationError
 from onnx_cachefix.graph.tensors import FLOAT16, FLOATS, Array
-from onnx_cachefix.interface.fixed import FixedModel
+from onnx_cachefix.interface.fixed import Bundle
 from onnx_cachefix.step.stepper import Part, Parts
 from onnx_cachefix.verification.oracle import Expected
 from onnx_cachefix.verification.plan import SourceFacts
@@ -78,14 +78,14 @@ NOISE_MARGIN = 2
 NARROW_ARITHMETIC = Tolerance("rms", 0.1, quantile=0.75)
 
 
-def strictest(facts: SourceFacts, fixed: FixedModel, expected: Expected) -> Tolerance:
+def strictest(facts: SourceFacts, fixed: Bundle, expected: Expected) -> Tolerance:
     """The tolerance for a run in float32."""
     if facts.quantised_by:
         return replace(ROUNDED, limit=max(ROUNDED.limit, NOISE_MARGIN * ROUNDED.worst(expected.nudged, expected)))
     return ROUNDED if is_narrowed(facts, fixed) else EXACT
 
 
-def is_narrowed(facts: SourceFacts, fixed: FixedModel) -> bool:
+def is_narrowed(facts: SourceFacts, fixed: Bundle) -> bool:
     """Whether the file computes in float16, and its source does not."""
     half = FLOAT16
     gains_halves = _count(fixed.weights(), half) > 2 * _count(facts.weights, half)

@@ -13,7 +13,7 @@ from onnx_cachefix.errors import CannotVerifyError, UsageError, VerificationErro
 from onnx_cachefix.frontends.witness import Observation
 from onnx_cachefix.graph.tensors import FLOAT
 from onnx_cachefix.graph.values import declared_shape
-from onnx_cachefix.interface.fixed import FixedModel
+from onnx_cachefix.interface.fixed import Bundle
 from onnx_cachefix.interface.metadata import NO_EVIDENCE
 from onnx_cachefix.interface.ports import PortKind
 from onnx_cachefix.options import Options, VerifyOptions, flag
@@ -61,7 +61,7 @@ class Verifier:
         self._reference = None if options.reference is None else read_reference(Path(options.reference))
         self._choice = choose_backend(options.provider, options.device)
 
-    def require_machine(self, analysis: Analysis, fixed: FixedModel) -> None:
+    def require_machine(self, analysis: Analysis, fixed: Bundle) -> None:
         require_runtime(fixed, "The fixed file", "Upgrade it, or fix with --no-verify")
         facts = facts_of(analysis)
         pinned = sum(
@@ -84,14 +84,14 @@ class Verifier:
         reference = replace(self._reference, by_row=Samples.draw(facts.step, facts.step.rows).by_row)
         return lambda model: (results for _, _, results in replay(reference, facts, model))
 
-    def verify(self, analysis: Analysis, fixed: FixedModel, unrounded: Callable[[], FixedModel]) -> Verification:
+    def verify(self, analysis: Analysis, fixed: Bundle, unrounded: Callable[[], Bundle]) -> Verification:
         """What was checked. `unrounded` makes the model that stands in for a quantised one's weights."""
         choice = self._choice.attempt(partial(_supported, fixed))
         with advising(self._options, on_device=not choice.backend.is_host):
             return self._verify(analysis, fixed, unrounded, choice)
 
     def _verify(
-        self, analysis: Analysis, fixed: FixedModel, unrounded: Callable[[], FixedModel], choice: Choice
+        self, analysis: Analysis, fixed: Bundle, unrounded: Callable[[], Bundle], choice: Choice
     ) -> Verification:
         facts, reference = facts_of(analysis), self._reference
         require_same_interface(facts, fixed)
@@ -162,20 +162,20 @@ def warnings_of(found: Verification) -> Iterator[str]:
         )
 
 
-def _supported(fixed: FixedModel, choice: Choice) -> Choice:
+def _supported(fixed: Bundle, choice: Choice) -> Choice:
     """Return the choice, unless its device is known to get the file wrong. What a CPU cannot run is widened."""
     if not choice.backend.is_host:
         require_support(choice.backend, fixed)
     return choice
 
 
-def _cache_lengths(fixed: FixedModel, plan: Plan) -> list[int]:
+def _cache_lengths(fixed: Bundle, plan: Plan) -> list[int]:
     if not any(port.in_place and port.kind is not PortKind.OTHER for port in fixed.ports):
         return []
     return sorted({fixed.cache_length or each.length for each in plan.scenarios})
 
 
-def _machine_notes(fixed: FixedModel, choice: Choice, checks: Sequence[Check]) -> Iterator[str]:
+def _machine_notes(fixed: Bundle, choice: Choice, checks: Sequence[Check]) -> Iterator[str]:
     if choice.note:
         yield choice.note
     if "GroupQueryAttention" in checks[-1]["arithmetic_on_cpu"] and fixed.precision == FLOAT:
@@ -188,7 +188,7 @@ def _machine_notes(fixed: FixedModel, choice: Choice, checks: Sequence[Check]) -
 
 
 def _source_notes(
-    facts: SourceFacts, fixed: FixedModel, expected: Expected, horizons: Sequence[int], reached: int
+    facts: SourceFacts, fixed: Bundle, expected: Expected, horizons: Sequence[int], reached: int
 ) -> Iterator[str]:
     if facts.quantised_by:
         yield f"{facts.quantised_by} rounds activations, so agreement is approximate and has its own tolerance"

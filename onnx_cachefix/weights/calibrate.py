@@ -11,7 +11,7 @@ from onnx_cachefix.graph.region import EvaluationError, Region
 from onnx_cachefix.graph.tensors import Array
 from onnx_cachefix.graph.values import dims
 from onnx_cachefix.interface.encoder import Encoder
-from onnx_cachefix.interface.fixed import FixedModel
+from onnx_cachefix.interface.fixed import Bundle
 from onnx_cachefix.ops.experts import WrittenExperts
 from onnx_cachefix.weights.experts import Routing
 from onnx_cachefix.weights.layout import products_in, source_name
@@ -24,7 +24,7 @@ TEXTS = Texts(rows=32, length=64, seed=0)
 # these factors. That pays only with as many times the texts.
 SMALL_BYTES, WIDENINGS = 1 << 30, (4, 2)
 # Runs a model on inputs that the user gave, and yields the results of each call.
-Replay = Callable[[FixedModel], Iterable[Sequence[Array]]]
+Replay = Callable[[Bundle], Iterable[Sequence[Array]]]
 
 
 class _Taps:
@@ -56,7 +56,7 @@ class _Taps:
 
 
 def calibrate(
-    model: FixedModel, mixtures: Sequence[WrittenExperts], vocabulary: int, replay: Replay | None = None
+    model: Bundle, mixtures: Sequence[WrittenExperts], vocabulary: int, replay: Replay | None = None
 ) -> Calibration:
     """Return the second moments of each product's input, or why the model cannot be run."""
     taps = _Taps(model.model, mixtures)
@@ -93,7 +93,7 @@ def calibrate_encoder(encoder: Encoder) -> Calibration:
     return taps.measure(calls())
 
 
-def _efforts(model: FixedModel, widest: int) -> Iterator[tuple[Texts, int]]:
+def _efforts(model: Bundle, widest: int) -> Iterator[tuple[Texts, int]]:
     """Yield the texts and the size of a group to try, the most thorough first."""
     # A pinned batch or a context bounds the number of texts.
     if weight_bytes(model) <= SMALL_BYTES and model.batch_size is None and model.encoder is None:

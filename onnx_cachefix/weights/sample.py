@@ -10,7 +10,7 @@ from onnx_cachefix import progress
 from onnx_cachefix.graph.tensors import FLOATS, Array
 from onnx_cachefix.graph.values import declared_shape
 from onnx_cachefix.interface.encoder import SAMPLE_LENGTH, Encoder
-from onnx_cachefix.interface.fixed import FixedModel
+from onnx_cachefix.interface.fixed import Bundle
 from onnx_cachefix.run import ram
 from onnx_cachefix.run.conversation import Conversation
 from onnx_cachefix.run.encoding import context_from
@@ -47,16 +47,16 @@ class SampledCall:
     others: list[Array]
 
 
-def weight_bytes(model: FixedModel) -> int:
+def weight_bytes(model: Bundle) -> int:
     return sum(tensor.nbytes for tensor in model.model.weights())
 
 
-def afford(texts: Texts, model: FixedModel) -> Texts:
+def afford(texts: Texts, model: Bundle) -> Texts:
     """Return as much of `texts` as the model's size allows."""
     return replace(texts, rows=texts.rows * 2, length=texts.length // 4) if weight_bytes(model) > LARGE_BYTES else texts
 
 
-def sampled_context(model: FixedModel, source: Encoder | None, texts: Texts) -> dict[str, Array]:
+def sampled_context(model: Bundle, source: Encoder | None, texts: Texts) -> dict[str, Array]:
     """Return what the model's encoder makes of random inputs for the `source` of it, or nothing if it has none."""
     if source is None or model.encoder is None or (taker := source.context_among(model.inputs)) is None:
         return {}
@@ -72,7 +72,7 @@ def for_rows(context: Mapping[str, Array], rows: Array) -> dict[str, Array]:
     return {name: array[rows % len(array)] for name, array in context.items()}
 
 
-def sampling_obstacle(model: FixedModel, vocabulary: int, texts: Texts, extra_bytes: int) -> str | None:
+def sampling_obstacle(model: Bundle, vocabulary: int, texts: Texts, extra_bytes: int) -> str | None:
     """Return why the model cannot sample here, if it cannot. `extra_bytes` is what the caller will keep."""
     logits = model.results[0]
     width = [None, *model.usual_shape(logits)][-1]
@@ -94,7 +94,7 @@ def sampling_obstacle(model: FixedModel, vocabulary: int, texts: Texts, extra_by
 
 
 def sample(
-    model: FixedModel, vocabulary: int, texts: Texts, activity: str, context: Mapping[str, Array]
+    model: Bundle, vocabulary: int, texts: Texts, activity: str, context: Mapping[str, Array]
 ) -> Iterator[SampledCall]:
     """Yield each call of each conversation. The model runs in float32 on the CPU."""
     rng, engine = np.random.default_rng(texts.seed), WidenedEngine(model)

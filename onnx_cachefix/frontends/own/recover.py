@@ -25,7 +25,7 @@ from onnx_cachefix.graph.shapes import InvalidNode
 from onnx_cachefix.graph.tensors import INT64, zeros
 from onnx_cachefix.graph.transposed import transposed
 from onnx_cachefix.graph.values import Dims, declared_shape, dims, dtype
-from onnx_cachefix.interface.fixed import FixedModel, as_fixed
+from onnx_cachefix.interface.fixed import Bundle, as_fixed
 from onnx_cachefix.interface.metadata import PREFIX, Metadata, marks_fixed_file
 from onnx_cachefix.interface.ports import Padding, PortKind
 from onnx_cachefix.ops.attention import GQA
@@ -94,7 +94,7 @@ def _as_ours(model: Model) -> Model:
     return replace(model, inputs=(*model.inputs, *added), metadata=Metadata(target="genai").to_props())
 
 
-def _in_usual_layouts(fixed: FixedModel) -> FixedModel:
+def _in_usual_layouts(fixed: Bundle) -> Bundle:
     if not fixed.layouts:
         return fixed
     metadata = replace(fixed.metadata, interface=replace(fixed, layouts={}).describe())
@@ -102,7 +102,7 @@ def _in_usual_layouts(fixed: FixedModel) -> FixedModel:
     return as_fixed(replace(usual, metadata={**usual.metadata, **metadata.to_props()}), fixed.members)
 
 
-def _in_one_graph(fixed: FixedModel) -> FixedModel:
+def _in_one_graph(fixed: Bundle) -> Bundle:
     """Return the file with its linked graphs' work back in it, and a tied table read by its rows again. Edits it."""
     model, linked = fixed.model, [each.model for each in fixed.linked]
     inputs = (*(each.value for each in fixed.inputs), *(port.past for port in fixed.ports))
@@ -128,12 +128,12 @@ def tied_lookups(model: Model) -> Iterator[tuple[ir.Value, ir.Value, ir.Value]]:
                 yield node.outputs[0], columns, indices
 
 
-def _as_it_is(fixed: FixedModel) -> Step:
+def _as_it_is(fixed: Bundle) -> Step:
     states = (State(Kind.RECURRENT, p.past, p.present, p.present, p.present, None) for p in fixed.ports)
     return Step(fixed.inputs, fixed.results, fixed.model.opsets, tuple(states))
 
 
-def _studied(fixed: FixedModel, step: Step, length: int) -> Step:
+def _studied(fixed: Bundle, step: Step, length: int) -> Step:
     """Return the step at static sizes, in standard operators, with its caches in buffers."""
     rows, count = fixed.batch_size or 1, fixed.sequence_length or 1
     step = at_extents(step, Extents(rows, count, length), {name: name for name in (BATCH, SEQUENCE, CACHE)})

@@ -6,7 +6,7 @@ from itertools import pairwise
 
 from onnx_cachefix.frontends.witness import SOURCE, Trial, Witness
 from onnx_cachefix.graph.tensors import Array
-from onnx_cachefix.interface.fixed import FixedModel
+from onnx_cachefix.interface.fixed import Bundle
 from onnx_cachefix.run.conversation import Conversation
 from onnx_cachefix.run.engines import WidenedEngine
 from onnx_cachefix.step.function import Step
@@ -16,7 +16,7 @@ from onnx_cachefix.step.samples import Samples, grid
 from onnx_cachefix.step.stepper import Rollout, Stepper
 
 
-def own_interface(fixed: FixedModel, untouched: Step, step: Step) -> Witness:
+def own_interface(fixed: Bundle, untouched: Step, step: Step) -> Witness:
     """Return the file's witness to the `step` read from it. `untouched` is its graph, with a state for each port."""
 
     def rollouts(trial: Trial) -> list[Rollout]:
@@ -41,7 +41,7 @@ def own_interface(fixed: FixedModel, untouched: Step, step: Step) -> Witness:
 class _InterfaceStepper(Stepper):
     """Leaves the states and the padding to a `Conversation`, as a user of the file would."""
 
-    fixed: FixedModel
+    fixed: Bundle
 
     def outputs(self, samples: Samples, rollout: Rollout) -> Iterator[tuple[range, list[Array]]]:
         fixed, calls = self._with_own_graph(), list(rollout.calls)
@@ -55,7 +55,7 @@ class _InterfaceStepper(Stepper):
             given = {each.name: samples.value(each, rows, slots, conversation.length) for each in own}
             yield call, conversation.feed(given[str(fixed.tokens.name)], slots, given=given)
 
-    def _with_own_graph(self) -> FixedModel:
+    def _with_own_graph(self) -> Bundle:
         """Return the file with the graph of `step`, which may be a copy."""
         step = self.step
         pairs = zip(self.fixed.ports, step.states, strict=True)
