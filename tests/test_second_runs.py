@@ -186,7 +186,7 @@ def test_a_file_that_appears_during_verification_stays(runs, monkeypatch):
     monkeypatch.setattr("onnx_cachefix.api._verify", arrive)
 
     with pytest.raises(onnx_cachefix.UsageError, match="would overwrite"):
-        onnx_cachefix.fix(runs.inline, runs.out, target="optimum", config=runs.bare)
+        onnx_cachefix.fix(runs.inline, runs.out, target="optimum", config=runs.bare, assume_complete=True)
     assert snapshot(runs.out) == {"config.json": b"mine"}
 
 
@@ -223,7 +223,8 @@ def test_a_released_folder_is_written_again_and_again(has_record, runs):
     for config in (runs.full, runs.bare):
         runs.fix(runs.external, "genai", config)
 
-    assert onnx_cachefix.verify(runs.external, runs.out)["verified"] and "chat_template.jinja" not in runs.names()
+    assert onnx_cachefix.verify(runs.external, runs.out, assume_complete=True)["verified"]
+    assert "chat_template.jinja" not in runs.names()
     assert snapshot(runs.out).get("chat_template.jinja.old") == (None if has_record else old)
 
 
@@ -254,4 +255,4 @@ def test_a_file_is_replaced_with_its_own_weights_but_not_with_those_of_one_that_
 
     with pytest.raises(onnx_cachefix.UsageError, match=r"would overwrite .*fixed.onnx.data"):
         onnx_cachefix.fix(runs.external, out, dtype="float16", verify=False)
-    assert onnx_cachefix.verify(runs.external, out.with_stem("first"))["verified"]
+    assert onnx_cachefix.verify(runs.external, out.with_stem("first"), assume_complete=True)["verified"]
