@@ -1,5 +1,6 @@
 """A plain "verified" is earned: by evidence that all state was found, and by a check that could have failed."""
 
+import numpy as np
 import onnx
 import pytest
 import synthetic
@@ -155,3 +156,34 @@ def test_a_graph_with_its_evidence_is_still_ours_to_replace(target, tmp_path):
     onnx_cachefix.fix(export(Spec(), source), output, target=target, config=config, verify=False)
 
     assert not list((tmp_path / "out").glob("*.npz"))
+
+
+def test_a_reference_that_parts_late_fails_in_half_precision_too(out):
+    tokens, logits, _ = LLAMA.reference()
+    logits[:, 56:] += 0.5 * logits.std() * np.random.default_rng(0).standard_normal(logits[:, 56:].shape)
+    np.savez(reference := out.with_name("reference.npz"), tokens=tokens, logits=logits)
+
+    with pytest.raises(onnx_cachefix.VerificationError, match="first at position 56"):
+        onnx_cachefix.fix(LLAMA.model, out, dtype="float16", reference=reference)
+
+
+@pytest.mark.parametrize("ban", [-100.0, -1e9])
+def test_banned_logits_do_not_widen_the_limit(ban, out):
+    spec, is_banned = Spec(signature=True), np.arange(synthetic.VOCABULARY) < 3
+    model, g = synthetic.build(spec), synthetic.Graph("ban")
+    model.graph.node[-1].output[0] = "unbanned"
+    g.Where(is_banned, ban, "unbanned", name="logits")
+    model.graph.node.extend(g.nodes)
+    model.graph.initializer.extend(g.initializers)
+    tokens, logits, _ = synthetic.reference(spec, 12)
+    source, reference = save(model, out.with_name("model.onnx")), out.with_name("reference.npz")
+
+    np.savez(reference, tokens=tokens, logits=np.where(is_banned, ban, logits))
+    assert evidence(onnx_cachefix.fix(source, out, reference=reference)) == "reference"
+    np.savez(reference, tokens=tokens, logits=np.where(is_banned, ban, 1.01 * logits))
+    with pytest.raises(onnx_cachefix.VerificationError):
+        onnx_cachefix.fix(source, out, reference=reference)
+
+
+def test_the_summary_of_any_form_says_what_only_a_reference_can_show(out):
+    assert "only --reference can show" in run(FIXTURES / "forms/growing-bloom/model.onnx", "-o", out).stdout

@@ -151,7 +151,7 @@ def _verification(found: Verification, *, was_frozen: bool) -> Iterator[tuple[st
     yield "", f"{found['frozen_error']:.1e} {control}"
     if found["evidence"] in EVIDENCE:
         yield "evidence", EVIDENCE[found["evidence"]]
-        if was_frozen and found["evidence"] != "reference":
+        if found["evidence"] != "reference":
             yield "", BEYOND_EVIDENCE
     if loss := found["loss"]:
         top = f"the same top token at {loss['top_token_agreement']:.0%} of {loss['tokens']} positions"

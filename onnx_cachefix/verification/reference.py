@@ -67,14 +67,15 @@ def read_reference(path: Path) -> Reference:
     return reference
 
 
-def check_reference(reference: Reference, facts: SourceFacts, fixed: Bundle, strictest: Tolerance) -> int:
+def reference_tolerance(facts: SourceFacts, strictest: Tolerance) -> Tolerance:
+    """A model with half-precision weights may well have given its logits in that precision."""
+    tolerance = max(strictest, EXACT if weight_type(facts) == FLOAT else NARROW_ARITHMETIC, key=lambda each: each.limit)
+    return EXACT if tolerance == EXACT else replace(tolerance, quantile=NARROW_ARITHMETIC.quantile)
+
+
+def check_reference(reference: Reference, facts: SourceFacts, fixed: Bundle, tolerance: Tolerance) -> int:
     """Compare a file that agrees with its source with the reference. Returns how many positions that has."""
     reference = _in_usual_layouts(reference, fixed)
-    # A model with half-precision weights may well have given its logits in that precision.
-    tolerance = strictest if weight_type(facts) == FLOAT else replace(NARROW_ARITHMETIC, quantile=1.0)
-    tolerance = max(tolerance, strictest, key=lambda each: each.limit)
-    if tolerance is not EXACT:
-        tolerance = replace(tolerance, quantile=NARROW_ARITHMETIC.quantile)
     try:
         errors = list(_errors(reference, facts, fixed, tolerance))
     except EvaluationError as problem:

@@ -15,6 +15,10 @@ from onnx_cachefix.verification.plan import SourceFacts
 
 # A model with no vocabulary may give so few numbers for a token that they have no spread of their own.
 FEW_NUMBERS = 16
+# This many positions in a row are not off by chance.
+STRETCH = 6
+# A logit this many standard deviations below the others belongs to a banned token, and its size means nothing.
+BANNED = 20
 
 
 class Disagreement(VerificationError):
@@ -39,9 +43,11 @@ class Tolerance:
         if wanted.dtype.kind == "i":
             return 0.0 if np.array_equal(found, wanted) else 1.0
         with np.errstate(invalid="ignore", over="ignore"):
-            gaps = np.where(found == wanted, 0, np.abs(found - wanted)).astype(np.float64)
+            spread, floor = _spread(wanted if among is None else among)
+            is_same = (found == wanted) | (np.maximum(found, wanted) < floor)
+            gaps = np.where(is_same, 0, np.abs(found - wanted)).astype(np.float64)
             gap = gaps.max(initial=0) if self.metric == "max" else np.sqrt(np.mean(gaps**2))
-        return float(gap / _spread(wanted if among is None else among)) if np.isfinite(gap) else np.inf
+        return float(gap / spread) if np.isfinite(gap) else np.inf
 
     def error_of(self, part: Part, found: Array, expected: Expected) -> float:
         """The error of one part. An argmax is off by how far the oracle's score for its pick is below the best."""
@@ -55,17 +61,31 @@ class Tolerance:
         return max((self.error_of(part, numbers, expected) for part, numbers in found.items()), default=0.0)
 
     def decisive(self, errors: list[tuple[float, int]]) -> tuple[float, int]:
-        """Of errors, each with its position, the one that is held to the limit. A NaN anywhere is decisive."""
+        """Of errors, each with its position, the one that is held to the limit. A NaN anywhere is decisive.
+
+        The tokens that may be off are scattered. Most of a stretch of positions is a fault that begins late.
+        """
         errors = sorted(errors)
-        return errors[-1 if errors[-1][0] == np.inf else round((len(errors) - 1) * self.quantile)]
+        if errors[-1][0] == np.inf or self.quantile == 1:
+            return errors[-1]
+        positions = sorted({position for _, position in errors})
+        ends = zip(positions, positions[STRETCH - 1 :], strict=False)
+        stretches = ([each for each in errors if first <= each[1] <= last] for first, last in ends)
+        return max([errors[round((len(errors) - 1) * self.quantile)], *(own[(len(own) - 1) // 2] for own in stretches)])
 
 
 def pick_error(pick: int, scores: Array) -> float:
-    return float((scores.max() - scores[pick]) / _spread(scores)) if 0 <= pick < scores.size else np.inf
+    return float((scores.max() - scores[pick]) / _spread(scores)[0]) if 0 <= pick < scores.size else np.inf
 
 
-def _spread(numbers: Array) -> float:
-    return float(numbers[np.isfinite(numbers)].astype(np.float64).std() if numbers.size > 1 else 1.0) or 1.0
+def _spread(numbers: Array) -> tuple[float, float]:
+    """Return the standard deviation of the logits that are not banned, and the number below which one is."""
+    kept, floor = numbers[np.isfinite(numbers)].astype(np.float64), -np.inf
+    while kept.size and (rest := kept[kept > kept.min()]).size >= FEW_NUMBERS // 2:
+        if not (spread := rest.std()) or kept.min() > rest.min() - BANNED * spread:
+            break
+        kept, floor = rest, rest.min() - BANNED * spread
+    return float(kept.std() if kept.size > 1 else 1.0) or 1.0, floor
 
 
 EXACT = Tolerance("max", 2e-3)

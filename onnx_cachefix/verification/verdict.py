@@ -29,7 +29,7 @@ from onnx_cachefix.verification.evidence import is_fed_singly, strongest_evidenc
 from onnx_cachefix.verification.loss import add_loss
 from onnx_cachefix.verification.oracle import Expected, run_oracle
 from onnx_cachefix.verification.plan import OTHER_ROWS, Plan, SourceFacts, facts_of, make_plan
-from onnx_cachefix.verification.reference import check_reference, read_reference, replay
+from onnx_cachefix.verification.reference import check_reference, read_reference, reference_tolerance, replay
 from onnx_cachefix.verification.rounded import packed_matrices, round_like
 from onnx_cachefix.verification.tolerance import Disagreement, strictest
 from onnx_cachefix.weights.calibrate import Replay
@@ -107,7 +107,10 @@ class Verifier:
             heard.append(
                 witness.judge(Observation(expected.trial, seen, expected.parts, error, tolerance.limit), singly)
             )
-        evidence = "reference" if reference else strongest_evidence(heard, facts.source, fixed, self._options)
+        lenient = reference_tolerance(facts, tolerance)
+        # A reference is no evidence if a model with no memory would have passed it too.
+        could_fail = reference and (not expected.frozen or lenient.worst(expected.frozen, expected) > lenient.limit)
+        evidence = "reference" if could_fail else strongest_evidence(heard, facts.source, fixed, self._options)
         if tolerance.limit >= FROZEN_ERROR:
             raise CannotVerifyError(
                 f"{facts.quantised_by} rounds so coarsely that the limit would be {tolerance.limit:.2g} standard "
@@ -126,7 +129,7 @@ class Verifier:
         )
         exact = unrounded() if is_quantised else fixed
         reached = reference and check_reference(
-            replace(reference, by_row=expected.samples.by_row), facts, exact, tolerance
+            replace(reference, by_row=expected.samples.by_row), facts, exact, lenient
         )
         found = Verification(
             provider=choice.backend.name,
