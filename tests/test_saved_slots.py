@@ -95,6 +95,14 @@ def test_the_users_file_of_that_name_stays(warm, out):
     with pytest.raises(UsageError, match=r"would overwrite .*fixed.caches.npz"):
         fix(warm[0], out)
     assert theirs.name in " ".join(fix(save(synthetic.build(SPEC), out.with_stem("cold")), out)["warnings"])
-    with pytest.raises(UsageError, match="does not hold slots of"):
-        fix(out, out.with_stem("again"), dtype="float16")
     assert np.load(theirs)["mine"].tolist() == [0, 1, 2]
+
+
+def test_another_models_slots_are_not_taken_along(warm, out):
+    fix(warm[0], out)
+    out.unlink()
+    fix(save(synthetic.build(SPEC), out.with_stem("cold")), out)
+
+    fix(out, again := out.with_stem("again"), dtype="float16")
+
+    assert out.with_suffix(".caches.npz").exists() and not again.with_suffix(".caches.npz").exists()

@@ -9,7 +9,6 @@ import numpy as np
 import onnx_ir as ir
 
 from onnx_cachefix.conventions.call import buffer_port, numbered
-from onnx_cachefix.errors import UsageError, brief
 from onnx_cachefix.files.digest import file_digest
 from onnx_cachefix.files.write import PRODUCER
 from onnx_cachefix.frontends.source import Source
@@ -70,15 +69,9 @@ def _ports_by_buffer(fixed: Interface) -> dict[str, Port]:
 
 
 def _saved_earlier(source: Source) -> dict[str, Array]:
-    """Return the slots that lie beside a source of our own, by the default target's names."""
-    if source.inherited.version is None or not (path := slots_file(source.model.path)).is_file():
+    """Return the slots that were written with a source of our own, by the default target's names."""
+    if not has_own_slots(source.model.path):
         return {}
     names = {port.past.name: name for name, port in _ports_by_buffer(open_fixed(source.model.path)).items()}
-    try:
-        with np.load(path) as saved:
-            return {names[name]: saved[name] for name in saved}
-    except (KeyError, ValueError, TypeError, EOFError, zipfile.BadZipFile) as error:
-        raise UsageError(
-            f"'{path}' does not hold slots of '{source.model.path}': {brief(error)}. "
-            "Move it away, or start from the original export."
-        ) from error
+    with np.load(slots_file(source.model.path)) as saved:
+        return {names[name]: saved[name] for name in saved}
