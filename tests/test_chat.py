@@ -149,6 +149,7 @@ def test_characters_span_tokens_and_stray_bytes_do_no_harm(tmp_path):
     [
         ({"max_position_embeddings": 16}, 16),
         ({"text_config": {"n_positions": 16}}, 16),
+        ({"llm_config": {"block_size": 16}}, 16),
         ({"max_position_embeddings": 16, "rope_scaling": {"type": "linear", "factor": 2.0}}, 32),
         ({"max_position_embeddings": 16, "rope_scaling": {"rope_type": "llama3", "factor": 8.0}}, 16),
         ({"max_position_embeddings": 20, "rope_scaling": {"type": "yarn", **YARN}}, 32),
@@ -164,3 +165,15 @@ def test_a_chat_ends_at_the_trained_length(settings, length, fixed, tmp_path):
     found = finished(chat.ask("w7 w8"))
     assert (found["stopped"], len(found["tokens"])) == ("cache_full", length - 1)
     assert len(finished(Chat(fixed, folder, cache_length=50).ask("w7 w8"))["tokens"]) == 49
+
+
+@pytest.mark.parametrize(
+    ("messages", "template"),
+    [((), True), ([{"role": "user", "content": None}], False), ([{"role": "user", "content": b"</s>"}], True)],
+)
+def test_messages_that_are_no_list_of_text_are_refused(messages, template, fixed, config):
+    chat = Chat(fixed, config, template=template)
+    chat.messages = messages
+
+    with pytest.raises(UsageError, match=r"not (tuple|NoneType|bytes)"):
+        chat.ask("Hi")

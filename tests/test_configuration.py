@@ -75,10 +75,10 @@ def test_genai_ends_at_the_tokenizers_own_end_token_too(token, ends, tmp_path, c
     assert written(tmp_path, config, "genai", "genai_config.json")["model"]["eos_token_id"] == ends
 
 
-@pytest.mark.parametrize("file", ["generation_config.json", "config.json"])
-def test_genai_gets_the_checkpoints_sampling_settings(file, tmp_path, config):
+@pytest.mark.parametrize(("file", "top_k"), [("generation_config.json", 1000), ("config.json", 0), ("config.json", -1)])
+def test_genai_gets_the_checkpoints_sampling_settings(file, top_k, tmp_path, config):
     settings = {"do_sample": True, "temperature": 0.6, "top_p": 0.9, "repetition_penalty": 1.1}
-    amend(config / file, **settings, top_k=1000, no_repeat_ngram_size=None, max_length=20)
+    amend(config / file, **settings, top_k=top_k, no_repeat_ngram_size=None, max_length=20)
 
     search = written(tmp_path, config, "genai", "genai_config.json")["search"]
 

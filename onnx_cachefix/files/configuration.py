@@ -34,6 +34,7 @@ LENGTH_SETTINGS = (
     "seq_length",
     "n_ctx",
     "max_target_positions",
+    "block_size",
 )
 # These stretch the positions by a factor that the stated length may leave out. Llama 3's and LongRoPE's include
 # theirs, and an export cannot follow dynamic scaling past the stated length.
@@ -63,9 +64,9 @@ class Configuration:
 
     @cached_property
     def model(self) -> dict[str, Any]:
-        """The language model's settings, which a multimodal configuration keeps under `text_config`."""
+        """The language model's settings, which a multimodal configuration keeps in a section of their own."""
         settings = self.parse("config.json")
-        sections = settings, _section(settings, "text_config")
+        sections = settings, *(_section(settings, name) for name in ("llm_config", "language_config", "text_config"))
         return {name: value for section in sections for name, value in section.items() if value is not None}
 
     def size(self, names: Sequence[str]) -> tuple[str, int] | None:

@@ -9,7 +9,10 @@ import re
 import secrets
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
+from numbers import Number
 from typing import Any
+
+from onnx_cachefix.errors import UsageError
 
 # Digits pass unchanged through a template's filters, such as `tojson` and `upper`. No message can guess these.
 MARK = f"9{secrets.randbelow(10**30):030}"
@@ -48,7 +51,11 @@ class Controls:
                 self._unless_a_word(key): self._unless_a_word(each) if key == "role" else self.marked(each)
                 for key, each in value.items()
             }
-        return [self.marked(each) for each in value] if isinstance(value, list | tuple | set) else value
+        if isinstance(value, list | tuple | set):
+            return [self.marked(each) for each in value]
+        if not isinstance(value, Number | None):  # a template would print it, unmarked
+            raise UsageError(f"A message holds text, numbers, lists and dictionaries, not {type(value).__name__}.")
+        return value
 
     def _unless_a_word(self, value: Any) -> Any:
         """A template looks up keys and compares roles, so `user` must stay even where it is a special token."""

@@ -117,6 +117,8 @@ class Chat:
         self, question: "Message", wanted: int, least: int, stops: StopStrings, sampling: Sampling
     ) -> Generator[str, None, Generation]:
         """Feed the prompt, and return the steps of an answer. There must be room for `least` of its `wanted` tokens."""
+        if not isinstance(self.messages, list):
+            raise UsageError(f"`messages` must be a list, not {type(self.messages).__name__}.")
         prompt = self._tokenizer.answer_start if self._encoder else self._encode([*self.messages, question])
         room = self._room_after(prompt, least)
         self._turns.end(quietly=True)
@@ -175,7 +177,7 @@ class Chat:
             raise UsageError("Each of `messages` must be a dictionary with a 'role' and a 'content'.")
         if self._is_templated:
             return self._tokenizer.encode_chat(messages)
-        return self._tokenizer.encode("".join(each["content"] for each in messages))
+        return self._tokenizer.encode("".join(_message(each["role"], each["content"])["content"] for each in messages))
 
     def _give_to_encoder(self, question: "Message") -> list[int]:
         """Start afresh with the question as the context, if there is an encoder. Returns the tokens that it read."""

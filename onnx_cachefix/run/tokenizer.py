@@ -28,8 +28,7 @@ class Tokenizer:
             raise UsageError(f"'{source}' has no tokenizer.json. Name the folder or the id of a model that has one.")
         definition = config.parse("tokenizer.json")
         self._backend, self._added = self._load(definition), definition.get("added_tokens") or []
-        named_end = self._backend.token_to_id(config.special_tokens.get("eos_token", ""))
-        self.end_tokens = {*config.token_ids("eos_token_id"), *([] if named_end is None else [named_end])}
+        self.end_tokens = set(config.end_tokens)
 
     def _load(self, definition: Mapping[str, Any]) -> Any:
         try:

@@ -22,7 +22,8 @@ def genai_config(
     ends = [token for token in config.end_tokens if token < vocabulary]
     model = _model_section(config, metadata, decoder, vocabulary, ends, config.trained_length) | dict(whisper)
     search = {"past_present_share_buffer": not whisper, "max_length": model["context_length"], **config.sampling}
-    if search.get("top_k", 0) > vocabulary:  # the runtime refuses that
+    # The runtime refuses more, and takes 0, which means no limit to transformers, for greedy.
+    if not 0 < search.get("top_k", 1) <= vocabulary:
         search["top_k"] = vocabulary
     return dump({"model": model, "search": search})
 
