@@ -17,9 +17,9 @@ from onnx_cachefix.graph import build
 from onnx_cachefix.graph.build import op
 from onnx_cachefix.graph.tensors import END
 from onnx_cachefix.graph.values import declared_shape, dtype
-from onnx_cachefix.interface.ports import Interface, Padding, Port, PortKind
+from onnx_cachefix.interface.ports import Interface, Padding, Port
 from onnx_cachefix.operators.mapper import Axes, Extent, Mapped, shape_tensor
-from onnx_cachefix.ops.op import Op, StateSpec, placed
+from onnx_cachefix.ops.op import Op, PortKind, StateSpec, placed
 from onnx_cachefix.program import Program
 from onnx_cachefix.step.inputs import Input
 

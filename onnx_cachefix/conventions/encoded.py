@@ -14,10 +14,10 @@ from onnx_cachefix.graph.build import op
 from onnx_cachefix.graph.nodes import operands
 from onnx_cachefix.graph.tensors import END, INT64
 from onnx_cachefix.graph.values import declared_shape, dtype
-from onnx_cachefix.interface.ports import Padding, Port, PortKind
+from onnx_cachefix.interface.ports import Padding, Port
 from onnx_cachefix.operators.mapper import Mapped, shape_tensor
 from onnx_cachefix.ops.attention import CrossAttend
-from onnx_cachefix.ops.op import StateSpec, placed
+from onnx_cachefix.ops.op import PortKind, StateSpec, placed
 from onnx_cachefix.program import Program
 from onnx_cachefix.step.inputs import CONTEXT, Input, Role
 

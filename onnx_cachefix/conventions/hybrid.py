@@ -9,9 +9,9 @@ import onnx_ir as ir
 from onnx_cachefix.conventions.masked import GrowingCall, RightPaddedCall
 from onnx_cachefix.errors import UnfixableError
 from onnx_cachefix.graph.build import op
-from onnx_cachefix.interface.ports import Port, PortKind
+from onnx_cachefix.interface.ports import Port
 from onnx_cachefix.operators.mapper import shape_tensor
-from onnx_cachefix.ops.op import StateSpec
+from onnx_cachefix.ops.op import PortKind, StateSpec
 
 # The two states of a layer, each with the most axes that one row of it may have.
 PAIR = {"conv_state": 2, "recurrent_state": 3}

@@ -9,7 +9,8 @@ from onnx_cachefix.files.read import Model
 from onnx_cachefix.graph.nodes import attribute, upstream
 from onnx_cachefix.graph.values import declared_shape
 from onnx_cachefix.interface.metadata import Metadata
-from onnx_cachefix.interface.ports import Interface, Padding, Port, PortKind
+from onnx_cachefix.interface.ports import Interface, Padding, Port
+from onnx_cachefix.ops.op import PortKind
 from onnx_cachefix.step.inputs import CACHE, Input, Role
 from onnx_cachefix.step.outputs import logits_first
 

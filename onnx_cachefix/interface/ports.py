@@ -10,18 +10,11 @@ import onnx_ir as ir
 
 from onnx_cachefix.graph.tensors import FLOAT, FLOAT16
 from onnx_cachefix.graph.values import declared_shape
+from onnx_cachefix.ops.op import PortKind
 from onnx_cachefix.step.function import WithInputs, slot_input
 from onnx_cachefix.step.inputs import DATA_ROLES, Input, Role
 from onnx_cachefix.step.layout import USUAL, TokenLayout
 from onnx_cachefix.step.outputs import OutputRole
-
-
-class PortKind(StrEnum):
-    KEYS = "key"
-    VALUES = "value"
-    # Something else with a slot for each token, such as a latent or a scale.
-    SLOTS = "slots"
-    OTHER = "other"
 
 
 class Padding(StrEnum):

@@ -21,11 +21,10 @@ from onnx_cachefix.graph.nodes import (
 from onnx_cachefix.graph.paths import before_reshapes, reached, readers
 from onnx_cachefix.graph.tensors import FLOATS
 from onnx_cachefix.graph.values import Dims, dims, dtype, is_static, require_static, size
-from onnx_cachefix.interface.ports import PortKind
 from onnx_cachefix.operators.follow import picks_last
 from onnx_cachefix.operators.reduction import slides_densely
 from onnx_cachefix.operators.table import CELLS, PRODUCTS
-from onnx_cachefix.ops.op import StateSpec, op_of
+from onnx_cachefix.ops.op import PortKind, StateSpec, op_of
 from onnx_cachefix.ops.recurrence import Cell, Convolve, LatestTokens, Recur
 from onnx_cachefix.step.dependence import Dependence
 from onnx_cachefix.step.function import Kind, State, Step

@@ -11,9 +11,8 @@ import onnx_ir as ir
 from onnx_cachefix.graph.nodes import MICROSOFT, operands
 from onnx_cachefix.graph.tensors import Array
 from onnx_cachefix.graph.values import dims, dtype
-from onnx_cachefix.interface.ports import PortKind
 from onnx_cachefix.operators.operator import Narrowing
-from onnx_cachefix.ops.op import Op, StateSpec
+from onnx_cachefix.ops.op import Op, PortKind, StateSpec
 from onnx_cachefix.step.function import Step
 
 # A logit this far below the others has no weight at all. The mildest masks in use add -10,000.

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from enum import StrEnum
 from typing import ClassVar, Self, TypeVar
 
 import onnx_ir as ir
@@ -9,12 +10,19 @@ import onnx_ir as ir
 from onnx_cachefix.graph import build
 from onnx_cachefix.graph.nodes import PLACEHOLDER, attribute
 from onnx_cachefix.graph.values import Dims, dims, dtype
-from onnx_cachefix.interface.ports import PortKind
 from onnx_cachefix.operators.operator import Narrowing
 from onnx_cachefix.step.function import Step
 
 AnyOp = TypeVar("AnyOp", bound="Op")
 ATTRIBUTE = "op"
+
+
+class PortKind(StrEnum):
+    KEYS = "key"
+    VALUES = "value"
+    # Something else with a slot for each token, such as a latent or a scale.
+    SLOTS = "slots"
+    OTHER = "other"
 
 
 @dataclass(frozen=True)

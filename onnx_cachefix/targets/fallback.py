@@ -13,10 +13,11 @@ from onnx_cachefix.graph.build import op
 from onnx_cachefix.graph.nodes import kind
 from onnx_cachefix.graph.tensors import END, INT64
 from onnx_cachefix.graph.values import dims, dtype, is_static, size
-from onnx_cachefix.interface.ports import Interface, PortKind
+from onnx_cachefix.interface.ports import Interface
 from onnx_cachefix.mixers.attention.fallback import as_cache
 from onnx_cachefix.operators.table import SCATTERS
 from onnx_cachefix.ops.guard import can_spoil, spoiled_unless
+from onnx_cachefix.ops.op import PortKind
 from onnx_cachefix.options import Options
 from onnx_cachefix.program import Bound, Fallback
 from onnx_cachefix.step.dependence import Dependence

@@ -15,7 +15,7 @@ from onnx_cachefix.graph.tensors import FLOAT
 from onnx_cachefix.graph.values import declared_shape
 from onnx_cachefix.interface.fixed import Bundle
 from onnx_cachefix.interface.metadata import NO_EVIDENCE
-from onnx_cachefix.interface.ports import PortKind
+from onnx_cachefix.ops.op import PortKind
 from onnx_cachefix.options import Options, VerifyOptions, flag
 from onnx_cachefix.program import Analysis
 from onnx_cachefix.report.schema import Check, Verification

@@ -27,9 +27,10 @@ from onnx_cachefix.graph.transposed import transposed
 from onnx_cachefix.graph.values import Dims, declared_shape, dims, dtype
 from onnx_cachefix.interface.fixed import Bundle, as_fixed
 from onnx_cachefix.interface.metadata import PREFIX, Metadata, marks_fixed_file
-from onnx_cachefix.interface.ports import Padding, PortKind
+from onnx_cachefix.interface.ports import Padding
 from onnx_cachefix.ops.attention import GQA
 from onnx_cachefix.ops.guard import remove_guards
+from onnx_cachefix.ops.op import PortKind
 from onnx_cachefix.ops.stages import show_stage
 from onnx_cachefix.step.function import Kind, State, Step
 from onnx_cachefix.step.inputs import BATCH, CACHE, CONTEXT, POSITION_ROLES, SEQUENCE, Role

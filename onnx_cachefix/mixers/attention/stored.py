@@ -6,11 +6,11 @@ import numpy as np
 
 from onnx_cachefix.graph.nodes import Unsupported
 from onnx_cachefix.graph.tensors import Array
-from onnx_cachefix.interface.ports import PortKind
 from onnx_cachefix.mixers.attention.layers import Layer
 from onnx_cachefix.mixers.attention.layouts import CacheLayout
 from onnx_cachefix.mixers.attention.slots import Policy
 from onnx_cachefix.mixers.attention.view import View
+from onnx_cachefix.ops.op import PortKind
 from onnx_cachefix.step.function import Kind, Step
 
 SIDES = (PortKind.KEYS, PortKind.VALUES)
