@@ -11,7 +11,7 @@ from onnx_cachefix.errors import (
     UsageError,
     VerificationError,
 )
-from onnx_cachefix.report.schema import Report
+from onnx_cachefix.verification.schema import Report
 from onnx_cachefix.version import __version__
 
 if TYPE_CHECKING:

@@ -9,31 +9,31 @@ from inspect import signature
 from pathlib import Path
 from typing import Any, TypeVar
 
-from onnx_cachefix.analysis import analyse
+from onnx_cachefix.analysis.analyse import analyse
+from onnx_cachefix.analysis.program import Analysis
 from onnx_cachefix.errors import CannotVerifyError, UnfixableError, UsageError, VerificationError
-from onnx_cachefix.files.configuration import Configuration
-from onnx_cachefix.files.read import Model, read
 from onnx_cachefix.frontends.encoder import paired_encoder
 from onnx_cachefix.frontends.source import Hints
 from onnx_cachefix.frontends.table import recover
 from onnx_cachefix.graph.nodes import Unknown
 from onnx_cachefix.graph.ort import ort
+from onnx_cachefix.graph.read import Model, read
 from onnx_cachefix.graph.region import EvaluationError
 from onnx_cachefix.graph.shapes import InvalidNode
-from onnx_cachefix.interface.fixed import Bundle, NotFixed, as_fixed, model_in, open_fixed
-from onnx_cachefix.interface.metadata import marks_fixed_file
 from onnx_cachefix.options import InspectOptions, Options, PathLike, SourceOptions, VerifyOptions
-from onnx_cachefix.program import Analysis
-from onnx_cachefix.report.build import make_report
-from onnx_cachefix.report.schema import Report
 from onnx_cachefix.run.backends import HOST
+from onnx_cachefix.run.bundle import Bundle, NotFixed, as_fixed, model_in, open_fixed
 from onnx_cachefix.run.choice import blame_machine, check_request
+from onnx_cachefix.run.configuration import Configuration
+from onnx_cachefix.run.metadata import marks_fixed_file
 from onnx_cachefix.targets.build import Built, build_model
 from onnx_cachefix.targets.encoder import with_encoder
 from onnx_cachefix.targets.inherit import inherit, undoable_flags, undone_warnings
 from onnx_cachefix.targets.stored import store_weights
 from onnx_cachefix.targets.table import choose_target, require_runnable
 from onnx_cachefix.verification.evidence import require_witness, unchecked_evidence, witness_warnings
+from onnx_cachefix.verification.report import make_report
+from onnx_cachefix.verification.schema import Report
 from onnx_cachefix.verification.verdict import Verifier, warnings_of
 from onnx_cachefix.weights.calibrate import calibrate
 from onnx_cachefix.weights.quantise import Calibration

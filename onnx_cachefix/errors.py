@@ -1,4 +1,4 @@
-"""One exception type for each exit status."""
+"""One exception type for each exit status, and the words in which a model is refused."""
 
 import re
 from typing import ClassVar
@@ -12,6 +12,12 @@ _FUNCTION = (
 # What onnxruntime puts around a cause: its status, each place in its C++ source, and the particulars of a CUDA call.
 _AROUND_THE_CAUSE = re.compile(
     rf"\[ONNXRuntimeError\] : \d+ : \w+ : |(?<!\S)\S+\.(?:cc|cpp|cu|cuh|h):\d+ {_FUNCTION} | ; GPU=.*?; expr=.*"
+)
+EXPORT_AGAIN = "Export the model again with its state as inputs and outputs"
+EXPORT_UNOPTIMISED = "Export it again with torch.onnx.export(..., optimize=False)"
+START_EMPTY = (
+    "Zero the model's state and export it again, with dynamo=True. Or, for an export with dynamo=False, which keeps "
+    "its example, pass --reference FILE.npz with the model's own logits, and a start from zeros is tested"
 )
 
 
@@ -55,3 +61,12 @@ def brief(error: BaseException) -> str:
     """A library's message on one line of bounded length, without C++ paths and signatures."""
     text = _AROUND_THE_CAUSE.sub("", " ".join(str(error).split())) or type(error).__name__
     return text if len(text) <= 400 else f"{text[:200]} ... {text[-200:]}"
+
+
+def refusal(problem: str, advice: str = EXPORT_AGAIN) -> UnfixableError:
+    return UnfixableError(f"{problem}. A fixed file would run and be wrong, so none was written. {advice}.")
+
+
+def unless_constant(name: object) -> str:
+    """The advice for a buffer or a constant that may be harmless after all."""
+    return f"{EXPORT_AGAIN}, or pass --assume-constant {name} if it holds the same in every call"

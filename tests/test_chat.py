@@ -8,7 +8,7 @@ from words import finished, word_tokenizer
 
 import onnx_cachefix
 from onnx_cachefix import Chat, UsageError
-from onnx_cachefix.run.pieces import decoded
+from onnx_cachefix.run.text import decoded
 from onnx_cachefix.run.tokenizer import Tokenizer
 
 YARN = {"factor": 4.0, "original_max_position_embeddings": 8}

@@ -8,7 +8,7 @@ import pytest
 from support import LLAMA
 
 import onnx_cachefix
-from onnx_cachefix.files.configuration import Configuration
+from onnx_cachefix.run.configuration import Configuration
 
 
 def tokenizer(words, added=0):

@@ -9,9 +9,9 @@ import pytest
 from support import FUSED, LLAMA, Case, assert_refused, run
 
 import onnx_cachefix
-from onnx_cachefix.interface.fixed import open_fixed
-from onnx_cachefix.run import flaws
+from onnx_cachefix.run import backends
 from onnx_cachefix.run.backends import HOST
+from onnx_cachefix.run.bundle import open_fixed
 from onnx_cachefix.run.choice import choose_backend
 from onnx_cachefix.run.engines import NativeEngine
 
@@ -104,7 +104,7 @@ def test_a_window_over_a_large_head_is_kept_from_cuda(past, window, is_wrong):
             y = com.microsoft.GroupQueryAttention<local_window_size = {window}>(x, x, x, past, past)
         }}""")
 
-    assert bool(flaws.on_cuda(ir.from_proto(model).graph[0], 0)) == is_wrong
+    assert bool(backends.on_cuda(ir.from_proto(model).graph[0], 0)) == is_wrong
 
 
 def test_arithmetic_on_shapes_is_not_counted_as_fallen(out):

@@ -16,25 +16,25 @@ from support import FIXTURES, LLAMA, ROOT, assert_matches, code_block, open_sess
 
 import onnx_cachefix
 from onnx_cachefix.cli import commands
-from onnx_cachefix.conventions.masked import RightPaddedCall
 from onnx_cachefix.graph import build
 from onnx_cachefix.graph.build import op
 from onnx_cachefix.graph.nodes import kind, operand, upstream
 from onnx_cachefix.graph.values import dims
-from onnx_cachefix.interface import purposes
-from onnx_cachefix.interface.fixed import Member, open_fixed
-from onnx_cachefix.lowering.standard import STANDARD
 from onnx_cachefix.operators import table
 from onnx_cachefix.operators.elementwise import elementwise
 from onnx_cachefix.operators.table import TABLE
-from onnx_cachefix.ops.op import Op
 from onnx_cachefix.options import Options
-from onnx_cachefix.report.text import summarise
+from onnx_cachefix.run import purposes
+from onnx_cachefix.run.bundle import Member, open_fixed
+from onnx_cachefix.step.ops.op import Op
 from onnx_cachefix.targets import finish
+from onnx_cachefix.targets.conventions.masked import RightPaddedCall
+from onnx_cachefix.targets.lowering.standard import STANDARD
 from onnx_cachefix.targets.passes import COMMON_PASSES
 from onnx_cachefix.targets.table import TARGETS
 from onnx_cachefix.targets.target import Target
 from onnx_cachefix.targets.text_only import as_text_only, text_only_obstacle
+from onnx_cachefix.verification.summary import summarise
 
 PACKAGE = ROOT / "onnx_cachefix"
 MODULES = {

@@ -8,7 +8,7 @@ from onnx import helper
 from support import FIXTURES, LLAMA, Case, Driver, needs_batched_chunks, open_session, save
 
 import onnx_cachefix
-from onnx_cachefix.analysis import fall_back
+from onnx_cachefix.analysis.analyse import fall_back
 
 LENGTH = 8
 

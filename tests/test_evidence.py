@@ -11,8 +11,8 @@ from test_stored_slots import after_calls
 
 import onnx_cachefix
 from onnx_cachefix import CannotVerifyError, UnfixableError, api
-from onnx_cachefix.report.text import verdict_of
 from onnx_cachefix.verification import verdict
+from onnx_cachefix.verification.summary import verdict_of
 from onnx_cachefix.verification.tolerance import Tolerance
 
 UNSIGNED = Case("hand-where")

@@ -14,9 +14,9 @@ from synthetic import Effect, Spec
 
 import onnx_cachefix
 from onnx_cachefix import UnfixableError, VerificationError
-from onnx_cachefix.files.read import read
 from onnx_cachefix.frontends.source import Hints
 from onnx_cachefix.frontends.table import recover
+from onnx_cachefix.graph.read import read
 from onnx_cachefix.options import Precision
 from onnx_cachefix.weights import ranges
 

@@ -10,8 +10,8 @@ from support import FUSED, LLAMA, Case, assert_refused, code_block, run, save
 
 import onnx_cachefix
 from onnx_cachefix import Decoder, UsageError
-from onnx_cachefix.interface.fixed import open_fixed
 from onnx_cachefix.run.backends import HOST
+from onnx_cachefix.run.bundle import open_fixed
 from onnx_cachefix.run.conversation import Conversation
 from onnx_cachefix.run.engines import NativeEngine
 from onnx_cachefix.run.sampling import Sampling

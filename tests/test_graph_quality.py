@@ -11,7 +11,7 @@ from contract import Export
 from support import FUSED, LLAMA, Case, Driver, needs_batched_chunks, open_session, reached_by
 
 import onnx_cachefix
-from onnx_cachefix.lowering.tables import CONSTANT_ROWS
+from onnx_cachefix.targets.lowering.microsoft import CONSTANT_ROWS
 
 NAMES = [
     "tf4.52-llama",

@@ -11,7 +11,7 @@ from support import FIXTURES, needs_batched_chunks, write_configuration
 
 import onnx_cachefix
 from onnx_cachefix import Decoder, VerificationError
-from onnx_cachefix.conventions.call import Call
+from onnx_cachefix.targets.conventions.call import Call
 
 GENAI = pytest.param("genai", marks=needs_batched_chunks)
 PROMPTS = [[5, 9, 33, 70, 41, 8, 17, 64, 12], [44, 7], [90, 23, 51, 6, 30]]

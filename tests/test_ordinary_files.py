@@ -23,7 +23,7 @@ from support import (
 )
 
 from onnx_cachefix import UsageError, fix
-from onnx_cachefix.files import write
+from onnx_cachefix.graph import write
 
 
 def assert_fixes(source, out, case=LLAMA, **options):

@@ -14,7 +14,7 @@ from support import FUSED, LLAMA, Case, Driver, assert_matches, code_block, run,
 
 import onnx_cachefix
 from onnx_cachefix import VerificationError
-from onnx_cachefix.graph import build, transposed
+from onnx_cachefix.graph import build, tensors
 from onnx_cachefix.graph.nodes import kind, upstream
 from onnx_cachefix.run import ram
 from onnx_cachefix.weights import calibrate, quantise, rounding
@@ -188,7 +188,9 @@ def test_a_small_model_is_calibrated_as_widely_as_memory_allows(small_bytes, too
     monkeypatch.setattr(calibrate, "SMALL_BYTES", small_bytes)
     monkeypatch.setattr(calibrate, "sampling_obstacle", lambda *a: "no memory" if a[2].rows >= too_many_rows else None)
     monkeypatch.setattr(calibrate, "sample", lambda *a: rows.append(a[2].rows) or sample(*a))
-    monkeypatch.setattr("onnx_cachefix.weights.packed.round_group", lambda *a: groups.add(len(a[0])) or round_group(*a))
+    monkeypatch.setattr(
+        "onnx_cachefix.weights.rounding.round_group", lambda *a: groups.add(len(a[0])) or round_group(*a)
+    )
 
     assert onnx_cachefix.fix(source, out, quantize="int4", assume_complete=True)["verified"]
     assert (rows, max(groups)) == ([32 * effort], min(512 * effort, 1088))
@@ -259,11 +261,11 @@ def test_no_weight_moves_by_more_than_a_step(bits, block, element):
 
 
 def test_a_matrix_is_transposed_in_stripes(monkeypatch):
-    monkeypatch.setattr(transposed, "STRIPE_BYTES", 2000)
-    monkeypatch.setattr(transposed, "BLOCK_ELEMENTS", 1000)
+    monkeypatch.setattr(tensors, "STRIPE_BYTES", 2000)
+    monkeypatch.setattr(tensors, "BLOCK_ELEMENTS", 1000)
     matrix = np.arange(150 * 11, dtype=np.float32).reshape(150, 11)
 
-    assert np.array_equal(transposed.transposed(ir.Tensor(matrix)).numpy(), matrix.T)
+    assert np.array_equal(tensors.transposed(ir.Tensor(matrix)).numpy(), matrix.T)
 
 
 @pytest.mark.parametrize(

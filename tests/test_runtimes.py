@@ -144,7 +144,7 @@ def test_genai_searches_beams_unless_a_warning_says_that_it_cannot(name, windows
 
 @pytest.mark.parametrize("generate", [greedy_in_browser, partial(greedy, "transformers-js")], ids=["chromium", "node"])
 def test_transformers_js_reads_weights_in_chunks(generate, tmp_path, config, out, monkeypatch):
-    monkeypatch.setattr("onnx_cachefix.files.write.CHUNK_BYTES", 13_000)
+    monkeypatch.setattr("onnx_cachefix.graph.write.CHUNK_BYTES", 13_000)
     source = save_external(onnx.load(LLAMA.model), tmp_path / "model.onnx")
     onnx_cachefix.fix(source, out)
     onnx_cachefix.fix(source, tmp_path / "folder", target="transformers-js", config=config)

@@ -53,7 +53,7 @@ def append(path, content):
     [("genai", "transformers-js"), ("transformers-js", "optimum"), ("transformers-js", "transformers-js")],
 )
 def test_a_folder_ends_as_if_it_were_new(first, second, runs, tmp_path, monkeypatch):
-    monkeypatch.setattr("onnx_cachefix.files.write.CHUNK_BYTES", 2000)
+    monkeypatch.setattr("onnx_cachefix.graph.write.CHUNK_BYTES", 2000)
     runs.fix(runs.external, first, runs.full)
     assert first == "genai" or "onnx/model.onnx_data_1" in runs.names()
 

@@ -5,10 +5,10 @@ import pytest
 from support import FIXTURES, LLAMA
 
 from onnx_cachefix import CannotVerifyError, UnfixableError, VerificationError
-from onnx_cachefix.files.read import read
 from onnx_cachefix.frontends.source import Hints
 from onnx_cachefix.frontends.table import recover
 from onnx_cachefix.frontends.witness import Observation, Trial
+from onnx_cachefix.graph.read import read
 from onnx_cachefix.step.samples import Samples
 from onnx_cachefix.step.stepper import Part, Rollout, Stepper
 

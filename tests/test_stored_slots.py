@@ -11,12 +11,12 @@ from synthetic import Effect, Spec
 from test_writes import SharedBuffer
 
 import onnx_cachefix
-from onnx_cachefix.analysis import analyse
-from onnx_cachefix.files.read import read
+from onnx_cachefix.analysis.analyse import analyse
+from onnx_cachefix.analysis.program import Fallback
 from onnx_cachefix.frontends.source import Hints
 from onnx_cachefix.frontends.table import recover
 from onnx_cachefix.graph.nodes import Unsupported
-from onnx_cachefix.program import Fallback
+from onnx_cachefix.graph.read import read
 
 PROMPT = 5
 SQUARED = Effect("weights", lambda g, weights, spec: g.Mul(weights, weights), np.square)

@@ -14,7 +14,7 @@ from synthetic import Spec
 
 import onnx_cachefix
 from onnx_cachefix import CannotVerifyError, VerificationError
-from onnx_cachefix.mixers.attention import layers
+from onnx_cachefix.analysis.attention import layers
 from onnx_cachefix.run import ram
 from onnx_cachefix.run.backends import HOST
 from onnx_cachefix.run.choice import Choice

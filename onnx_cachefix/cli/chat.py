@@ -9,11 +9,11 @@ from pathlib import Path
 
 from onnx_cachefix.cli.console import say
 from onnx_cachefix.errors import UsageError
-from onnx_cachefix.files.decoding import as_text
-from onnx_cachefix.report.text import counted, printable
+from onnx_cachefix.run.configuration import as_text
 from onnx_cachefix.run.sampling import Sampling
 from onnx_cachefix.run.text import Chat, Generation
 from onnx_cachefix.run.tokenizer import Tokenizer
+from onnx_cachefix.verification.summary import counted, printable
 
 STANDARD_INPUT = "-"
 CUE = "> "

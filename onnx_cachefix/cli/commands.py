@@ -16,7 +16,7 @@ from onnx_cachefix.cli.console import end_with_error, running, say, show
 from onnx_cachefix.cli.parsing import Command, number, one_of, operand, whole_number
 from onnx_cachefix.errors import UsageError
 from onnx_cachefix.options import Options, Precision, Provider, Quantization
-from onnx_cachefix.report.text import finding_of, verdict_of
+from onnx_cachefix.verification.summary import finding_of, verdict_of
 
 NAME = "onnx-cachefix"
 EPILOG = f"""\b

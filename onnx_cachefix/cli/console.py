@@ -12,8 +12,8 @@ from typing import NoReturn, TextIO
 
 from onnx_cachefix import progress
 from onnx_cachefix.errors import CacheFixError, CannotVerifyError, UnfixableError, brief
-from onnx_cachefix.report.schema import Report
-from onnx_cachefix.report.text import printable, summarise
+from onnx_cachefix.verification.schema import Report
+from onnx_cachefix.verification.summary import printable, summarise
 
 TRACEBACK_VARIABLE = "ONNX_CACHEFIX_TRACEBACK"
 SIGNAL_STATUS = 128

@@ -1,1 +1,1 @@
-"""A front end for each form of a source. Each makes a `Step`, and knows nothing about attention."""
+"""One front end for each form of source. Each makes a step of it, with witnesses."""

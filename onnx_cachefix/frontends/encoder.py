@@ -8,7 +8,7 @@ from onnx_cachefix.errors import UsageError
 from onnx_cachefix.frontends.source import Source
 from onnx_cachefix.graph.region import EvaluationError
 from onnx_cachefix.graph.values import declared_shape
-from onnx_cachefix.interface.encoder import Encoder, read_encoder
+from onnx_cachefix.run.encoder import Encoder, read_encoder
 from onnx_cachefix.step.inputs import CONTEXT, Role
 
 

@@ -1,4 +1,4 @@
-"""Find where a source has its tokens, and bring them to the second axis. `targets/layouts.py` puts them back.
+"""Find where a source has its tokens, and bring them to the second axis. `targets/finish.py` puts them back.
 
 The layout that is found here is a proposal. If it is wrong, the step does not shrink to one token, and keeps its sizes.
 """
@@ -9,19 +9,19 @@ from dataclasses import replace
 import numpy as np
 import onnx_ir as ir
 
-from onnx_cachefix.files.read import Model
 from onnx_cachefix.frontends.sizes import Extents, at_extents
 from onnx_cachefix.graph import build
 from onnx_cachefix.graph.fold import fold
 from onnx_cachefix.graph.nodes import kind, operand, upstream
 from onnx_cachefix.graph.paths import before_casts
+from onnx_cachefix.graph.read import Model
 from onnx_cachefix.graph.shapes import InvalidNode
 from onnx_cachefix.graph.tensors import INDEX_TYPES
 from onnx_cachefix.graph.values import declared_shape, dims, is_static, size
 from onnx_cachefix.operators.follow import Place, follow_axis
 from onnx_cachefix.operators.table import CELLS
 from onnx_cachefix.step.function import Step
-from onnx_cachefix.step.layout import USUAL, TokenLayout
+from onnx_cachefix.step.inputs import USUAL, TokenLayout
 from onnx_cachefix.step.uses import Uses
 
 

@@ -5,16 +5,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from onnx_cachefix.errors import NoCacheError, UnfixableError, UsageError
-from onnx_cachefix.files.read import Model
 from onnx_cachefix.frontends.witness import Witness
+from onnx_cachefix.graph.read import Model
 from onnx_cachefix.graph.tensors import Array
-from onnx_cachefix.interface.metadata import Metadata
 from onnx_cachefix.options import SourceOptions, VerifyOptions, choose
+from onnx_cachefix.run.metadata import Metadata
 from onnx_cachefix.step.function import Step, main_input
-from onnx_cachefix.step.inputs import Role
-from onnx_cachefix.step.layout import TokenLayout
-from onnx_cachefix.step.outputs import OutputRole
+from onnx_cachefix.step.inputs import Role, TokenLayout
 from onnx_cachefix.step.samples import vocabulary
+from onnx_cachefix.step.uses import OutputRole
 
 
 @dataclass(frozen=True)

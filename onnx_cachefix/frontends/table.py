@@ -4,14 +4,14 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from onnx_cachefix.errors import UsageError
-from onnx_cachefix.files.read import Model
 from onnx_cachefix.frontends.frozen.recover import recover_frozen
-from onnx_cachefix.frontends.given import recover_given
-from onnx_cachefix.frontends.growing.recover import recover_growing
-from onnx_cachefix.frontends.own.recover import recover_own
+from onnx_cachefix.frontends.paired.given import recover_given
+from onnx_cachefix.frontends.paired.growing import recover_growing
+from onnx_cachefix.frontends.paired.own import recover_own
 from onnx_cachefix.frontends.source import Hints, Source, no_cache
 from onnx_cachefix.frontends.whole.recover import recover_whole
-from onnx_cachefix.step.outputs import logits_first
+from onnx_cachefix.graph.read import Model
+from onnx_cachefix.step.uses import logits_first
 
 # Each returns None for a model of another form.
 FRONT_ENDS: list[Callable[[Model, Hints], Source | None]] = [

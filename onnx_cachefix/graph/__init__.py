@@ -1,1 +1,1 @@
-"""Walk, build, fold and evaluate graphs. Knows nothing about caches."""
+"""Read, walk, build, run and write ONNX graphs. Nothing here knows about language models."""

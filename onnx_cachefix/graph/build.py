@@ -1,4 +1,4 @@
-"""Make nodes and constants."""
+"""Make nodes, constants and bodies, and put them in the place of others."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from onnx_cachefix.graph.nodes import made_by, upstream
+from onnx_cachefix.graph.paths import reached
 from onnx_cachefix.graph.tensors import INT64, Array, shape_of
 from onnx_cachefix.graph.values import Dims
 
@@ -136,3 +138,30 @@ def cast(value: ir.Value, dtype: ir.DataType) -> ir.Value:
     result = op("Cast", value, to=dtype.value)
     result.type, result.shape = ir.TensorType(dtype), value.shape
     return result
+
+
+def body(name: str, inputs: Sequence[ir.Value], outputs: Sequence[ir.Value]) -> ir.Graph:
+    """Return the graph of the nodes that depend on `inputs`. What is the same in every turn stays outside."""
+    nodes = upstream(outputs)
+    inside = {*reached(nodes, inputs), *outputs}
+    nodes = [node for node in nodes if node.outputs[0] in inside]
+    for index, value in enumerate([*inputs, *(value for value in made_by(nodes) if value.name != "")]):
+        value.name = f"{name}_{index}"
+        if value not in inputs and value not in outputs:
+            value.type = value.shape = None
+    for node in nodes:
+        node.name = f"node_{node.outputs[0].name}"
+    return ir.Graph(inputs, outputs, nodes=nodes, name=name)
+
+
+def replace_node(node: ir.Node, result: ir.Value) -> None:
+    """Put `result` in the place of the node's. In a body, one new node must compute it from the same scope."""
+    old, graph, new = node.outputs[0], node.graph, result.producer()
+    replace(old, result)
+    result.name = old.name
+    if graph is not None and new is not None:
+        result.type, result.shape, new.name = old.type, old.shape, node.name
+        graph.insert_before(node, new)
+        for index in [index for index, value in enumerate(graph.outputs) if value is old]:
+            graph.outputs[index] = result
+        graph.remove(node, safe=True)

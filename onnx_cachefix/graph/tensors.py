@@ -1,5 +1,6 @@
-"""Tensor data, read in bounded pieces so that no weight is ever held whole."""
+"""Tensor data, read and rearranged in bounded pieces so that no weight is ever held whole."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,10 @@ END = np.iinfo(np.int64).max
 # How far from a line float32 leaves a row of numbers that was computed as one.
 LINEAR_ERROR = 1e-6
 BLOCK_ELEMENTS = 1 << 21
+# The matrix is read once for each stripe of its columns, so this trades memory for time.
+STRIPE_BYTES = 128 << 20
+# A tile of this many rows is turned within the CPU's cache.
+TILE_ROWS = 64
 
 
 class Derived(ir.LazyTensor):
@@ -96,3 +101,55 @@ def uniform_value(tensor: ir.TensorProtocol) -> float | None:
         if (block != first).any():
             return None
     return None if first is None else float(first)
+
+
+class Transposed(Derived):
+    """A matrix that is another one with its axes swapped."""
+
+    def __init__(self, original: ir.TensorProtocol) -> None:
+        super().__init__(lambda: _columns(original), original.dtype, shape_of(original)[::-1])
+        self.original = original
+
+
+def transposed(matrix: ir.TensorProtocol) -> ir.TensorProtocol:
+    """Return the transpose, without reading anything yet."""
+    return matrix.original if isinstance(matrix, Transposed) else Transposed(matrix)
+
+
+def rows_of(matrix: ir.TensorProtocol, count: int) -> Iterator[Array]:
+    """Yield the matrix `count` rows at a time. A stack's matrices follow each other."""
+    width = shape_of(matrix)[-1]
+    for block in regrouped(blocks(matrix, count * width), count * width):
+        yield block.reshape(-1, width)
+
+
+def copy_transposed(source: Array, target: Array) -> None:
+    """Set `target` to the transpose of `source`. numpy alone misses the cache on each element."""
+    for start in range(0, len(source), TILE_ROWS):
+        target[:, start : start + TILE_ROWS] = source[start : start + TILE_ROWS].T
+
+
+def _columns(matrix: ir.TensorProtocol) -> Iterator[Array]:
+    height, width = shape_of(matrix)
+    count = max(1, STRIPE_BYTES * width // matrix.nbytes)
+    # numpy moves plain integers faster than bfloat16.
+    raw = f"u{int(matrix.dtype.itemsize)}"
+    for first in range(0, width, count):
+        stripe, done = np.empty((min(count, width - first), height), raw), 0
+        for rows in rows_of(matrix, max(1, BLOCK_ELEMENTS // width)):
+            copy_transposed(rows.view(raw)[:, first : first + count], stripe[:, done : done + len(rows)])
+            done += len(rows)
+        yield stripe.view(matrix.dtype.numpy())
+
+
+def matrices_of(stack: ir.TensorProtocol) -> Iterator[Array]:
+    """Yield each matrix in turn."""
+    shape = shape_of(stack)[1:]
+    for block in regrouped(blocks(stack, math.prod(shape)), math.prod(shape)):
+        yield block.reshape(shape)
+
+
+def stacked(tensors: Sequence[ir.TensorProtocol]) -> Derived:
+    """Return tensors of one shape and type as a stack, without reading anything yet."""
+    shape = len(tensors), *shape_of(tensors[0])
+    return Derived(lambda: (block for each in tensors for block in blocks(each)), tensors[0].dtype, shape)

@@ -1,1 +1,1 @@
-"""Run a fixed file in onnxruntime."""
+"""How a fixed model is called, and the classes that call it."""

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 
 from onnx_cachefix.errors import UsageError
 from onnx_cachefix.graph.tensors import FLOATS, Array, load
-from onnx_cachefix.interface.fixed import Bundle, open_fixed
+from onnx_cachefix.run.bundle import Bundle, open_fixed
 from onnx_cachefix.step.inputs import BATCH, CONTEXT, CONTEXT_ROLES, DATA_ROLES, Input, Role
 
 

@@ -9,8 +9,8 @@ from collections.abc import Collection, Mapping, Sequence
 import numpy as np
 
 from onnx_cachefix.graph.tensors import Array
-from onnx_cachefix.interface.fixed import Bundle
 from onnx_cachefix.run.arguments import can_go_back, padding_obstacle
+from onnx_cachefix.run.bundle import Bundle
 from onnx_cachefix.run.feeder import CHUNK_TOKENS, Feeder
 from onnx_cachefix.run.sampling import Sampling
 from onnx_cachefix.step.inputs import BATCH, CONTEXT_ROLES, CONTROL_ROLES

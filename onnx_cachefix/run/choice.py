@@ -10,9 +10,9 @@ from onnx_cachefix.errors import CannotVerifyError, UsageError, brief
 from onnx_cachefix.graph.nodes import upstream, with_inner_nodes
 from onnx_cachefix.graph.ort import ERRORS, VERSION, ort, quiet_options, trial_model, version_tuple
 from onnx_cachefix.graph.tensors import type_name
-from onnx_cachefix.interface.fixed import Bundle
 from onnx_cachefix.options import Provider, choose
 from onnx_cachefix.run.backends import BACKENDS, CUDA, HOST, Backend
+from onnx_cachefix.run.bundle import Bundle
 
 Result = TypeVar("Result")
 

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 import numpy as np
 
 from onnx_cachefix.graph.tensors import Array
-from onnx_cachefix.interface.ports import Interface, Port
 from onnx_cachefix.run.engines import Engine
+from onnx_cachefix.run.ports import Interface, Port
 from onnx_cachefix.step.inputs import CONTROL_ROLES, Placement, Role
 
 

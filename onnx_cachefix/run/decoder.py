@@ -9,8 +9,6 @@ from numpy.typing import ArrayLike, NDArray
 from onnx_cachefix.errors import CannotVerifyError, UsageError
 from onnx_cachefix.graph.region import EvaluationError
 from onnx_cachefix.graph.tensors import Array
-from onnx_cachefix.interface.encoder import Evaluate
-from onnx_cachefix.interface.fixed import Bundle
 from onnx_cachefix.run.arguments import (
     can_go_back,
     checked_context,
@@ -30,7 +28,9 @@ from onnx_cachefix.run.arguments import (
     whole_number,
 )
 from onnx_cachefix.run.batches import answer_together, context_for, differs_by_row, grouped
+from onnx_cachefix.run.bundle import Bundle
 from onnx_cachefix.run.choice import Choice, blame_machine, choose_backend, require_runtime, require_support
+from onnx_cachefix.run.encoder import Evaluate
 from onnx_cachefix.run.encoding import checked_inputs, context_from, is_for_encoder, load_encoder
 from onnx_cachefix.run.engines import Engine, NativeEngine, WidenedEngine
 from onnx_cachefix.run.feeder import Feeder

@@ -10,10 +10,10 @@ from onnx_cachefix.graph.ort import ERRORS, quiet_options
 from onnx_cachefix.graph.region import EvaluationError
 from onnx_cachefix.graph.tensors import Array
 from onnx_cachefix.graph.values import declared_shape, dtype
-from onnx_cachefix.interface.encoder import Encoder, Evaluate
-from onnx_cachefix.interface.ports import Interface
 from onnx_cachefix.run.arguments import as_array
 from onnx_cachefix.run.backends import HOST, Backend, host_value
+from onnx_cachefix.run.encoder import Encoder, Evaluate
+from onnx_cachefix.run.ports import Interface
 from onnx_cachefix.step.inputs import Role
 
 

@@ -2,22 +2,81 @@
 
 import os
 import time
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, TypedDict
+from typing import TYPE_CHECKING, NamedTuple, TypedDict
 
 from numpy.typing import ArrayLike
 
 from onnx_cachefix.errors import UsageError
 from onnx_cachefix.options import PathLike
 from onnx_cachefix.run.arguments import can_go_back, needed_context, opened, vocabulary_of, whole_number
+from onnx_cachefix.run.bundle import Bundle
+from onnx_cachefix.run.configuration import Configuration
 from onnx_cachefix.run.decoder import Decoder
-from onnx_cachefix.run.lengths import conversation_limit
-from onnx_cachefix.run.pieces import StopStrings, decoded
 from onnx_cachefix.run.sampling import Sampling
 from onnx_cachefix.run.turns import Turns
+
+
+class Limit(NamedTuple):
+    positions: int
+    # Completes "the N positions that ...".
+    reason: str
+    advice: str = "Shorten them"
+
+
+def conversation_limit(fixed: Bundle, config: Configuration, capacity: int, *, is_chosen: bool) -> Limit:
+    """Return the tightest limit. A cache length that the user has chosen overrules the configuration."""
+    if not is_chosen and (trained := config.trained_length) and trained < capacity:
+        advice = f"Shorten them, or go past that with --cache-length {fixed.cache_length or 'N'}"
+        return Limit(trained, "the model was trained for", advice)
+    return Limit(capacity, "the model has" if capacity == fixed.metadata.max_positions else "the cache has")
+
+
+def decoded(decode: Callable[[Sequence[int]], str], before: Sequence[int], tokens: Iterable[int]) -> Iterator[str]:
+    """Yield the text that `tokens` add to that of the tokens `before` them, in whole characters.
+
+    Each piece is decoded after the last one's tokens, since a decoder drops the space that begins a text.
+    tokenizers' DecodeStream does the same, but panics in 0.21.0, and raises on a stray byte after a good one.
+    """
+    known, shown, waiting = list(before), decode(before), list[int]()
+
+    def added() -> str:
+        text = decode(known + waiting)
+        return text[len(shown) :] if text.startswith(shown) else decode(waiting)
+
+    for token in tokens:
+        waiting.append(token)
+        if (piece := added()) and not piece.endswith("\ufffd"):
+            yield piece
+            known, shown, waiting = waiting, decode(waiting), []
+    if piece := added():
+        yield piece
+
+
+class StopStrings:
+    """Ends a text before the first of some strings."""
+
+    def __init__(self, stops: Sequence[str]) -> None:
+        self._stops, self.was_met = stops, False
+
+    def cut(self, pieces: Iterable[str]) -> Iterator[str]:
+        """Yield the text up to a stop string. What may be the start of one is held back until that is known."""
+        held = ""
+        for piece in pieces:
+            held += piece
+            if found := [held.index(stop) for stop in self._stops if stop in held]:
+                held, self.was_met = held[: min(found)], True
+                break
+            begun = (size for stop in self._stops for size in range(1, len(stop)) if held.endswith(stop[:size]))
+            if settled := len(held) - max(begun, default=0):
+                yield held[:settled]
+                held = held[settled:]
+        if held:
+            yield held
+
 
 if TYPE_CHECKING:
     from onnx_cachefix.run.tokenizer import Message, Tokenizer

@@ -6,9 +6,9 @@ from functools import cached_property
 from typing import Any
 
 from onnx_cachefix.errors import UsageError, brief
-from onnx_cachefix.files import hub
-from onnx_cachefix.files.configuration import Configuration
-from onnx_cachefix.run.controls import Controls, control_tokens
+from onnx_cachefix.run import hub
+from onnx_cachefix.run.configuration import Configuration
+from onnx_cachefix.run.template import Controls, control_tokens
 
 try:
     import tokenizers

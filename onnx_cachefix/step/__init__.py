@@ -1,1 +1,1 @@
-"""Recover the step function that the export froze. Knows nothing about attention."""
+"""The step function: what its inputs mean, and how it is run, shrunk to one token and mapped over many."""

@@ -7,15 +7,15 @@ from enum import Enum, auto
 import numpy as np
 import onnx_ir as ir
 
-from onnx_cachefix.files.read import Model
 from onnx_cachefix.graph import build
 from onnx_cachefix.graph.fold import Spelling, fold
-from onnx_cachefix.graph.nodes import Opsets, kind, read_by, upstream
+from onnx_cachefix.graph.nodes import Opsets, kind, operands, read_by, upstream
+from onnx_cachefix.graph.read import Model
 from onnx_cachefix.graph.region import Region, widened
 from onnx_cachefix.graph.tensors import Array
 from onnx_cachefix.graph.values import dims, dtype
 from onnx_cachefix.operators.table import CELLS
-from onnx_cachefix.step.inputs import CACHE, CONTROL_ROLES, DATA_ROLES, Input, Placement, Role
+from onnx_cachefix.step.inputs import CACHE, CONTEXT_ROLES, CONTROL_ROLES, DATA_ROLES, Input, Placement, Role
 
 
 class Kind(Enum):
@@ -187,3 +187,38 @@ def slot_input(inputs: Sequence[Input]) -> Input:
     """The input that says which slots to write: each row's own positions only where there is no other."""
     able = (each for each in inputs if each.role in (Role.POSITIONS, Role.START, Role.ROW_POSITIONS))
     return min(able, key=lambda each: each.role is Role.ROW_POSITIONS)
+
+
+@dataclass(frozen=True)
+class Dependence:
+    """Each value is in the first of these sets that applies to it. A value in none is constant."""
+
+    token: frozenset[ir.Value]
+    # Computed from a past state, before any token reaches it.
+    state: frozenset[ir.Value]
+    context: frozenset[ir.Value]
+    # Computed from the positions and the masks alone.
+    position: frozenset[ir.Value]
+
+    @classmethod
+    def of(cls, step: Step) -> "Dependence":
+        sets = (
+            {*(each.value for each in step.with_roles(DATA_ROLES)), *step.arguments},
+            {state.past for state in step.states},
+            {each.value for each in step.with_roles(CONTEXT_ROLES)},
+            {each.value for each in step.with_roles(CONTROL_ROLES)},
+        )
+        for node in step.nodes():
+            inputs = operands(node)
+            for reached in sets:
+                if not reached.isdisjoint(inputs):
+                    reached.update(node.outputs)
+                    break
+        return cls(*map(frozenset, sets))
+
+    def is_data(self, value: ir.Value) -> bool:
+        """Whether the value depends on the tokens or on the context."""
+        return value in self.token or value in self.context
+
+    def varies(self, value: ir.Value) -> bool:
+        return self.is_data(value) or value in self.state or value in self.position

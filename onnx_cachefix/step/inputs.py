@@ -1,7 +1,9 @@
 """What an input can mean, where its rows and tokens lie, and what it holds in a given call."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import onnx_ir as ir
@@ -16,6 +18,7 @@ HIDDEN_SCORE = -65504.0
 ADDED_INPUT = "cache_position"
 # Rows, heads, slots and the head size.
 CACHE_RANK = 4
+Dim = TypeVar("Dim")
 
 
 class Role(StrEnum):
@@ -144,3 +147,30 @@ class Input:
         # An export may have one row where all rows are alike, or a mask for each head.
         array = np.asarray(array[tuple(map(slice, declared))])
         return np.broadcast_to(array, [size or own for size, own in zip(declared, array.shape, strict=True)])
+
+
+class TokenLayout(NamedTuple):
+    rows: int = 0
+    tokens: int = 1
+
+    def to_step(self, rank: int) -> list[int]:
+        """Return the permutation that brings the rows and the tokens to the front."""
+        return [*self, *(axis for axis in range(rank) if axis not in self)][:rank]
+
+    def from_step(self, rank: int) -> list[int]:
+        return [self.to_step(rank).index(axis) for axis in range(rank)]
+
+    def shape_in_step(self, shape: Sequence[Dim]) -> list[Dim]:
+        return [shape[axis] for axis in self.to_step(len(shape))]
+
+    def shape_in_file(self, shape: Sequence[Dim]) -> list[Dim]:
+        return [shape[axis] for axis in self.from_step(len(shape))]
+
+    def array_in_step(self, array: Array) -> Array:
+        return array if self == USUAL else np.transpose(array, self.to_step(array.ndim))
+
+    def array_in_file(self, array: Array) -> Array:
+        return array if self == USUAL else np.transpose(array, self.from_step(array.ndim))
+
+
+USUAL = TokenLayout()

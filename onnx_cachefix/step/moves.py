@@ -14,9 +14,8 @@ from onnx_cachefix.graph.region import Region
 from onnx_cachefix.graph.tensors import FLOATS, Array
 from onnx_cachefix.graph.values import constant, dims, is_static, size
 from onnx_cachefix.operators.table import COMPARISONS, REDUCTIONS, SCATTERS, passed_on
-from onnx_cachefix.step.dependence import Dependence
-from onnx_cachefix.step.function import Step
-from onnx_cachefix.step.landmarks import FARTHEST, landmarks
+from onnx_cachefix.step.function import Dependence, Step
+from onnx_cachefix.step.positions import FARTHEST, landmarks
 
 # `old * (1 - one_hot) + new * one_hot`
 BLENDING = frozenset({"Add", "Sub", "Mul", "MatMul"})

@@ -1,1 +1,1 @@
-"""The targets: for each runtime, its passes, its convention, its lowerings and its packager."""
+"""The table of targets, with their passes, and the files that each writes."""

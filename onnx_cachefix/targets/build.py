@@ -3,26 +3,25 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from onnx_cachefix.analysis import fall_back
-from onnx_cachefix.conventions.call import Call
-from onnx_cachefix.conventions.outputs import last_token_nodes, mapped_outputs, output_bounds
-from onnx_cachefix.conventions.sizes import Sizes, decide
+from onnx_cachefix.analysis.analyse import fall_back
+from onnx_cachefix.analysis.program import Analysis, Bound, Fallback, Program
 from onnx_cachefix.errors import UnfixableError
-from onnx_cachefix.files.configuration import Configuration
 from onnx_cachefix.graph.nodes import Unsupported, upstream
-from onnx_cachefix.interface.fixed import Bundle
-from onnx_cachefix.lowering.emitter import Emitter
-from onnx_cachefix.lowering.standard import LLM_OPSET
-from onnx_cachefix.ops.experts import WrittenExperts
-from onnx_cachefix.ops.guard import guard_outputs
-from onnx_cachefix.ops.stages import show_stage
 from onnx_cachefix.options import Options
-from onnx_cachefix.program import Analysis, Bound, Fallback, Program
+from onnx_cachefix.run.bundle import Bundle
+from onnx_cachefix.run.configuration import Configuration
 from onnx_cachefix.step.inputs import BATCH, CACHE, SEQUENCE
+from onnx_cachefix.step.ops.experts import WrittenExperts
+from onnx_cachefix.step.ops.guard import guard_outputs
+from onnx_cachefix.step.ops.stages import show_stage
+from onnx_cachefix.step.vmap import vmap
+from onnx_cachefix.targets.conventions.call import Call
+from onnx_cachefix.targets.conventions.declare import Sizes, decide, last_token_nodes, mapped_outputs, output_bounds
 from onnx_cachefix.targets.fallback import draft_fallback, fallback_bounds
 from onnx_cachefix.targets.finish import Draft, finish
+from onnx_cachefix.targets.lowering.emitter import Emitter
+from onnx_cachefix.targets.lowering.standard import LLM_OPSET
 from onnx_cachefix.targets.target import Target
-from onnx_cachefix.tokens.vmap import vmap
 
 # These changed their meaning between opset 18 and `LLM_OPSET`.
 VERSION_BOUND = ("GridSample", "DFT", "GroupNormalization")

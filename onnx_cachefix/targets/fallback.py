@@ -5,25 +5,24 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
-from onnx_cachefix.conventions.call import buffer_port, numbered, started_afresh
-from onnx_cachefix.conventions.sizes import Sizes
+from onnx_cachefix.analysis.attention.fallback import as_cache
+from onnx_cachefix.analysis.program import Bound, Fallback
 from onnx_cachefix.errors import UnfixableError
 from onnx_cachefix.graph import build
 from onnx_cachefix.graph.build import op
 from onnx_cachefix.graph.nodes import kind
 from onnx_cachefix.graph.tensors import END, INT64
 from onnx_cachefix.graph.values import dims, dtype, is_static, size
-from onnx_cachefix.interface.ports import Interface
-from onnx_cachefix.mixers.attention.fallback import as_cache
 from onnx_cachefix.operators.table import SCATTERS
-from onnx_cachefix.ops.guard import can_spoil, spoiled_unless
-from onnx_cachefix.ops.op import PortKind
 from onnx_cachefix.options import Options
-from onnx_cachefix.program import Bound, Fallback
-from onnx_cachefix.step.dependence import Dependence
-from onnx_cachefix.step.function import State, Step, slot_input
+from onnx_cachefix.run.ports import Interface
+from onnx_cachefix.step.function import Dependence, State, Step, slot_input
 from onnx_cachefix.step.inputs import BATCH, CACHE, CONTEXT_ROLES, SEQUENCE, Role
 from onnx_cachefix.step.moves import turning_points
+from onnx_cachefix.step.ops.guard import can_spoil, spoiled_unless
+from onnx_cachefix.step.ops.op import PortKind
+from onnx_cachefix.targets.conventions.call import buffer_port, numbered, started_afresh
+from onnx_cachefix.targets.conventions.declare import Sizes
 from onnx_cachefix.targets.finish import Draft
 from onnx_cachefix.weights.precision import convert, keep_in_float32
 from onnx_cachefix.weights.ranges import measure_ranges

@@ -8,25 +8,26 @@ from dataclasses import dataclass, replace
 import onnx_ir as ir
 
 from onnx_cachefix.errors import UnfixableError
-from onnx_cachefix.files.read import Model
 from onnx_cachefix.frontends.source import Source
+from onnx_cachefix.graph import build
 from onnx_cachefix.graph.assemble import assemble
+from onnx_cachefix.graph.build import op
 from onnx_cachefix.graph.fold import MAX_ELEMENTS
 from onnx_cachefix.graph.nodes import Opsets, upstream
 from onnx_cachefix.graph.ort import ir_version_needing, version_tuple
 from onnx_cachefix.graph.paths import readers
+from onnx_cachefix.graph.read import Model
 from onnx_cachefix.graph.tensors import load, shape_of
 from onnx_cachefix.graph.values import declared_shape, dtype
-from onnx_cachefix.interface.fixed import Bundle, Member, as_fixed
-from onnx_cachefix.interface.metadata import FORMAT_VERSION, Metadata
-from onnx_cachefix.interface.ports import Interface
-from onnx_cachefix.interface.purposes import CONTEXT_WORK
-from onnx_cachefix.lowering.context import ContextPart
-from onnx_cachefix.lowering.standard import LLM_OPSET
-from onnx_cachefix.ops.experts import WrittenExperts
 from onnx_cachefix.options import Options
-from onnx_cachefix.step.inputs import BATCH, CONTEXT, CONTEXT_ROLES, Role
-from onnx_cachefix.targets.layouts import with_layouts
+from onnx_cachefix.run.bundle import Bundle, Member, as_fixed
+from onnx_cachefix.run.metadata import FORMAT_VERSION, Metadata
+from onnx_cachefix.run.ports import Interface
+from onnx_cachefix.run.purposes import CONTEXT_WORK
+from onnx_cachefix.step.inputs import BATCH, CONTEXT, CONTEXT_ROLES, Role, TokenLayout
+from onnx_cachefix.step.ops.experts import WrittenExperts
+from onnx_cachefix.targets.lowering.emitter import ContextPart
+from onnx_cachefix.targets.lowering.standard import LLM_OPSET
 from onnx_cachefix.version import __version__
 from onnx_cachefix.weights.quantise import PACKED_VERSION
 
@@ -34,6 +35,27 @@ from onnx_cachefix.weights.quantise import PACKED_VERSION
 OPSET_VERSIONS = {23: "1.23.2", 24: "1.24.4", 25: "1.24.4", 26: "1.25.1"}
 LATER_OPSETS_VERSION = "1.32.0"
 LLM_IR_VERSION = 11
+
+
+def with_layouts(
+    interface: Interface, computed: Mapping[ir.Value, ir.Value], layouts: Mapping[str, TokenLayout]
+) -> tuple[Interface, dict[ir.Value, ir.Value]]:
+    """Return the interface and what computes its outputs. Rewires the inputs' readers in place."""
+    inputs, computed, moved = [each.value for each in interface.inputs], dict(computed), {}
+    for old in (value for value in (*inputs, *interface.results) if value.name in layouts):
+        layout, shape = layouts[str(old.name)], declared_shape(old)
+        moved[old] = build.variable(dtype(old), layout.shape_in_file(shape), old.name)
+        if old in inputs:
+            build.replace(old, op("Transpose", moved[old], perm=layout.to_step(len(shape))))
+        else:
+            computed[old] = op("Transpose", computed[old], perm=layout.from_step(len(shape)))
+    interface = replace(
+        interface,
+        inputs=tuple(replace(each, value=moved.get(each.value, each.value)) for each in interface.inputs),
+        results=tuple(moved.get(value, value) for value in interface.results),
+        layouts=layouts,
+    )
+    return interface, {moved.get(value, value): result for value, result in computed.items()}
 
 
 @dataclass(frozen=True)

@@ -8,21 +8,37 @@ from typing import ClassVar
 import onnx_ir as ir
 
 from onnx_cachefix.errors import UnfixableError, UsageError
-from onnx_cachefix.files import hub
-from onnx_cachefix.files.configuration import Configuration, dump
-from onnx_cachefix.files.staging import at_rest
-from onnx_cachefix.interface.fixed import Bundle
-from onnx_cachefix.interface.purposes import DECODER, FOLDER_NAMES, FolderNames, given_purposes
-from onnx_cachefix.ops.attention import Attend
 from onnx_cachefix.options import Options, PathLike
-from onnx_cachefix.step.outputs import width
-from onnx_cachefix.targets.copies import copies_of
+from onnx_cachefix.run import hub
+from onnx_cachefix.run.bundle import Bundle
+from onnx_cachefix.run.configuration import Configuration, dump, is_strict
+from onnx_cachefix.run.purposes import DECODER, FOLDER_NAMES, FolderNames, given_purposes
+from onnx_cachefix.step.ops.attention import Attend
+from onnx_cachefix.step.uses import width
 from onnx_cachefix.targets.packager import ChunkCounts, Packager
+from onnx_cachefix.targets.staging import at_rest
 
+TEMPLATE, PROCESSOR, EXTRACTOR = "chat_template.jinja", "processor_config.json", "preprocessor_config.json"
 # The names that configurations give to each size.
 LAYERS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers")
 DECODER_LAYERS = ("decoder_layers", "num_decoder_layers")
 HEADS = ("decoder_attention_heads", "num_attention_heads", "n_head", "n_heads", "num_heads")
+
+
+def copies_of(config: Configuration) -> dict[str, bytes]:
+    """Return the files as plain UTF-8 and strict JSON, with the chat template and the feature extractor in sight."""
+    copies = dict(config.files)
+    for name in config.files:
+        if name.endswith(".json"):
+            settings, text = config.parse(name), config.text(name)
+            copies[name] = text.encode() if is_strict(text) else dump(settings)
+    # A runtime would prefer an empty file to the template in tokenizer_config.json.
+    if (copies.pop(TEMPLATE, None) is not None or "chat_template.json" in copies) and config.chat_template is not None:
+        copies[TEMPLATE] = config.chat_template.encode()
+    # transformers 5 keeps it inside the processor's file, where older readers do not look.
+    if isinstance(extractor := config.parse(PROCESSOR).get("feature_extractor"), dict) and EXTRACTOR not in copies:
+        copies[EXTRACTOR] = dump(extractor)
+    return copies
 
 
 class FolderPackager(Packager):

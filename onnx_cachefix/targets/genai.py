@@ -5,24 +5,31 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from onnx_cachefix.conventions.hybrid import UNPAIRED, fit_a_pair
-from onnx_cachefix.files.configuration import LENGTH_SETTINGS
+from onnx_cachefix.analysis.program import Program
 from onnx_cachefix.graph.nodes import kind
 from onnx_cachefix.graph.values import dims
-from onnx_cachefix.interface.fixed import Bundle
-from onnx_cachefix.interface.purposes import ENCODER
-from onnx_cachefix.ops.attention import GQA, Attend, FusedAttend
-from onnx_cachefix.ops.op import placed
 from onnx_cachefix.options import Options
-from onnx_cachefix.program import Program
-from onnx_cachefix.step.outputs import width
-from onnx_cachefix.targets.encoded import encoded_obstacle, is_encoded
+from onnx_cachefix.run.bundle import Bundle
+from onnx_cachefix.run.configuration import LENGTH_SETTINGS
+from onnx_cachefix.run.purposes import ENCODER
+from onnx_cachefix.step.ops.attention import GQA, Attend, FusedAttend
+from onnx_cachefix.step.ops.op import placed
+from onnx_cachefix.step.uses import width
+from onnx_cachefix.targets.conventions.masked import UNPAIRED, fit_a_pair
 from onnx_cachefix.targets.folder import FolderPackager
-from onnx_cachefix.targets.genai_config import DEFAULT_LENGTH, GENAI_CONFIG, genai_config
+from onnx_cachefix.targets.genai_config import (
+    AUDIO_CONFIG,
+    DEFAULT_LENGTH,
+    FRAMES,
+    GENAI_CONFIG,
+    audio_config,
+    genai_config,
+    is_whisper,
+    whisper_settings,
+)
 from onnx_cachefix.targets.packager import ChunkCounts
 from onnx_cachefix.targets.target import Obstacle
-from onnx_cachefix.targets.text_only import text_only_obstacle
-from onnx_cachefix.targets.whisper_config import AUDIO_CONFIG, FRAMES, audio_config, is_whisper, whisper_settings
+from onnx_cachefix.targets.text_only import encoded_obstacle, is_encoded, text_only_obstacle
 
 
 def genai_obstacle(program: Program) -> Obstacle | None:

@@ -5,12 +5,12 @@ from dataclasses import fields, replace
 from typing import Any
 
 from onnx_cachefix.errors import NoCacheError, UnfixableError
-from onnx_cachefix.files.read import Model
-from onnx_cachefix.frontends.own.recover import tied_lookups
-from onnx_cachefix.interface.fixed import Bundle, as_fixed, member_path
-from onnx_cachefix.interface.metadata import Metadata, marks_fixed_file
-from onnx_cachefix.interface.purposes import CONTEXT_WORK, PURPOSES
+from onnx_cachefix.frontends.paired.own import tied_lookups
+from onnx_cachefix.graph.read import Model
 from onnx_cachefix.options import PINS, Options, VerifyOptions, flag
+from onnx_cachefix.run.bundle import Bundle, as_fixed, member_path
+from onnx_cachefix.run.metadata import Metadata, marks_fixed_file
+from onnx_cachefix.run.purposes import CONTEXT_WORK, PURPOSES
 
 # These say how to check the result or to read the source, and ask for no change.
 NEUTRAL = {"verify", "strict", "target", *(each.name for each in fields(VerifyOptions))} - {p.name for p in PURPOSES}

@@ -2,21 +2,20 @@
 
 from collections.abc import Sequence
 
-from onnx_cachefix.conventions.call import Call
-from onnx_cachefix.conventions.encoded import KeptContextCall
-from onnx_cachefix.conventions.masked import AnyFirstPastCall, GrowingCall
-from onnx_cachefix.conventions.sizes import Sizes
+from onnx_cachefix.analysis.program import Program
 from onnx_cachefix.errors import UsageError
-from onnx_cachefix.files.configuration import Configuration, dump
-from onnx_cachefix.interface.fixed import Bundle
-from onnx_cachefix.ops.attention import Attend, Attention
 from onnx_cachefix.options import Options, PathLike
-from onnx_cachefix.program import Program
-from onnx_cachefix.targets.encoded import encoded_obstacle, is_encoded
+from onnx_cachefix.run.bundle import Bundle
+from onnx_cachefix.run.configuration import Configuration, dump
+from onnx_cachefix.step.ops.attention import Attend, Attention
+from onnx_cachefix.targets.conventions.call import Call
+from onnx_cachefix.targets.conventions.declare import Sizes
+from onnx_cachefix.targets.conventions.encoded import KeptContextCall
+from onnx_cachefix.targets.conventions.masked import AnyFirstPastCall, GrowingCall
 from onnx_cachefix.targets.folder import HEADS, FolderPackager
 from onnx_cachefix.targets.packager import ChunkCounts
 from onnx_cachefix.targets.target import Obstacle
-from onnx_cachefix.targets.text_only import text_only_obstacle
+from onnx_cachefix.targets.text_only import encoded_obstacle, is_encoded, text_only_obstacle
 
 # optimum-onnx 0.1 reads head_dim and num_key_value_heads for these model types alone, and guesses for the others.
 READS_HEAD_DIM = {"gemma", "gemma3", "gemma3_text", "gpt_oss", "nemotron"}

@@ -11,15 +11,14 @@ import onnx
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped,unused-ignore]
 
 from onnx_cachefix.errors import UsageError
-from onnx_cachefix.files import hub
-from onnx_cachefix.files.configuration import Configuration
-from onnx_cachefix.files.digest import file_digest
-from onnx_cachefix.files.write import PRODUCER
-from onnx_cachefix.interface.metadata import Metadata
-from onnx_cachefix.interface.purposes import DECODER, FOLDER_NAMES
-from onnx_cachefix.targets.genai_config import GENAI_CONFIG, unrecorded_genai_config
+from onnx_cachefix.graph.digest import file_digest
+from onnx_cachefix.graph.write import PRODUCER
+from onnx_cachefix.run import hub
+from onnx_cachefix.run.configuration import Configuration
+from onnx_cachefix.run.metadata import Metadata
+from onnx_cachefix.run.purposes import DECODER, FOLDER_NAMES
+from onnx_cachefix.targets.genai_config import AUDIO_CONFIG, GENAI_CONFIG, unrecorded_genai_config
 from onnx_cachefix.targets.saved_slots import has_own_slots, slots_file
-from onnx_cachefix.targets.whisper_config import AUDIO_CONFIG
 
 # In a folder: the SHA-256 of each file that we wrote, by its name.
 RECORD = Path(".onnx-cachefix.json")

@@ -9,20 +9,20 @@ from typing import ClassVar
 
 import onnx
 
+from onnx_cachefix.analysis.program import Analysis
 from onnx_cachefix.errors import UsageError
-from onnx_cachefix.files.configuration import Configuration
-from onnx_cachefix.files.read import Model
-from onnx_cachefix.files.staging import at_rest, refuse_overwriting, staged
-from onnx_cachefix.files.write import plan_data_files, write
-from onnx_cachefix.interface.fixed import Bundle
-from onnx_cachefix.interface.metadata import EVIDENCE_KEY
-from onnx_cachefix.interface.purposes import Purpose, file_names
-from onnx_cachefix.ops.attention import Attend
+from onnx_cachefix.graph.read import Model
+from onnx_cachefix.graph.write import plan_data_files, write
 from onnx_cachefix.options import Options, PathLike
-from onnx_cachefix.program import Analysis
+from onnx_cachefix.run.bundle import Bundle
+from onnx_cachefix.run.configuration import Configuration
+from onnx_cachefix.run.metadata import EVIDENCE_KEY
+from onnx_cachefix.run.purposes import Purpose, file_names
+from onnx_cachefix.step.ops.attention import Attend
 from onnx_cachefix.targets.output import FileOutput, FolderOutput
 from onnx_cachefix.targets.ownership import RECORD
 from onnx_cachefix.targets.saved_slots import sign_slots, slots_file, slots_for, write_slots
+from onnx_cachefix.targets.staging import at_rest, refuse_overwriting, staged
 
 # How many files hold the weights of each graph.
 ChunkCounts = Mapping[Purpose, int]

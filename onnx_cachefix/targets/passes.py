@@ -4,19 +4,19 @@ import math
 from collections import Counter
 from dataclasses import replace
 
-from onnx_cachefix.fusions.attention import fuse_attention, pack_projections
-from onnx_cachefix.fusions.experts.place import fuse_experts, recognise_experts
-from onnx_cachefix.fusions.linear_attention import fuse_recurrences
-from onnx_cachefix.fusions.norm import join_residuals, recognise_norms
-from onnx_cachefix.fusions.rotary import recognise_rotary
-from onnx_cachefix.mixers.recurrence import cut_states
-from onnx_cachefix.ops.attention import FusedAttend
-from onnx_cachefix.ops.experts import Experts
-from onnx_cachefix.ops.op import Op, placed
+from onnx_cachefix.analysis.fusions.attention import fuse_attention, pack_projections
+from onnx_cachefix.analysis.fusions.experts import fuse_experts, recognise_experts
+from onnx_cachefix.analysis.fusions.linear_attention import fuse_recurrences
+from onnx_cachefix.analysis.fusions.norm import join_residuals, recognise_norms
+from onnx_cachefix.analysis.fusions.rotary import recognise_rotary
+from onnx_cachefix.analysis.program import Program
+from onnx_cachefix.analysis.recurrence import cut_states
 from onnx_cachefix.options import Options, Precision
-from onnx_cachefix.program import Program
 from onnx_cachefix.step.function import Step
 from onnx_cachefix.step.inputs import CACHE
+from onnx_cachefix.step.ops.attention import FusedAttend
+from onnx_cachefix.step.ops.experts import Experts
+from onnx_cachefix.step.ops.op import Op, placed
 from onnx_cachefix.weights.layout import as_matmuls
 from onnx_cachefix.weights.precision import convert, keep_in_float32
 from onnx_cachefix.weights.ranges import measure_ranges

@@ -8,16 +8,16 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
-from onnx_cachefix.conventions.call import buffer_port, numbered
-from onnx_cachefix.files.digest import file_digest
-from onnx_cachefix.files.write import PRODUCER
+from onnx_cachefix.analysis.program import Analysis
 from onnx_cachefix.frontends.source import Source
 from onnx_cachefix.graph import build
+from onnx_cachefix.graph.digest import file_digest
 from onnx_cachefix.graph.tensors import Array
 from onnx_cachefix.graph.values import dtype
-from onnx_cachefix.interface.fixed import open_fixed
-from onnx_cachefix.interface.ports import Interface, Port
-from onnx_cachefix.program import Analysis
+from onnx_cachefix.graph.write import PRODUCER
+from onnx_cachefix.run.bundle import open_fixed
+from onnx_cachefix.run.ports import Interface, Port
+from onnx_cachefix.targets.conventions.call import buffer_port, numbered
 
 
 def slots_file(graph: Path) -> Path:

@@ -6,13 +6,13 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
-from onnx_cachefix.files.read import Model
 from onnx_cachefix.graph import build
 from onnx_cachefix.graph.assemble import assemble
 from onnx_cachefix.graph.build import op
 from onnx_cachefix.graph.ort import ir_version_needing, version_tuple
-from onnx_cachefix.interface.fixed import Bundle, Member, as_fixed
+from onnx_cachefix.graph.read import Model
 from onnx_cachefix.options import Options
+from onnx_cachefix.run.bundle import Bundle, Member, as_fixed
 from onnx_cachefix.targets.build import Built
 from onnx_cachefix.weights.layout import as_matmuls, declare_product_types, tie
 from onnx_cachefix.weights.quantise import PACKED_VERSION, Calibration, needed_version, quantise, quantise_member

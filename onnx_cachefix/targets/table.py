@@ -3,25 +3,24 @@
 from dataclasses import replace
 from pathlib import Path
 
-from onnx_cachefix.conventions.call import Call
-from onnx_cachefix.conventions.encoded import STATES, EncodedCall, KeptContextCall
-from onnx_cachefix.conventions.hybrid import ConvLayersCall, PairedStatesCall
-from onnx_cachefix.conventions.positions import PositionCall
-from onnx_cachefix.conventions.sizes import Sizes
+from onnx_cachefix.analysis.program import Analysis, Program
 from onnx_cachefix.errors import UnfixableError, UsageError
-from onnx_cachefix.files.configuration import Configuration
-from onnx_cachefix.lowering.kept_context import attend_to_kept_context
-from onnx_cachefix.lowering.microsoft import FUSED, needs_norm_operator
-from onnx_cachefix.lowering.standard import STANDARD, llm_opset_pays
-from onnx_cachefix.ops.attention import CrossAttend
 from onnx_cachefix.options import PINS, Options, choose, flag
-from onnx_cachefix.program import Analysis, Program
-from onnx_cachefix.targets.encoded import mask_as_the_encoder
+from onnx_cachefix.run.configuration import Configuration
+from onnx_cachefix.step.ops.attention import CrossAttend
+from onnx_cachefix.targets.conventions.call import Call
+from onnx_cachefix.targets.conventions.declare import Sizes
+from onnx_cachefix.targets.conventions.encoded import STATES, EncodedCall, KeptContextCall
+from onnx_cachefix.targets.conventions.masked import ConvLayersCall, PairedStatesCall
+from onnx_cachefix.targets.conventions.positions import PositionCall
 from onnx_cachefix.targets.genai import GenaiPackager, genai_obstacle, keep_one_window
+from onnx_cachefix.targets.lowering.attention import attend_to_kept_context
+from onnx_cachefix.targets.lowering.microsoft import FUSED, needs_norm_operator
+from onnx_cachefix.targets.lowering.standard import STANDARD, llm_opset_pays
 from onnx_cachefix.targets.optimum import OptimumPackager, optimum_convention, optimum_obstacle
 from onnx_cachefix.targets.passes import COMMON_PASSES, fuse, pack_for_float16, shorten_windows
 from onnx_cachefix.targets.target import EncoderForm, Target
-from onnx_cachefix.targets.text_only import as_text_only, require_one_cache_type
+from onnx_cachefix.targets.text_only import as_text_only, mask_as_the_encoder, require_one_cache_type
 from onnx_cachefix.targets.transformers_js import TransformersJsPackager, transformers_js_obstacle
 
 UNFUSED_REFUSALS = {"window_caches": ". Use onnxruntime or genai"}

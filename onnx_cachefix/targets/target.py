@@ -4,13 +4,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from onnx_cachefix.conventions.call import Call
-from onnx_cachefix.conventions.sizes import Sizes
-from onnx_cachefix.files.configuration import Configuration
-from onnx_cachefix.lowering.emitter import Lowerings
+from onnx_cachefix.analysis.program import Program
 from onnx_cachefix.options import Options
-from onnx_cachefix.program import Program
+from onnx_cachefix.run.configuration import Configuration
 from onnx_cachefix.step.function import Step
+from onnx_cachefix.targets.conventions.call import Call
+from onnx_cachefix.targets.conventions.declare import Sizes
+from onnx_cachefix.targets.lowering.emitter import Lowerings
 from onnx_cachefix.targets.packager import Packager
 
 # Rewrites the program's step in place, and returns the program.

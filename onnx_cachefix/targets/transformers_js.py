@@ -2,17 +2,16 @@
 
 from collections.abc import Sequence
 
-from onnx_cachefix.files.configuration import dump
-from onnx_cachefix.files.write import exceeds_a_chunk
-from onnx_cachefix.interface.fixed import Bundle
-from onnx_cachefix.interface.purposes import DECODER
-from onnx_cachefix.ops.attention import Attend
-from onnx_cachefix.program import Program
-from onnx_cachefix.targets.encoded import encoded_obstacle, is_encoded
+from onnx_cachefix.analysis.program import Program
+from onnx_cachefix.graph.write import exceeds_a_chunk
+from onnx_cachefix.run.bundle import Bundle
+from onnx_cachefix.run.configuration import dump
+from onnx_cachefix.run.purposes import DECODER
+from onnx_cachefix.step.ops.attention import Attend
 from onnx_cachefix.targets.folder import FolderPackager
 from onnx_cachefix.targets.packager import ChunkCounts
 from onnx_cachefix.targets.target import Obstacle
-from onnx_cachefix.targets.text_only import text_only_obstacle
+from onnx_cachefix.targets.text_only import encoded_obstacle, is_encoded, text_only_obstacle
 
 
 def transformers_js_obstacle(program: Program) -> Obstacle | None:

@@ -1,1 +1,1 @@
-"""Compare a fixed file with its source."""
+"""Compare a fixed model with its source and its witnesses, and report on both."""

@@ -9,14 +9,14 @@ from dataclasses import replace
 import numpy as np
 import onnx_ir as ir
 
-from onnx_cachefix.files.read import Model
 from onnx_cachefix.graph import build
 from onnx_cachefix.graph.build import op
 from onnx_cachefix.graph.nodes import attribute, kind, operand, operands, optional, read_by, subgraphs, upstream
+from onnx_cachefix.graph.read import Model
 from onnx_cachefix.graph.tensors import FLOAT, FLOAT16
-from onnx_cachefix.interface.fixed import Bundle, open_fixed
 from onnx_cachefix.operators.table import COMPARISONS, NORMS, PRODUCTS, REDUCTIONS, SKIP_NORMS
-from onnx_cachefix.ops.experts import EXPERTS, PACKED_EXPERTS
+from onnx_cachefix.run.bundle import Bundle, open_fixed
+from onnx_cachefix.step.ops.experts import EXPERTS, PACKED_EXPERTS
 from onnx_cachefix.verification.rounded import unpack_products
 from onnx_cachefix.weights.quantise import PRODUCT
 

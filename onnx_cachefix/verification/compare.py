@@ -9,14 +9,13 @@ import numpy as np
 from onnx_cachefix import progress
 from onnx_cachefix.graph.region import EvaluationError
 from onnx_cachefix.graph.tensors import FLOAT, FLOATS, Array, type_name
-from onnx_cachefix.interface.fixed import Bundle, open_fixed
-from onnx_cachefix.interface.ports import Interface, Padding
-from onnx_cachefix.report.schema import Check
 from onnx_cachefix.run import ram
 from onnx_cachefix.run.backends import HOST, Backend
+from onnx_cachefix.run.bundle import Bundle, open_fixed
 from onnx_cachefix.run.choice import blame_machine, require_loading
 from onnx_cachefix.run.conversation import Conversation
 from onnx_cachefix.run.engines import Engine, LoadError, NativeEngine, WidenedEngine
+from onnx_cachefix.run.ports import Interface, Padding
 from onnx_cachefix.step.function import Step, main_input
 from onnx_cachefix.step.inputs import CONTEXT, CONTEXT_ROLES, CONTROL_ROLES, DATA_ROLES, Role
 from onnx_cachefix.step.samples import Samples
@@ -24,6 +23,7 @@ from onnx_cachefix.step.stepper import Part, by_token, scores_behind
 from onnx_cachefix.verification.arithmetic import overflowing, round_activations, rounding_products, unpack_experts
 from onnx_cachefix.verification.oracle import Expected
 from onnx_cachefix.verification.plan import Chunk, Plan, Scenario, SourceFacts
+from onnx_cachefix.verification.schema import Check
 from onnx_cachefix.verification.tolerance import NARROW_ARITHMETIC, NOISE_MARGIN, Tolerance, failure, is_narrowed
 
 # A frozen cache may be off by no more than this, whatever it is at the few positions where it is measured.

@@ -8,9 +8,9 @@ from onnx_cachefix import progress
 from onnx_cachefix.graph.nodes import upstream
 from onnx_cachefix.graph.region import EvaluationError
 from onnx_cachefix.graph.tensors import FLOAT16, HALF
-from onnx_cachefix.interface.encoder import Encoder, Evaluate, read_encoder
 from onnx_cachefix.run.backends import Backend
 from onnx_cachefix.run.choice import blame_machine
+from onnx_cachefix.run.encoder import Encoder, Evaluate, read_encoder
 from onnx_cachefix.run.encoding import load_encoder
 from onnx_cachefix.verification.arithmetic import overflow_inside, round_activations, rounding_products
 from onnx_cachefix.verification.rounded import round_like

@@ -5,9 +5,9 @@ from collections.abc import Collection
 from onnx_cachefix.errors import CacheFixError, CannotVerifyError, UnfixableError
 from onnx_cachefix.frontends.source import Source
 from onnx_cachefix.frontends.witness import EVIDENCE, SIGNATURE
-from onnx_cachefix.interface.fixed import Bundle
-from onnx_cachefix.interface.metadata import ASSUMED, FIRST_WITH_EVIDENCE, NO_EVIDENCE
 from onnx_cachefix.options import Options, VerifyOptions
+from onnx_cachefix.run.bundle import Bundle
+from onnx_cachefix.run.metadata import ASSUMED, FIRST_WITH_EVIDENCE, NO_EVIDENCE
 
 WAYS_ON = (
     "Save the model's own logits with numpy.savez(FILE, tokens=..., logits=...), and pass --reference FILE. Or pass "

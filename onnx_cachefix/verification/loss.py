@@ -8,13 +8,13 @@ import numpy as np
 from onnx_cachefix import progress
 from onnx_cachefix.graph.region import EvaluationError
 from onnx_cachefix.graph.tensors import Array
-from onnx_cachefix.interface.fixed import Bundle
-from onnx_cachefix.report.schema import Loss, Verification
 from onnx_cachefix.run.backends import HOST
+from onnx_cachefix.run.bundle import Bundle
 from onnx_cachefix.run.conversation import Conversation
 from onnx_cachefix.run.engines import Engine, NativeEngine, WidenedEngine
 from onnx_cachefix.verification.rounded import unpack_products
-from onnx_cachefix.weights.sample import Texts, afford, for_rows, sample, sampled_context, sampling_obstacle
+from onnx_cachefix.verification.schema import Loss, Verification
+from onnx_cachefix.weights.calibrate import Texts, afford, for_rows, sample, sampled_context, sampling_obstacle
 
 # The seed differs from that of the tokens which chose the scales.
 TEXTS = Texts(rows=8, length=64, seed=1)

@@ -9,11 +9,11 @@ import onnx_ir as ir
 
 from onnx_cachefix import progress
 from onnx_cachefix.errors import CannotVerifyError
-from onnx_cachefix.files.read import Model
 from onnx_cachefix.frontends.witness import Expectation, Trial, Witness
+from onnx_cachefix.graph.read import Model
 from onnx_cachefix.graph.region import EvaluationError
 from onnx_cachefix.graph.tensors import FLOATS, Array
-from onnx_cachefix.interface.encoder import Encoder
+from onnx_cachefix.run.encoder import Encoder
 from onnx_cachefix.step.function import Step, main_input
 from onnx_cachefix.step.inputs import Role
 from onnx_cachefix.step.samples import Samples, is_setting

@@ -9,18 +9,18 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
+from onnx_cachefix.analysis.program import Analysis
 from onnx_cachefix.errors import CannotVerifyError
 from onnx_cachefix.frontends.source import Source
 from onnx_cachefix.graph import values
 from onnx_cachefix.graph.nodes import kind, operands
 from onnx_cachefix.graph.tensors import FLOATS, Array
-from onnx_cachefix.interface.encoder import Encoder
-from onnx_cachefix.interface.fixed import Bundle
-from onnx_cachefix.interface.ports import Padding
-from onnx_cachefix.ops.attention import Attend
-from onnx_cachefix.program import Analysis
+from onnx_cachefix.run.bundle import Bundle
+from onnx_cachefix.run.encoder import Encoder
+from onnx_cachefix.run.ports import Padding
 from onnx_cachefix.step.function import Kind, Step
 from onnx_cachefix.step.inputs import CONTEXT
+from onnx_cachefix.step.ops.attention import Attend
 
 QUANTISE_ACTIVATIONS = ("DynamicQuantizeLinear", "QuantizeLinear", "com.microsoft.DynamicQuantizeMatMul")
 

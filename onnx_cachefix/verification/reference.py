@@ -14,10 +14,10 @@ from onnx_cachefix.errors import UsageError, VerificationError, brief
 from onnx_cachefix.graph.region import EvaluationError
 from onnx_cachefix.graph.tensors import FLOAT, FLOATS, Array
 from onnx_cachefix.graph.values import declared_shape
-from onnx_cachefix.interface.fixed import Bundle
-from onnx_cachefix.interface.ports import Padding
+from onnx_cachefix.run.bundle import Bundle
 from onnx_cachefix.run.conversation import Conversation
 from onnx_cachefix.run.engines import WidenedEngine
+from onnx_cachefix.run.ports import Padding
 from onnx_cachefix.step.function import main_input
 from onnx_cachefix.step.inputs import CONTEXT_ROLES, DATA_ROLES, SEQUENCE, Input, Role
 from onnx_cachefix.step.stepper import scores_behind

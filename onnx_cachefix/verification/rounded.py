@@ -13,20 +13,29 @@ import numpy as np
 import onnx_ir as ir
 
 from onnx_cachefix import progress
-from onnx_cachefix.files.read import Model
 from onnx_cachefix.graph import build
 from onnx_cachefix.graph.nodes import attribute, kind, operand, operands, upstream, with_inner_nodes
 from onnx_cachefix.graph.paths import before_reshapes, largest_constant, transposed_matrix
-from onnx_cachefix.graph.tensors import BLOCK_ELEMENTS, FLOAT, FLOATS, HALF, Array, Derived, load, shape_of
-from onnx_cachefix.graph.transposed import copy_transposed, rows_of
+from onnx_cachefix.graph.read import Model
+from onnx_cachefix.graph.tensors import (
+    BLOCK_ELEMENTS,
+    FLOAT,
+    FLOATS,
+    HALF,
+    Array,
+    Derived,
+    copy_transposed,
+    load,
+    rows_of,
+    shape_of,
+)
 from onnx_cachefix.graph.values import Dims, declared_shape
-from onnx_cachefix.ops.experts import PACKED_EXPERTS
 from onnx_cachefix.options import BLOCK_SIZES
+from onnx_cachefix.step.ops.experts import PACKED_EXPERTS
 from onnx_cachefix.verification.tolerance import failure
 from onnx_cachefix.weights.layout import is_lookup, source_name
-from onnx_cachefix.weights.packed import unpack
 from onnx_cachefix.weights.quantise import LOOKUP, PRODUCT
-from onnx_cachefix.weights.rounding import Grid
+from onnx_cachefix.weights.rounding import Grid, unpack
 
 # Of a block's largest weight: --dtype float16 rounds it once before --quantize does.
 CONVERSION_ERROR = 2**-10

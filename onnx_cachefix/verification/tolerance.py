@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from onnx_cachefix.errors import VerificationError
 from onnx_cachefix.graph.tensors import FLOAT16, FLOATS, Array
-from onnx_cachefix.interface.fixed import Bundle
+from onnx_cachefix.run.bundle import Bundle
 from onnx_cachefix.step.stepper import Part, Parts
 from onnx_cachefix.verification.oracle import Expected
 from onnx_cachefix.verification.plan import SourceFacts

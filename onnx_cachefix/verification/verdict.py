@@ -9,19 +9,17 @@ from pathlib import Path
 
 import onnx_ir as ir
 
+from onnx_cachefix.analysis.program import Analysis
 from onnx_cachefix.errors import CannotVerifyError, UsageError, VerificationError
 from onnx_cachefix.frontends.witness import Observation
 from onnx_cachefix.graph.tensors import FLOAT
 from onnx_cachefix.graph.values import declared_shape
-from onnx_cachefix.interface.fixed import Bundle
-from onnx_cachefix.interface.metadata import NO_EVIDENCE
-from onnx_cachefix.ops.op import PortKind
 from onnx_cachefix.options import Options, VerifyOptions, flag
-from onnx_cachefix.program import Analysis
-from onnx_cachefix.report.schema import Check, Verification
-from onnx_cachefix.report.text import BFLOAT16_NOTE
 from onnx_cachefix.run import ram
+from onnx_cachefix.run.bundle import Bundle
 from onnx_cachefix.run.choice import Choice, choose_backend, require_runtime, require_support
+from onnx_cachefix.run.metadata import NO_EVIDENCE
+from onnx_cachefix.step.ops.op import PortKind
 from onnx_cachefix.step.samples import Samples
 from onnx_cachefix.verification.compare import FROZEN_ERROR, Comparison, require_same_interface
 from onnx_cachefix.verification.encoder import check_encoder
@@ -31,6 +29,8 @@ from onnx_cachefix.verification.oracle import Expected, run_oracle
 from onnx_cachefix.verification.plan import OTHER_ROWS, Plan, SourceFacts, facts_of, make_plan
 from onnx_cachefix.verification.reference import check_reference, read_reference, reference_tolerance, replay
 from onnx_cachefix.verification.rounded import packed_matrices, round_like
+from onnx_cachefix.verification.schema import Check, Verification
+from onnx_cachefix.verification.summary import BFLOAT16_NOTE
 from onnx_cachefix.verification.tolerance import Disagreement, strictest
 from onnx_cachefix.weights.calibrate import Replay
 

@@ -1,1 +1,1 @@
-"""Change how the weights are stored."""
+"""Convert, tie and quantise weights."""

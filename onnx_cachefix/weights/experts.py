@@ -10,9 +10,8 @@ import onnx_ir as ir
 
 from onnx_cachefix.graph import build
 from onnx_cachefix.graph.tensors import Array
-from onnx_cachefix.ops.experts import Mixture, Stack, WrittenExperts
-from onnx_cachefix.weights.packed import packed_stack
-from onnx_cachefix.weights.rounding import GROUP, Grid, block_for, unit_rows
+from onnx_cachefix.step.ops.experts import Mixture, Stack, WrittenExperts
+from onnx_cachefix.weights.rounding import GROUP, Grid, block_for, packed_stack, unit_rows
 
 # An expert sees few tokens. With this many, its correlations count by half, and its inputs' mean squares do.
 TOKENS_FOR_CORRELATIONS, TOKENS_FOR_SQUARES = 128, 4

@@ -14,8 +14,7 @@ import onnx_ir as ir
 from onnx_cachefix.graph import build
 from onnx_cachefix.graph.nodes import attribute, kind, operand, optional, upstream
 from onnx_cachefix.graph.paths import behind, transposed_matrix
-from onnx_cachefix.graph.tensors import BLOCK_ELEMENTS, FLOAT, HALF, blocks, regrouped, shape_of
-from onnx_cachefix.graph.transposed import Transposed, transposed
+from onnx_cachefix.graph.tensors import BLOCK_ELEMENTS, FLOAT, HALF, Transposed, blocks, regrouped, shape_of, transposed
 from onnx_cachefix.graph.values import dims
 
 

@@ -14,11 +14,10 @@ from onnx_cachefix.graph.tensors import FLOAT, FLOAT16, HALF, Array, Derived, bl
 from onnx_cachefix.graph.values import constant, dims, dtype, size
 from onnx_cachefix.operators.operator import Narrowing
 from onnx_cachefix.operators.table import MOVES, SCATTERS, TABLE, TABLE_READS
-from onnx_cachefix.ops.norm import RmsNorm
-from onnx_cachefix.ops.op import Op, op_of
 from onnx_cachefix.options import Precision
-from onnx_cachefix.step.dependence import Dependence
-from onnx_cachefix.step.function import Step
+from onnx_cachefix.step.function import Dependence, Step
+from onnx_cachefix.step.ops.op import Op, op_of
+from onnx_cachefix.step.ops.tokenwise import RmsNorm
 from onnx_cachefix.weights.ranges import FLOAT16_MAX
 
 # In the `meta` of a node that `keep_in_float32` chose.

@@ -8,20 +8,18 @@ import onnx_ir as ir
 
 from onnx_cachefix.errors import UnfixableError
 from onnx_cachefix.graph import build
-from onnx_cachefix.graph.bodies import replace_node
-from onnx_cachefix.graph.build import op
+from onnx_cachefix.graph.build import op, replace_node
 from onnx_cachefix.graph.nodes import MICROSOFT, kind, operand, read_by, upstream, with_inner_nodes
 from onnx_cachefix.graph.paths import reached, readers
 from onnx_cachefix.graph.tensors import FLOAT, Array, shape_of
 from onnx_cachefix.graph.values import dims
-from onnx_cachefix.interface.purposes import Purpose
 from onnx_cachefix.operators.table import CHOICES
-from onnx_cachefix.ops.experts import PACKED_EXPERTS, WrittenExperts
 from onnx_cachefix.options import BLOCK_SIZES
+from onnx_cachefix.run.purposes import Purpose
+from onnx_cachefix.step.ops.experts import PACKED_EXPERTS, WrittenExperts
 from onnx_cachefix.weights.experts import Routed, quantise_mixture
 from onnx_cachefix.weights.layout import Matrix, matrices_in, products_in, source_name, width_of
-from onnx_cachefix.weights.packed import pack, packed_tensors
-from onnx_cachefix.weights.rounding import Grid, block_for
+from onnx_cachefix.weights.rounding import Grid, block_for, pack, packed_tensors
 
 PRODUCT, LOOKUP = f"{MICROSOFT}.MatMulNBits", f"{MICROSOFT}.GatherBlockQuantized"
 # The oldest that was tried. It has both operators at both widths.

@@ -18,8 +18,7 @@ from onnx_cachefix.graph.values import constant, dims, size
 from onnx_cachefix.operators.follow import before_views
 from onnx_cachefix.operators.table import ELEMENTWISE, PRODUCTS, VIEWS
 from onnx_cachefix.options import Precision
-from onnx_cachefix.step.dependence import Dependence
-from onnx_cachefix.step.function import Step
+from onnx_cachefix.step.function import Dependence, Step
 from onnx_cachefix.step.inputs import Role
 from onnx_cachefix.step.samples import Samples, vocabulary
 from onnx_cachefix.weights.layout import Product, products_in

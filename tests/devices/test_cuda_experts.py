@@ -7,7 +7,7 @@ from mixtures import Spelling, llama_with
 from support import Case, operators
 
 import onnx_cachefix
-from onnx_cachefix.interface.fixed import open_fixed
+from onnx_cachefix.run.bundle import open_fixed
 from onnx_cachefix.run.choice import choose_backend
 from onnx_cachefix.run.engines import NativeEngine
 

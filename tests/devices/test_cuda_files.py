@@ -10,7 +10,7 @@ from support import LLAMA, Case, operators, save
 from test_fused_attention import rotary_model
 
 import onnx_cachefix
-from onnx_cachefix.interface.fixed import model_in, open_fixed
+from onnx_cachefix.run.bundle import model_in, open_fixed
 from onnx_cachefix.run.choice import choose_backend
 from onnx_cachefix.run.engines import NativeEngine
 

@@ -13,7 +13,7 @@ from onnx import helper
 from support import LLAMA, Case, assert_refused, run, save
 
 import onnx_cachefix
-from onnx_cachefix.run import flaws
+from onnx_cachefix.run import backends
 
 pytestmark = pytest.mark.devices
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
@@ -156,7 +156,7 @@ def test_an_old_card_is_not_given_sinks(out, config):
 def test_an_old_provider_is_not_given_fused_experts(out, monkeypatch):
     onnx_cachefix.fix(Case("tf5.27-qwen3-moe-bf16").model, out, verify=False, target="onnxruntime", dtype="float16")
     assert onnx_cachefix.Decoder(out).provider == CUDA
-    monkeypatch.setattr(flaws, "VERSION", (1, 26, 0))
+    monkeypatch.setattr(backends, "VERSION", (1, 26, 0))
 
     with pytest.raises(onnx_cachefix.CannotVerifyError, match="MoE can take the wrong activation"):
         onnx_cachefix.Decoder(out, provider="cuda")

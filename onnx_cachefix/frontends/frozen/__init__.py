@@ -1,1 +1,1 @@
-"""The front end for an export whose state is frozen into constants."""
+"""For an export whose state was frozen into constants: find the writes, and account for all else."""

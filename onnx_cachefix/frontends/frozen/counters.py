@@ -1,23 +1,26 @@
-"""Make a model that counts its own positions read them from an input."""
+"""Make a model that counts its own positions read them from an input, and account for what the count decided."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from itertools import permutations
 
 import numpy as np
 import onnx_ir as ir
 
+from onnx_cachefix.errors import EXPORT_UNOPTIMISED, UnfixableError, refusal
 from onnx_cachefix.frontends.frozen.signature import Signature
 from onnx_cachefix.frontends.frozen.writes import BUFFER_RANK, SCATTER_INPUTS
 from onnx_cachefix.graph import build
 from onnx_cachefix.graph.build import op
-from onnx_cachefix.graph.nodes import attribute, kind, operand
-from onnx_cachefix.graph.paths import stored_constants
+from onnx_cachefix.graph.nodes import attribute, describe, kind, operand, operands
+from onnx_cachefix.graph.paths import before_reshapes, largest_constant, stored_constants
+from onnx_cachefix.graph.region import Region
 from onnx_cachefix.graph.shapes import Shapes
 from onnx_cachefix.graph.tensors import INDEX_TYPES
 from onnx_cachefix.graph.values import constant, dims, dtype, is_static
 from onnx_cachefix.operators.follow import before_views
 from onnx_cachefix.operators.table import SCATTERS
-from onnx_cachefix.step.dependence import Dependence
-from onnx_cachefix.step.function import Step
+from onnx_cachefix.step.function import Dependence, Step
+from onnx_cachefix.step.inputs import POSITION_ROLES, Role
 from onnx_cachefix.step.uses import Uses
 
 
@@ -84,3 +87,41 @@ def _slot_component(node: ir.Node, count: int) -> Sequence[int] | None:
     if sum(partial) != 1 or set(columns[partial.index(True)][0].tolist()) != set(range(count)):
         return None
     return [int(each) for each in partial]
+
+
+def account_for_folded_counter(step: Step, untouched: Step) -> None:
+    """Refuse unless the export has positions from an input. If not, its counter gave them, and they are lost."""
+    if step.states and not untouched.with_roles(POSITION_ROLES):
+        raise position_folded_away(untouched)
+
+
+def account_for_rotations(step: Step, assumed: Collection[str]) -> None:
+    """Refuse a rotary embedding whose sines are 0 in every call: its positions were counted from 0, and folded."""
+    dependence = Dependence.of(step)
+    for node in (node for node in step.nodes() if kind(node) == "Mul"):
+        for data, sines in permutations(operands(node)):
+            if data not in dependence.token or dependence.varies(sines) or not _is_quarter_turn(data):
+                continue
+            name = largest_constant(sines).name
+            if name not in assumed and not Region([], [sines], step.opsets)()[0].any():
+                raise refusal(
+                    f"{describe(node)} is part of a rotary embedding that stays at position 0 in every call",
+                    f"Export it again with position_ids as an argument, or pass --assume-constant {name}",
+                )
+
+
+def _is_quarter_turn(value: ir.Value) -> bool:
+    """Whether it is `Concat(-second, first)`, which a rotation multiplies by its sines."""
+    join = before_reshapes(value).producer()
+    if join is None or kind(join) != "Concat":
+        return False
+    return [kind(before_reshapes(part).producer()) == "Neg" for part in operands(join)] == [True, False]
+
+
+def position_folded_away(untouched: Step) -> UnfixableError:
+    unread = [f"'{each.name}'" for each in untouched.with_roles([Role.UNUSED])]
+    return refusal(
+        "The model counts its positions itself, and the exporter's optimiser has folded that count into its mask or "
+        "its position embedding for good" + (f" (the input {', '.join(unread)} is never read)" if unread else ""),
+        EXPORT_UNOPTIMISED,
+    )

@@ -1,30 +1,26 @@
 """Turn `step(inputs, frozen).outputs`, which is what an export holds, back into the step function."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
-from onnx_cachefix.errors import UsageError
-from onnx_cachefix.files.read import Model
-from onnx_cachefix.frontends.frozen.accounting.buffers import account_for_buffers
-from onnx_cachefix.frontends.frozen.accounting.constants import account_for_constants, leftover_warnings
-from onnx_cachefix.frontends.frozen.accounting.parameters import lost_layers
-from onnx_cachefix.frontends.frozen.accounting.positions import (
+from onnx_cachefix.errors import UsageError, VerificationError, refusal
+from onnx_cachefix.frontends.frozen.buffers import account_for_buffers, lost_layers
+from onnx_cachefix.frontends.frozen.cells import has_frozen_cell, stored_histories, with_cells, with_empty_starts
+from onnx_cachefix.frontends.frozen.constants import account_for_constants, leftover_warnings
+from onnx_cachefix.frontends.frozen.counters import (
     account_for_folded_counter,
     account_for_rotations,
+    drive_counters,
+    drive_folded_writes,
     position_folded_away,
 )
-from onnx_cachefix.frontends.frozen.accounting.tokens import account_for_tokens
-from onnx_cachefix.frontends.frozen.cells import has_frozen_cell, with_cells
-from onnx_cachefix.frontends.frozen.contents import cache_contents
-from onnx_cachefix.frontends.frozen.counters import drive_counters, drive_folded_writes
 from onnx_cachefix.frontends.frozen.recurrent import with_other_states
 from onnx_cachefix.frontends.frozen.rows import join_row_writes
 from onnx_cachefix.frontends.frozen.signature import Signature, read_signature
-from onnx_cachefix.frontends.frozen.starts import stored_histories, with_empty_starts
-from onnx_cachefix.frontends.frozen.witnesses import frozen_witnesses
-from onnx_cachefix.frontends.frozen.writes import BUFFER_RANK, find_writes, with_states
+from onnx_cachefix.frontends.frozen.tokens import account_for_tokens
+from onnx_cachefix.frontends.frozen.writes import BUFFER_RANK, cache_contents, find_writes, with_states
 from onnx_cachefix.frontends.layouts import find_layouts, with_usual_layouts
 from onnx_cachefix.frontends.roles import Undecided, data_inputs, find_roles, fits
 from onnx_cachefix.frontends.sizes import (
@@ -38,19 +34,55 @@ from onnx_cachefix.frontends.sizes import (
     has_symbol,
 )
 from onnx_cachefix.frontends.source import Hints, Source, no_cache
+from onnx_cachefix.frontends.witness import PROMPT, Expectation, Trial, Witness, control
 from onnx_cachefix.graph import build
 from onnx_cachefix.graph.nodes import describe, kind, operands
 from onnx_cachefix.graph.paths import reached
+from onnx_cachefix.graph.read import Model
 from onnx_cachefix.graph.shapes import InvalidNode
 from onnx_cachefix.graph.tensors import INT64, Array
 from onnx_cachefix.graph.values import declared_shape, dims, is_static, size
 from onnx_cachefix.operators.table import SCATTERS
-from onnx_cachefix.ops.stages import show_stage
 from onnx_cachefix.step.function import Kind, Step
-from onnx_cachefix.step.inputs import ADDED_INPUT, MASK_ROLES, POSITION_ROLES, Input, Role
-from onnx_cachefix.step.layout import TokenLayout
-from onnx_cachefix.step.refusals import refusal
+from onnx_cachefix.step.inputs import ADDED_INPUT, MASK_ROLES, POSITION_ROLES, Input, Role, TokenLayout
+from onnx_cachefix.step.ops.stages import show_stage
+from onnx_cachefix.step.stepper import Rollout, Stepper
 from onnx_cachefix.step.uses import Uses
+
+PROMPT_TOKENS = 8
+
+
+def frozen_witnesses(untouched: Step, step: Step, *, takes_prompts: bool) -> Iterator[Witness]:
+    """Yield the witnesses that the export is, as it is and with its declared shapes."""
+    stepper = Stepper(untouched, exported=step)
+    # Its first call needs no memory. One of several tokens is a prompt.
+    yield Witness(
+        stepper=stepper,
+        rollouts=lambda _: [Rollout.of(step, [0])],
+        expects=Expectation.EQUALS,
+        evidence=PROMPT if step.count > 1 else None,
+        needs_single_tokens=True,
+        complaint=lambda _: VerificationError(
+            "With empty caches the source does not give its own first step: its frozen caches hold data that it "
+            "needs. Export it again with empty caches."
+        ),
+    )
+    yield control("The frozen source", stepper)
+    if takes_prompts:
+        yield Witness(
+            stepper=stepper,
+            rollouts=_prompt,
+            evidence=PROMPT,
+            complaint=lambda error: refusal(
+                f"Given several tokens in one call, the source is off by {error:.2g} standard deviations "
+                "from itself given them one by one, so they meet in a way that no state holds"
+            ),
+        )
+
+
+def _prompt(trial: Trial) -> list[Rollout]:
+    call = trial.positions[:PROMPT_TOKENS]
+    return [Rollout(trial.batches[0], [call])] if len(call) > 1 else []
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,8 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
-from onnx_cachefix.frontends.frozen.accounting.buffers import states_in
+from onnx_cachefix.errors import EXPORT_UNOPTIMISED, START_EMPTY, refusal
+from onnx_cachefix.frontends.frozen.buffers import states_in
 from onnx_cachefix.frontends.frozen.signature import Signature
 from onnx_cachefix.graph import build
 from onnx_cachefix.graph.nodes import RESHAPES, attribute, describe, kind, operand, operands, read_by, upstream
@@ -16,10 +17,8 @@ from onnx_cachefix.graph.tensors import END, FLOATS, INDEX_TYPES, uniform_value
 from onnx_cachefix.graph.values import dims, dtype, is_blank, is_static, size
 from onnx_cachefix.operators.follow import before_views
 from onnx_cachefix.operators.table import PRODUCTS, SCATTERS
-from onnx_cachefix.step.dependence import Dependence
-from onnx_cachefix.step.function import Kind, State, Step
+from onnx_cachefix.step.function import Dependence, Kind, State, Step
 from onnx_cachefix.step.moves import only_selects
-from onnx_cachefix.step.refusals import EXPORT_UNOPTIMISED, START_EMPTY, refusal
 
 # What torch calls a value that is a buffer's contents, unchanged. The optimiser gives a folded constant such a name.
 UNCHANGED = re.compile(

@@ -4,8 +4,8 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from onnx_cachefix.files.read import Model
 from onnx_cachefix.graph.paths import stored_constants
+from onnx_cachefix.graph.read import Model
 
 FOLDED_FROM = "pkg.onnxscript.optimizer.folded_from"
 KEY = "pkg.torch.export.ExportedProgram.graph_signature"

@@ -1,28 +1,29 @@
-"""Find the writes into frozen buffers, and give each the memory that the export took from it.
+"""Find the writes into frozen buffers, and give each the memory that the export took from it."""
 
-A write is a node where the position decides which part of a constant takes the tokens' data.
-"""
-
-from collections.abc import Collection, Container
+from collections.abc import Collection, Container, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx_ir as ir
 
+from onnx_cachefix.errors import refusal
 from onnx_cachefix.graph import build
 from onnx_cachefix.graph.nodes import RESHAPES, describe, kind, operand, operands, upstream
 from onnx_cachefix.graph.paths import behind, largest_constant, permutation, reached
-from onnx_cachefix.graph.tensors import FLOATS
-from onnx_cachefix.graph.values import dims, dtype, is_static, size
+from onnx_cachefix.graph.region import Region
+from onnx_cachefix.graph.tensors import FLOATS, INT64, Array
+from onnx_cachefix.graph.values import dims, dtype, is_blank, is_static, size
 from onnx_cachefix.operators.follow import before_views
-from onnx_cachefix.step.dependence import Dependence
-from onnx_cachefix.step.function import Kind, State, Step
+from onnx_cachefix.step.function import Dependence, Kind, State, Step
 from onnx_cachefix.step.moves import unexplained_change
-from onnx_cachefix.step.refusals import refusal
 
 # The inputs that hold the update and its indices. The buffer is input 0.
 SCATTER_INPUTS = {"ScatterND": (2, 1), "ScatterElements": (2, 1), "TensorScatter": (1, 2)}
 BUFFER_RANK = 3
+
+
+# Find the writes into frozen buffers, and give each the memory that the export took from it.
+# A write is a node where the position decides which part of a constant takes the tokens' data.
 
 
 @dataclass(frozen=True)
@@ -181,3 +182,29 @@ def as_origin(past: ir.Value, buffer: ir.Value, origin: ir.Value) -> ir.Value:
         elif kind(node) in RESHAPES and is_static(value) and size(value) == size(origin):
             past = build.reshape(past, dims(value))
     return build.reshape(past, dims(origin))
+
+
+def cache_contents(step: Step, writes: Sequence[Write]) -> dict[ir.Value, Array]:
+    """Return what each write's buffer holds before any call, by the write's result. Empty if all are blank."""
+    dependence = Dependence.of(step)
+    frozen = {largest_constant(each.origin or each.buffer) for each in writes if each.buffer not in dependence.token}
+    if all(value.const_value is None or is_blank(value) for value in frozen):
+        return {}
+    writes = [replace(each, origin=None) if each.buffer in dependence.token else each for each in writes]
+    unwritten: dict[ir.Value, ir.Value] = {}
+    for write in writes:
+        # A buffer that several writes share is taken as if the earlier ones had not happened.
+        copies = build.clone(upstream([write.buffer], set(unwritten)), unwritten)
+        unwritten[write.node.outputs[0]] = copies.get(write.buffer, write.buffer)
+    arrays = step.region([each.origin or unwritten[each.node.outputs[0]] for each in writes])(*step.controls_at(0))
+    return {write.node.outputs[0]: _as_written(array, write, step) for write, array in zip(writes, arrays, strict=True)}
+
+
+def _as_written(array: Array, write: Write, step: Step) -> Array:
+    if write.origin is None:
+        return array
+    result = write.node.outputs[0]
+    numbers, laid_out = build.variable(INT64, dims(result)), np.empty(size(result), array.dtype)
+    region = Region([numbers], [as_origin(numbers, write.buffer, write.origin)], step.opsets)
+    laid_out[region(np.arange(size(result)).reshape(dims(result)))[0].ravel()] = array.ravel()
+    return laid_out.reshape(dims(result))

@@ -1,1 +1,1 @@
-"""The front end for an export with no cache, which reads the whole text in each call."""
+"""For an export that reads a whole text in each call."""

@@ -15,9 +15,9 @@ from onnx_cachefix.graph.paths import reached
 from onnx_cachefix.graph.tensors import Array
 from onnx_cachefix.graph.values import dims, size
 from onnx_cachefix.operators.table import PRODUCTS
-from onnx_cachefix.ops.attention import HIDDEN
 from onnx_cachefix.step.inputs import DATA_ROLES, MASK_ROLES, Input, Placement, Role
-from onnx_cachefix.step.landmarks import telling_positions
+from onnx_cachefix.step.ops.attention import HIDDEN
+from onnx_cachefix.step.positions import telling_positions
 
 ON_LENGTH = "makes a token's result depend on the length of the text"
 # Of a stored mask's rows, at most about this many are looked at.

@@ -13,7 +13,7 @@ from typing import Protocol
 import numpy as np
 import onnx_ir as ir
 
-from onnx_cachefix.frontends.whole.numbers import Line, PositionAlgebra
+from onnx_cachefix.frontends.whole.algebra import Line, PositionAlgebra
 from onnx_cachefix.frontends.whole.picks import ALL, Index, Pick, Picks, in_order, lined_up, on_axis, picked_dims
 from onnx_cachefix.frontends.whole.study import Study, unfolded
 from onnx_cachefix.graph import build

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 import onnx_ir as ir
 
-from onnx_cachefix.frontends.whole.flow import ScoreStage, TokenParts
-from onnx_cachefix.frontends.whole.numbers import PositionAlgebra
+from onnx_cachefix.frontends.whole.algebra import PositionAlgebra
+from onnx_cachefix.frontends.whole.parts import ScoreStage, TokenParts
 from onnx_cachefix.frontends.whole.picks import Index, along
 from onnx_cachefix.frontends.whole.reader import MIXES, Reader
 from onnx_cachefix.graph import build

@@ -2,7 +2,7 @@
 
 import onnx_ir as ir
 
-from onnx_cachefix.frontends.whole.flow import TokenParts
+from onnx_cachefix.frontends.whole.parts import TokenParts
 from onnx_cachefix.frontends.whole.picks import ALL, Picks, along, on_axis, picked_dims
 from onnx_cachefix.frontends.whole.reader import LOOKS_AHEAD, MIXES, Reader
 from onnx_cachefix.graph import build

@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 import numpy as np
 import onnx_ir as ir
 
-from onnx_cachefix.files.read import Model
 from onnx_cachefix.frontends.sizes import LONG_CONTEXT, Extents, free_contexts
 from onnx_cachefix.frontends.source import Source
 from onnx_cachefix.frontends.whole.causality import ON_LENGTH, require_causal
@@ -16,12 +15,13 @@ from onnx_cachefix.frontends.whole.tokens import Tokens
 from onnx_cachefix.frontends.witness import FORGETFUL, Witness
 from onnx_cachefix.graph import build
 from onnx_cachefix.graph.nodes import Unsupported, kind, operand, upstream
+from onnx_cachefix.graph.read import Model
 from onnx_cachefix.graph.shapes import InvalidNode
 from onnx_cachefix.graph.values import dims, dtype, is_static, size
 from onnx_cachefix.operators.table import MOVES, passed_on
-from onnx_cachefix.ops.stages import show_stage
 from onnx_cachefix.step.function import Step
 from onnx_cachefix.step.inputs import CACHE_RANK, Role
+from onnx_cachefix.step.ops.stages import show_stage
 from onnx_cachefix.step.uses import Uses
 
 # The length of the step's caches where the export sets none. No model has a dimension of this size.

@@ -12,7 +12,7 @@ from onnx_cachefix.graph.nodes import RESHAPES, Unsupported, attribute, kind, op
 from onnx_cachefix.graph.values import constant, dims, is_static
 from onnx_cachefix.operators.table import expand_compounds
 from onnx_cachefix.step.function import Step
-from onnx_cachefix.step.landmarks import FARTHEST
+from onnx_cachefix.step.positions import FARTHEST
 
 # Short, since every table of positions must be as long.
 LENGTHS = (5, 7)

@@ -2,12 +2,11 @@
 
 from dataclasses import replace
 
-from onnx_cachefix.errors import CacheFixError
+from onnx_cachefix.errors import CacheFixError, refusal
 from onnx_cachefix.frontends.sizes import token_symbols
 from onnx_cachefix.frontends.whole.step import Rewritten
 from onnx_cachefix.frontends.witness import PROMPT, SOURCE, Trial, Witness
 from onnx_cachefix.step.function import Step
-from onnx_cachefix.step.refusals import refusal
 from onnx_cachefix.step.stepper import Rollout, Stepper
 
 KEEP = "Keep the model as it is"

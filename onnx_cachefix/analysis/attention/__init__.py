@@ -1,0 +1,1 @@
+"""Find, measure and confirm each layer of self-attention."""

@@ -1,0 +1,1 @@
+"""Recognise, by running them, the pieces that a runtime has one operator for."""

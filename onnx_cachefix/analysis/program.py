@@ -1,0 +1,71 @@
+"""What analysis makes of a source: a program of Ops, or else the source's own step as a fallback."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from onnx_cachefix.analysis.attention.fallback import CacheLayout
+from onnx_cachefix.frontends.source import Source
+from onnx_cachefix.graph.read import Model
+from onnx_cachefix.graph.tensors import Array
+from onnx_cachefix.run.encoder import Encoder
+from onnx_cachefix.step.function import Step
+from onnx_cachefix.step.ops.attention import Attend
+from onnx_cachefix.step.positions import PositionLimit
+
+
+@dataclass(frozen=True)
+class Bound:
+    """Why a dimension cannot be free."""
+
+    size: int
+    reason: str
+    # Whether a smaller size works too.
+    at_most: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Analysis:
+    source: Source
+    # The number of positions that the source works for, if it has an end.
+    length: int | None
+    # Each attention layer, in the order that they run.
+    layers: tuple[Attend, ...] = ()
+    # The end of the shortest position table.
+    limit: PositionLimit | None = None
+    # The source may skip calls up to this position. From here a cache moves or overwrites earlier slots.
+    skippable_until: int | None = None
+    # The export that makes the source's context, if the user named it.
+    encoder: Encoder | None = None
+    # The filled slots of caches that hold data, by the default target's inputs: [rows, kv_heads, filled, head_dim].
+    stored_slots: Mapping[str, Array] = field(default_factory=dict)
+
+    @property
+    def exports(self) -> list[Model]:
+        """The models that the run has read."""
+        return [self.source.model, *([self.encoder.model] if self.encoder else [])]
+
+    @property
+    def max_positions(self) -> int | None:
+        return self.limit.count if self.limit else None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Program(Analysis):
+    # For one token of one row, with an Op for each mixer.
+    step: Step
+    # By the dimension's name.
+    bounds: Mapping[str, Bound]
+    # The names of the inputs that cross-attention reads. Each has one element in `step`, and any number in the file.
+    attended: frozenset[str]
+    # Why the context keeps its exported length, if it must.
+    context_bound: str | None = None
+    warnings: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Fallback(Analysis):
+    """The source's step is written as it is, at its exported sizes."""
+
+    caches: Sequence[tuple[CacheLayout, ...]]
+    # Why it is no program.
+    reason: str

@@ -1,1 +1,0 @@
-"""Read a model from disk, and put one in place."""

@@ -1,0 +1,1 @@
+"""For a source whose states are inputs, each paired with an output."""

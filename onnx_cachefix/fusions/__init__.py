@@ -1,1 +1,0 @@
-"""Recognise norms, rotary embeddings and parallel projections in the one-token step."""

@@ -1,1 +1,0 @@
-"""The parts of a model that let tokens meet."""

@@ -1,1 +1,0 @@
-"""The Ops: what each recognised piece computes and keeps. Definitions only."""

@@ -1,0 +1,1 @@
+"""The pieces of a step that stay whole until a target lowers them."""

@@ -1,0 +1,1 @@
+"""Write each Op in standard operators, or in onnxruntime's."""

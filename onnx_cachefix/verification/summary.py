@@ -1,0 +1,160 @@
+"""A report as a few lines of text."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+from typing import cast
+
+from onnx_cachefix.run.purposes import PURPOSES
+from onnx_cachefix.verification.schema import AttentionLayer, Report, Tensor, Tensors, Verification
+
+BFLOAT16_NOTE = "onnxruntime has no bfloat16 on a CPU: --dtype float32 makes the file run there"
+# From this many, numbered tensors are given by their first and their last.
+SERIES = 4
+METRICS = {"max": "largest", "rms": "root mean square"}
+# What shows that no state was left frozen.
+EVIDENCE = {
+    "source": "the logits also match those of the source as it is, run with its own cache",
+    "reference": "the logits also match your reference",
+    "signature": "each buffer that the export lists as changed was found",
+    "prompt": "the logits also match the export's for a whole prompt in one call",
+}
+BEYOND_EVIDENCE = "only --reference can show what the exporter has lost, such as state in a plain attribute"
+# The verdicts without it.
+DOUBTS = {
+    "assumed": "verified on the assumption that the export shows all state. To test that, pass --reference",
+    "none": "verified against its source only. Other frozen state cannot be ruled out: pass --reference",
+}
+
+
+def printable(text: str) -> str:
+    """Names come from the file, and must not reach a terminal as escapes or as lines of their own."""
+    return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)
+
+
+def verdict_of(report: Report) -> str:
+    if report["verification"] is None:
+        return "not verified"
+    return DOUBTS.get(report["verification"]["evidence"], "verified")
+
+
+def finding_of(report: Report) -> str:
+    """What `inspect` concludes about a file."""
+    free = ", ".join(name for name, size in report["dimensions"].items() if size is None) or "no dimension"
+    state = "can be fixed" if report["before"] else f"is a fixed file, written by --target {report['target']}"
+    return f"{state}, with {free} free"
+
+
+def summarise(report: Report, verdict: str) -> str:
+    lines = [f"{label:9}{text}" for label, text in _rows(report)]
+    return "\n".join(map(printable, [*lines, verdict]))
+
+
+def _rows(report: Report) -> Iterator[tuple[str, str]]:
+    origin = "frozen " if report["form"] == "frozen" else ""
+    each = "" if report["caches"] == 1 else "each "
+    yield "found", f"{counted(report['caches'], f'{origin}cache')}, {each}with the keys and the values of a layer"
+    if report["other_states"]:
+        yield "", counted(report["other_states"], f"other {origin}state")
+    for description, count in Counter(map(_layer, report["layers"])).items():
+        yield "", f"{counted(count, 'layer')} with {description}"
+    if report["before"] is not None:
+        yield from _signature("before", report["before"], 0)
+    yield from _signature(
+        "after" if report["before"] else "has", report["after"], 2 * report["caches"] + report["other_states"]
+    )
+    for purpose in PURPOSES:
+        if (tensors := cast("Tensors | None", report.get(purpose.name))) is not None:
+            yield from _signature(purpose.name, tensors, 0)
+    if not {"tokens", "positions"}.issuperset(report["roles"].values()):
+        yield "roles", ", ".join(f"{name}: {role}" for name, role in report["roles"].items())
+    if report["quantized_to"]:
+        yield "weights", report["quantized_to"]
+    if report["inherited"]:
+        yield "kept", f"{', '.join(report['inherited'])}, as in the source: what was rounded or cut away stays so"
+    if report["min_onnxruntime"]:
+        yield "needs", f"onnxruntime {report['min_onnxruntime']} or later"
+    if report["verification"] is not None:
+        yield from _verification(report["verification"], was_frozen=report["form"] == "frozen")
+    elif any(tensor["dtype"] == "bfloat16" for tensor in report["after"]["outputs"]):
+        yield "note", BFLOAT16_NOTE
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"
+
+
+def _layer(layer: AttentionLayer) -> str:
+    traits = [
+        counted(layer["heads"], "attention head"),
+        counted(layer["kv_heads"], "key/value head"),
+        f"head size {layer['key_dim']}",
+        layer["window"] and f"sliding window {layer['window']}",
+        layer["chunk"] and f"attention in chunks of {layer['chunk']}",
+        layer["softcap"] and f"scores soft-capped at {layer['softcap']:g}",
+        layer["distance_bias"] and "a relative position bias",
+        layer["sinks"] and "attention sinks",
+    ]
+    return ", ".join(str(trait) for trait in traits if trait)
+
+
+def _tensor(tensor: Tensor) -> str:
+    return f"{tensor['name']} {tensor['dtype']}[{', '.join(map(str, tensor['shape'] or ()))}]"
+
+
+def _signature(label: str, signature: Tensors, caches: int) -> Iterator[tuple[str, str]]:
+    for arrow, tensors in (("in ", signature["inputs"]), ("out", signature["outputs"])):
+        own, cached = tensors[: len(tensors) - caches], tensors[len(tensors) - caches :]
+        for line in [*_lines(own), *([_series(cached)] if cached else [])]:
+            yield label, f"{arrow} {line}"
+            label, arrow = "", "   "
+
+
+def _lines(tensors: Sequence[Tensor]) -> Iterator[str]:
+    """Yield the tensors in their order. Numbered ones, which a model has for each layer, are given as a series."""
+    spelled: list[Tensor] = []
+    for is_numbered, group in groupby(tensors, lambda tensor: any(map(str.isdigit, tensor["name"]))):
+        if len(run := list(group)) < SERIES or not is_numbered:
+            spelled += run
+            continue
+        yield from [", ".join(map(_tensor, spelled))] if spelled else []
+        yield _series(run)
+        spelled = []
+    yield from [", ".join(map(_tensor, spelled))] if spelled else []
+
+
+def _series(tensors: Sequence[Tensor]) -> str:
+    return f"{_tensor(tensors[0])} ... {tensors[-1]['name']}"
+
+
+def _numbers(values: Sequence[int]) -> str:
+    return ", ".join(map(str, values))
+
+
+def _verification(found: Verification, *, was_frozen: bool) -> Iterator[tuple[str, str]]:
+    positions = ", ".join(str(first) if first == last else f"{first}-{last}" for first, last in found["positions"])
+    lengths = _numbers(found["cache_lengths"]) or "growing"
+    sizes = f"batch size {_numbers(found['batch_sizes'])}; sequence length {_numbers(found['sequence_lengths'])}"
+    yield "checked", f"at positions {positions}"
+    yield "", f"with {sizes}; cache length {lengths}"
+    yield "error", "the logits' difference from the export's, in units of their standard deviation:"
+    for check in found["checks"]:
+        how = "cast to" if check["widened"] else "in"
+        if len(found["checks"]) > 1 and not check["widened"]:
+            how = "with all arithmetic in" if check["streamed"] else "as it is, in"
+        where = f"{how} {check['precision']} on {check['provider']}"
+        limit = f"{METRICS.get(check['metric'], check['metric'])}; limit {check['tolerance']:.1e}"
+        yield "", f"{check['error']:.1e} for the fixed file {where} ({limit})"
+        if check["arithmetic_on_cpu"]:
+            yield "", f"        these operators ran on the CPU: {', '.join(check['arithmetic_on_cpu'])}"
+    control = "if the cache were left frozen" if was_frozen else "for a model with no memory"
+    yield "", f"{found['frozen_error']:.1e} {control}"
+    if found["evidence"] in EVIDENCE:
+        yield "evidence", EVIDENCE[found["evidence"]]
+        if found["evidence"] != "reference":
+            yield "", BEYOND_EVIDENCE
+    if loss := found["loss"]:
+        top = f"the same top token at {loss['top_token_agreement']:.0%} of {loss['tokens']} positions"
+        yield "loss", f"KL divergence {loss['kl_divergence']:.2g} from the model before quantising; {top}"
+    for note in found["notes"]:
+        yield "note", note
