@@ -44,22 +44,8 @@ MODULES = {
 }
 # Each may import only those before it.
 LAYERS = [
-    *(
-        "version",
-        "errors",
-        "progress",
-        "options",
-        "graph",
-        "operators",
-        "files",
-        "step",
-        "interface",
-        "run",
-        "ops",
-        "tokens",
-    ),
-    *("frontends", "mixers", "program", "analysis", "fusions", "weights", "conventions", "lowering", "targets"),
-    *("report", "verification", "api", "cli"),
+    *("version", "errors", "progress", "options", "graph", "operators", "step", "run", "frontends", "analysis"),
+    *("weights", "targets", "verification", "api", "cli"),
 ]
 
 
