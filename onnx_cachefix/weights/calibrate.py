@@ -1,4 +1,4 @@
-"""Measure what each weight is multiplied by: on tokens that the model samples itself, or else on a reference's."""
+"""Let a model sample texts, and measure what each weight is multiplied by: on those, or else on a reference's."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -20,10 +20,10 @@ from onnx_cachefix.run.encoding import context_from
 from onnx_cachefix.run.engines import WidenedEngine
 from onnx_cachefix.step.inputs import Role
 from onnx_cachefix.step.ops.experts import WrittenExperts
-from onnx_cachefix.weights.experts import Routing
+from onnx_cachefix.weights.experts import Routed
 from onnx_cachefix.weights.layout import products_in, source_name
 from onnx_cachefix.weights.quantise import Calibration
-from onnx_cachefix.weights.rounding import GROUP, one_blas_thread, unit_rows
+from onnx_cachefix.weights.rounding import GROUP, group_moments, one_blas_thread, unit_rows
 
 # A file that takes few rows has several conversations, up to this many calls in all.
 MAX_CALLS = 512
@@ -33,6 +33,12 @@ LARGE_BYTES = 2 << 30
 CONTEXT_ELEMENTS = 6000
 # Each token reads all of those, so long contexts get fewer texts.
 CONVERSATIONS_WITH_CONTEXT = 2
+# A small model loses most and samples cheaply, so up to this many bytes of weights its groups are wider by one of
+# these factors. That pays only with as many times the texts.
+SMALL_BYTES, WIDENINGS = 1 << 30, (4, 2)
+
+# Runs a model on inputs that the user gave, and yields the results of each call.
+Replay = Callable[[Bundle], Iterable[Sequence[Array]]]
 
 
 @dataclass(frozen=True)
@@ -42,6 +48,9 @@ class Texts:
     rows: int
     length: int
     seed: int
+
+
+TEXTS = Texts(rows=32, length=64, seed=0)
 
 
 @dataclass(frozen=True)
@@ -55,13 +64,14 @@ class SampledCall:
     others: list[Array]
 
 
-def weight_bytes(model: Bundle) -> int:
+def _weight_bytes(model: Bundle) -> int:
     return sum(tensor.nbytes for tensor in model.model.weights())
 
 
 def afford(texts: Texts, model: Bundle) -> Texts:
     """Return as much of `texts` as the model's size allows."""
-    return replace(texts, rows=texts.rows * 2, length=texts.length // 4) if weight_bytes(model) > LARGE_BYTES else texts
+    is_large = _weight_bytes(model) > LARGE_BYTES
+    return replace(texts, rows=texts.rows * 2, length=texts.length // 4) if is_large else texts
 
 
 def sampled_context(model: Bundle, source: Encoder | None, texts: Texts) -> dict[str, Array]:
@@ -92,9 +102,8 @@ def sampling_obstacle(model: Bundle, vocabulary: int, texts: Texts, extra_bytes:
     if model.sequence_length not in (None, 1):
         return f"the model takes {model.sequence_length} tokens at a time, and cannot sample them"
     rows, length = model.batch_size or texts.rows, model.cache_length or texts.length
-    slot = sum(
-        math.prod(dim for dim in declared_shape(port.past)[1::2] if isinstance(dim, int)) for port in model.caches
-    )
+    shapes = (declared_shape(port.past)[1::2] for port in model.caches)
+    slot = sum(math.prod(dim for dim in shape if isinstance(dim, int)) for shape in shapes)
     needed = ram.streamed_bytes(model.model.weights(), 4 * rows * length * slot) + extra_bytes
     if needed > (available := ram.available_bytes()):
         return f"running the model needs about {needed / 1e9:.1f} GB of memory, and {available / 1e9:.1f} GB is free"
@@ -128,40 +137,36 @@ def _gumbel(rng: np.random.Generator, shape: tuple[int, ...]) -> Array:
     return noise
 
 
-TEXTS = Texts(rows=32, length=64, seed=0)
-# A small model loses most and samples cheaply, so up to this many bytes of weights its groups are wider by one of
-# these factors. That pays only with as many times the texts.
-SMALL_BYTES, WIDENINGS = 1 << 30, (4, 2)
-# Runs a model on inputs that the user gave, and yields the results of each call.
-Replay = Callable[[Bundle], Iterable[Sequence[Array]]]
-
-
 class _Taps:
-    """The inputs of a model's products, and the sums of their second moments."""
+    """The inputs of a model's products, and the values that show which tokens go to which expert."""
 
     def __init__(self, model: Model, mixtures: Sequence[WrittenExperts] = ()) -> None:
         self._products = products_in(upstream(model.outputs))
         self._widths = {each.source: dims(each.weight)[1 if each.is_flipped else 0] for each in self._products}
-        self._routing = Routing(mixtures)
-        self.values = [*self._widths, *self._routing.values]
+        self._mixtures = {each.name: each.mixture for each in mixtures}
+        self.values = [*self._widths, *(value for each in self._mixtures.values() for value in (each.x, each.chosen))]
         self.widest = max(self._widths.values(), default=0)
 
     def kept_bytes(self, tokens: int, group: int) -> int:
-        return tokens * self._routing.bytes_per_token + sum(4 * n * min(n, group) for n in self._widths.values())
+        routed = tokens * sum(each.stacks[0].shape[1] for each in self._mixtures.values())
+        return 4 * (routed + sum(width * min(width, group) for width in self._widths.values()))
 
     def measure(self, calls: Iterable[Sequence[Array]], group: int = GROUP) -> Calibration:
-        """`calls` yields what `values` hold."""
-        sums = {source: _zeros(width, group) for source, width in self._widths.items()}
+        """Return the inputs' second moments and each mixture's tokens. `calls` yields what `values` hold."""
+        sums, routing = {source: _zeros(width, group) for source, width in self._widths.items()}, []
         try:
             with one_blas_thread():
                 for call in calls:
-                    self._routing.add(call[len(sums) :])
+                    routing.append(call[len(sums) :])
                     for (source, width), seen in zip(self._widths.items(), call, strict=False):
-                        _accumulate(sums[source], seen.reshape(-1, width))
+                        for index, moment in enumerate(group_moments(unit_rows(seen.reshape(-1, width)), group)):
+                            sums[source][index] += moment
         except EvaluationError as error:
             return Calibration({}, f"the model does not run here: {error}")
         moments = {source_name(each.weight.name): sums[each.source] for each in self._products}
-        return Calibration(moments, routed=self._routing.routed())
+        joined = [np.concatenate(each) for each in zip(*routing, strict=True)]
+        routed = dict(zip(self._mixtures, map(Routed, joined[::2], joined[1::2]), strict=False))
+        return Calibration(moments, routed=routed)
 
 
 def calibrate(
@@ -205,7 +210,7 @@ def calibrate_encoder(encoder: Encoder) -> Calibration:
 def _efforts(model: Bundle, widest: int) -> Iterator[tuple[Texts, int]]:
     """Yield the texts and the size of a group to try, the most thorough first."""
     # A pinned batch or a context bounds the number of texts.
-    if weight_bytes(model) <= SMALL_BYTES and model.batch_size is None and model.encoder is None:
+    if _weight_bytes(model) <= SMALL_BYTES and model.batch_size is None and model.encoder is None:
         for factor in (factor for factor in WIDENINGS if factor * GROUP < 2 * widest):
             yield replace(TEXTS, rows=factor * TEXTS.rows), factor * GROUP
     yield afford(TEXTS, model), GROUP
@@ -213,11 +218,3 @@ def _efforts(model: Bundle, widest: int) -> Iterator[tuple[Texts, int]]:
 
 def _zeros(width: int, group: int) -> list[Array]:
     return [np.zeros((min(group, width - start),) * 2, np.float32) for start in range(0, width, group)]
-
-
-def _accumulate(sums: list[Array], inputs: Array) -> None:
-    """Add each token's x xᵀ, scaled to a trace of 1."""
-    unit, size = unit_rows(inputs), len(sums[0])
-    for index, total in enumerate(sums):
-        group = unit[:, index * size : (index + 1) * size]
-        total += group.T.copy() @ group

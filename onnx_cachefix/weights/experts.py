@@ -8,10 +8,9 @@ from functools import partial
 import numpy as np
 import onnx_ir as ir
 
-from onnx_cachefix.graph import build
 from onnx_cachefix.graph.tensors import Array
 from onnx_cachefix.step.ops.experts import Mixture, Stack, WrittenExperts
-from onnx_cachefix.weights.rounding import GROUP, Grid, block_for, packed_stack, unit_rows
+from onnx_cachefix.weights.rounding import GROUP, Grid, block_for, group_moments, packed_stack, unit_rows
 
 # An expert sees few tokens. With this many, its correlations count by half, and its inputs' mean squares do.
 TOKENS_FOR_CORRELATIONS, TOKENS_FOR_SQUARES = 128, 4
@@ -27,25 +26,6 @@ class Routed:
     chosen: Array
 
 
-class Routing:
-    """The values that show which tokens go to which expert, and what they have held."""
-
-    def __init__(self, mixtures: Sequence[WrittenExperts]) -> None:
-        self._mixtures = {each.name: each.mixture for each in mixtures}
-        self.values = [value for each in self._mixtures.values() for value in (each.x, each.chosen)]
-        self.bytes_per_token = sum(4 * each.stacks[0].shape[1] for each in self._mixtures.values())
-        self._calls: list[Sequence[Array]] = []
-
-    def add(self, arrays: Sequence[Array]) -> None:
-        """Keep what `values` held in one call."""
-        self._calls.append(arrays)
-
-    def routed(self) -> dict[str, Routed]:
-        """Return each mixture's tokens, by its name."""
-        joined = [np.concatenate(each) for each in zip(*self._calls, strict=True)]
-        return dict(zip(self._mixtures, map(Routed, joined[::2], joined[1::2]), strict=False))
-
-
 def quantise_mixture(
     written: WrittenExperts, routed: Routed | None, bits: int, block_size: int | None
 ) -> ir.Value | None:
@@ -56,9 +36,8 @@ def quantise_mixture(
         return None
     grid, stacks = Grid(bits, mixture.element, block), []
     for stack in mixture.stacks:
-        name = str(stack.weights.name)
-        tensors = packed_stack(name, stack.shape, partial(_experts, mixture, stack, routed), grid)
-        levels, scales = build.weight(tensors[0], f"{name}.levels"), build.weight(tensors[1], f"{name}.scales")
+        experts = partial(_experts, mixture, stack, routed)
+        levels, scales = packed_stack(str(stack.weights.name), stack.shape, experts, grid)
         stacks.append(Stack(levels, stack.bias, is_flipped=True, scales=scales, bits=bits))
     return written.write(replace(mixture, stacks=tuple(stacks)))
 
@@ -82,12 +61,9 @@ def shrunk_moments(inputs: Array) -> list[Array] | None:
     count = len(unit := unit_rows(inputs))
     if not count:
         return None
-    moments = []
-    for start in range(0, unit.shape[1], GROUP):
-        group = unit[:, start : start + GROUP]
-        total = group.T.copy() @ group
+    moments = list(group_moments(unit, GROUP))
+    for total in moments:
         squares = np.diag(total) + np.diag(total).mean() * TOKENS_FOR_SQUARES / count
         total *= count / (count + TOKENS_FOR_CORRELATIONS)
         np.fill_diagonal(total, squares)
-        moments.append(total)
     return moments

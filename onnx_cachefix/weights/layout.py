@@ -15,7 +15,6 @@ from onnx_cachefix.graph import build
 from onnx_cachefix.graph.nodes import attribute, kind, operand, optional, upstream
 from onnx_cachefix.graph.paths import behind, transposed_matrix
 from onnx_cachefix.graph.tensors import BLOCK_ELEMENTS, FLOAT, HALF, Transposed, blocks, regrouped, shape_of, transposed
-from onnx_cachefix.graph.values import dims
 
 
 @dataclass(frozen=True)
@@ -39,7 +38,7 @@ class Matrix:
     lookups: list[ir.Node] = field(default_factory=list)
 
 
-def float_matrix(value: ir.Value | None) -> ir.TensorProtocol | None:
+def _float_matrix(value: ir.Value | None) -> ir.TensorProtocol | None:
     """Return the value's tensor if it is a constant matrix of floats."""
     tensor = None if value is None else value.const_value
     if tensor is None or len(tensor.shape) != 2 or not tensor.size:
@@ -65,7 +64,7 @@ def products_in(nodes: Iterable[ir.Node]) -> list[Product]:
         source, weight, is_flipped = operand(node, 0), operand(node, 1), bool(attribute(node, "transB"))
         if (stored := transposed_matrix(weight)) is not None:
             weight, is_flipped = stored, not is_flipped
-        if float_matrix(weight) is not None and source.const_value is None:
+        if _float_matrix(weight) is not None and source.const_value is None:
             found.append(Product(node, source, weight, is_flipped))
     return found
 
@@ -115,10 +114,10 @@ def matrices_in(nodes: Sequence[ir.Node]) -> list[Matrix]:
         return found
 
     for node in nodes:
-        if kind(node) == "MatMul" and (weight := float_matrix(node.inputs[1])) is not None:
+        if kind(node) == "MatMul" and (weight := _float_matrix(node.inputs[1])) is not None:
             matrix(operand(node, 1).name, weight).products.append(node)
     for node in nodes:
-        if is_lookup(node) and (table := float_matrix(node.inputs[0])) is not None:
+        if is_lookup(node) and (table := _float_matrix(node.inputs[0])) is not None:
             matrix(operand(node, 0).name, transposed(table)).lookups.append(node)
     return [each for group in similar.values() for each in group]
 
@@ -162,8 +161,3 @@ def declare_product_types(outputs: Sequence[ir.Value]) -> None:
     for product in products_in(upstream(outputs)):
         for value in (product.source, product.node.outputs[0]):
             value.type = value.type or product.weight.type
-
-
-def width_of(node: ir.Node) -> int:
-    """Return the number of outputs of a plain product."""
-    return dims(operand(node, 1))[1]

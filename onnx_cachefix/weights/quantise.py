@@ -18,8 +18,8 @@ from onnx_cachefix.options import BLOCK_SIZES
 from onnx_cachefix.run.purposes import Purpose
 from onnx_cachefix.step.ops.experts import PACKED_EXPERTS, WrittenExperts
 from onnx_cachefix.weights.experts import Routed, quantise_mixture
-from onnx_cachefix.weights.layout import Matrix, matrices_in, products_in, source_name, width_of
-from onnx_cachefix.weights.rounding import Grid, block_for, pack, packed_tensors
+from onnx_cachefix.weights.layout import Matrix, matrices_in, products_in, source_name
+from onnx_cachefix.weights.rounding import Grid, block_for, pack, packed_matrix
 
 PRODUCT, LOOKUP = f"{MICROSOFT}.MatMulNBits", f"{MICROSOFT}.GatherBlockQuantized"
 # The oldest that was tried. It has both operators at both widths.
@@ -60,7 +60,7 @@ def quantise(
     """
     nodes = upstream(outputs)
     before, routers = _matrices(nodes), _routers(nodes)
-    heads = [vocabulary] if vocabulary else [width_of(product.node) for product in products_in(nodes)][-1:]
+    heads = [vocabulary] if vocabulary else [dims(product.weight)[1] for product in products_in(nodes)][-1:]
     every = list(with_inner_nodes(nodes))
     inner = (node for node in every if node.graph and kind(node) == "MatMul" and node.inputs[1] in before)
     matrices = matrices_in([*nodes, *inner])
@@ -141,17 +141,10 @@ def _routers(nodes: Sequence[ir.Node]) -> set[ir.Node]:
 
 def _replace(matrix: Matrix, moments: Sequence[Array] | None, grid: Grid) -> None:
     inputs, outputs = shape_of(matrix.tensor)
-    tensors = packed_tensors(matrix.name, matrix.tensor, moments, grid)
-    levels = build.weight(tensors[0], f"{matrix.name}.levels")
-    scales = build.weight(tensors[1], f"{matrix.name}.scales")
-    product = {
-        "K": inputs,
-        "N": outputs,
-        "accuracy_level": INT8_ARITHMETIC,
-        "bits": grid.bits,
-        "block_size": grid.block,
-    }
-    replacements = {node: op(PRODUCT, operand(node, 0), levels, scales, **product) for node in matrix.products}
+    levels, scales = packed_matrix(matrix.name, matrix.tensor, moments, grid)
+    sizes = {"K": inputs, "N": outputs}
+    form = {"accuracy_level": INT8_ARITHMETIC, "bits": grid.bits, "block_size": grid.block}
+    replacements = {node: op(PRODUCT, operand(node, 0), levels, scales, **sizes, **form) for node in matrix.products}
     for node in matrix.lookups:
         ids = operand(node, 1)
         replacements[node] = _known_ids_only(_lookup(levels, scales, ids, grid), ids, outputs, grid.element)

@@ -1,4 +1,11 @@
-"""Round a matrix [inputs, outputs] to a few bits, changing its products with typical inputs least, and pack it."""
+"""Round a matrix [inputs, outputs] to a few bits, so that its products with typical inputs change least, and pack it.
+
+Each output has one scale for each block of inputs, and a weight is its level times that scale. Two things use the
+inputs' second moments. Scales are chosen by an error in which each input counts by its mean square. Then the inputs are
+rounded in turn, the largest first, and later ones make up for the error of those that they correlate with: this is GPTQ
+(Frantar et al., 2022) in the form that QuIP (Chee et al., 2023) calls LDLQ. Unlike there, no weight may move by more
+than `step`, which is what lets verification tell a rounded weight from a wrong one.
+"""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
@@ -9,6 +16,7 @@ import onnx_ir as ir
 from threadpoolctl import threadpool_limits
 
 from onnx_cachefix.errors import UnfixableError
+from onnx_cachefix.graph import build
 from onnx_cachefix.graph.tensors import FLOAT16, Array, Derived, copy_transposed, rows_of, shape_of
 from onnx_cachefix.graph.values import Dims
 from onnx_cachefix.options import BLOCK_SIZES
@@ -22,13 +30,8 @@ DAMPING = 0.1
 # This many outputs at a time keep a block's arrays in the CPU's cache.
 COLUMNS = 2048
 
-
-# Round a matrix [inputs, outputs] to a few bits, so that its products with typical inputs change least. Each output has
-# one scale for each block of inputs, and a weight is its level times that scale. Two things use the inputs' second
-# moments. Scales are chosen by an error in which each input counts by its mean square. Then the inputs are rounded in
-# turn, the largest first, and later ones make up for the error of those that they correlate with: this is GPTQ (Frantar
-# et al., 2022) in the form that QuIP (Chee et al., 2023) calls LDLQ. Unlike there, no weight may move by more than
-# `step`, which is what lets verification tell a rounded weight from a wrong one.
+# The constants that stand for a weight: its packed levels, and its scales.
+Rounded = tuple[ir.Value, ir.Value]
 
 
 @dataclass(frozen=True)
@@ -57,9 +60,8 @@ class Grid:
 
 def block_for(inputs: int, wanted: int | None) -> int | None:
     """Return the largest block size up to `wanted` that divides `inputs`, if any does."""
-    return max(
-        (size for size in BLOCK_SIZES if size <= (wanted or BLOCK_SIZES[0]) and inputs % size == 0), default=None
-    )
+    largest = wanted or BLOCK_SIZES[0]
+    return max((size for size in BLOCK_SIZES if size <= largest and inputs % size == 0), default=None)
 
 
 def one_blas_thread() -> AbstractContextManager[object]:
@@ -77,6 +79,13 @@ def unit_rows(inputs: Array) -> Array:
     usable = (np.isfinite(norms) & (norms > 0))[:, 0]
     unit: Array = inputs[usable] / norms[usable]
     return unit
+
+
+def group_moments(unit: Array, size: int) -> Iterator[Array]:
+    """Yield the sum of x xᵀ over the rows of `unit`, for each group of `size` inputs."""
+    for start in range(0, unit.shape[1], size):
+        group = unit[:, start : start + size]
+        yield group.T.copy() @ group
 
 
 def round_group(weights: Array, moments: Array | None, grid: Grid) -> tuple[Array, Array]:
@@ -177,18 +186,17 @@ def unpack(rows: Array, grid: Grid) -> Array:
     return (rows - np.uint8(grid.half)).view(np.int8)
 
 
-def packed_tensors(
-    name: str, matrix: ir.TensorProtocol, moments: Sequence[Array] | None, grid: Grid
-) -> tuple[Derived, Derived]:
+def packed_matrix(name: str, matrix: ir.TensorProtocol, moments: Sequence[Array] | None, grid: Grid) -> Rounded:
     """Return the levels and the scales of a matrix [inputs, outputs]. It is rounded once, when the first is written."""
     inputs, outputs = shape_of(matrix)
     blocks = outputs, inputs // grid.block
-    return _once(lambda: _round(name, matrix, moments, grid), (*blocks, grid.block * grid.bits // 8), blocks, grid)
+    shapes = (*blocks, grid.block * grid.bits // 8), blocks
+    return _once(name, lambda: _round(name, matrix, moments, grid), shapes, grid)
 
 
 def packed_stack(
     name: str, shape: Dims, experts: Callable[[], Iterable[tuple[Array, Sequence[Array] | None]]], grid: Grid
-) -> tuple[Derived, Derived]:
+) -> Rounded:
     """Return the same for a stack [experts, inputs, outputs], as if the experts' outputs were those of one matrix.
 
     `experts` yields each one's matrix and moments.
@@ -202,12 +210,10 @@ def packed_stack(
             levels[index], scales[index] = _round(name, ir.Tensor(matrix), moments, grid)
         return levels, scales
 
-    return _once(round_all, *shapes, grid)
+    return _once(name, round_all, shapes, grid)
 
 
-def _once(
-    compute: Callable[[], tuple[Array, Array]], levels: Dims, scales: Dims, grid: Grid
-) -> tuple[Derived, Derived]:
+def _once(name: str, compute: Callable[[], tuple[Array, Array]], shapes: tuple[Dims, Dims], grid: Grid) -> Rounded:
     """Return levels and scales of these shapes, which are computed together when the first is read."""
     waiting: dict[int, Array] = {}
 
@@ -217,7 +223,8 @@ def _once(
                 waiting.update(enumerate(compute()))
         yield waiting.pop(index)
 
-    return Derived(lambda: part(0), ir.DataType.UINT8, levels), Derived(lambda: part(1), grid.element, scales)
+    levels = build.weight(Derived(lambda: part(0), ir.DataType.UINT8, shapes[0]), f"{name}.levels")
+    return levels, build.weight(Derived(lambda: part(1), grid.element, shapes[1]), f"{name}.scales")
 
 
 def _round(name: str, matrix: ir.TensorProtocol, moments: Sequence[Array] | None, grid: Grid) -> tuple[Array, Array]:
