@@ -1,4 +1,8 @@
-"""Confirm a mixture by running it beside the formula for every expert, and put an `Experts` Op in its place."""
+"""Confirm a mixture by running it beside the formula for every expert, and put an `Experts` Op in its place.
+
+Only operators are let through that the record can explain. Apart from the activation they are linear, so random data
+shows any difference; and each bound of a clamp must be the record's.
+"""
 
 import itertools
 from collections import deque
@@ -41,9 +45,6 @@ EXPLAINED = VIEWS | TABLE_READS | SCATTERS | LINEAR | CURVES | CLAMPS
 # The sizes of the first products' results in the trials: where a curve bends, and around and past any limit.
 SPREADS = (1.0, 10.0, 1000.0)
 TOLERANCE = 1e-4
-
-# One expert's products: the first ones, and then the last.
-Expert = Sequence[Callable[[Array], Array]]
 # These give no negative number: in any case, if their first input has none, and if no input has.
 POSITIVE = {"Softmax", "Sigmoid", "Exp", "Softplus", "Relu", "Abs", "Sqrt"}
 KEEP_SIGN = VIEWS | TABLE_READS | {"TopK", "Cast", "Reciprocal", "Pow", "ReduceSum", "ReduceMax", "ReduceMean"}
@@ -51,20 +52,8 @@ COMBINE_SIGNS = {"Add", "Sum", "Mul", "Div", "Max", "Min", "Clip", "Concat"}
 # CUDA reads 16 bytes at a time. Its QMoE, which has half precision alone, reads whole tiles.
 WIDTH_MULTIPLE, PACKED_HALF_MULTIPLE = 8, 64
 
-
-# Measure a candidate's record, and confirm it by running the source's nodes beside the formula for every expert.
-# Only operators are let through that the record can explain. Apart from the activation they are linear, so random
-# data shows any difference; and each bound of a clamp must be the record's.
-
-
-@dataclass(frozen=True)
-class Confirmed:
-    # The chosen experts' shares, or else one for each expert.
-    shares: ir.Value
-    stacks: tuple[Stack, ...]
-    activation: Activation
-    # The source's nodes that it explains.
-    nodes: Sequence[ir.Node]
+# One expert's products: the first ones, and then the last.
+Expert = Sequence[Callable[[Array], Array]]
 
 
 @dataclass(frozen=True)
@@ -75,8 +64,36 @@ class _Outcome:
     result: Array
 
 
-def confirm(candidate: Candidate, opsets: Opsets) -> Confirmed:
-    """Raises `Unsupported` if no record fits."""
+def recognise_experts(step: Step) -> list[str]:
+    """Return, for each mixture that keeps the source's operators, the reason."""
+    obstacles = []
+    for candidate in find_candidates(step.nodes()):
+        try:
+            _recognise(candidate, step.opsets)
+        except Unsupported as problem:
+            obstacles.append(str(problem))
+    return obstacles
+
+
+def fuse_experts(step: Step, *, is_quantised: bool) -> list[str]:
+    """Return, for each mixture that keeps standard operators, the reason."""
+    obstacles = []
+    for node, held in placed(step, Experts).items():
+        last = held.stacks(node)[-1]
+        multiple = PACKED_HALF_MULTIPLE if is_quantised and last.weights.dtype in HALF else WIDTH_MULTIPLE
+        if held.activation.curve is not Curve.SWISH or held.activation.pairing is Pairing.NONE:
+            obstacles.append("has another activation than SwiGLU, the one that all of MoE's kernels compute")
+        elif not held.has_positive_shares:
+            obstacles.append("may give an expert a negative share, which MoE cannot")
+        elif any(width % multiple for width in last.shape[1:]):
+            obstacles.append(f"has widths that do not divide by {multiple}, as CUDA's kernels need")
+        else:
+            FusedExperts(**vars(held)).put_into(node)
+    return obstacles
+
+
+def _recognise(candidate: Candidate, opsets: Opsets) -> None:
+    """Substitute the first record that fits. Raises `Unsupported` if none does."""
     last = candidate.chains[0][-1].result.producer()
     if not (layouts := list(_layouts(candidate))):
         raise Unsupported(last, "and the products before it are not two layers with a matrix for each expert")
@@ -88,7 +105,8 @@ def confirm(candidate: Candidate, opsets: Opsets) -> Confirmed:
             except EvaluationError:
                 break
             if activation is not None:
-                return Confirmed(shares, stacks, activation, nodes)
+                _substitute(candidate, shares, stacks, activation, nodes)
+                return
     raise Unsupported(last, "belongs to experts with an activation or a weighting that no record holds")
 
 
@@ -131,9 +149,8 @@ def _possible_shares(candidate: Candidate) -> Iterator[tuple[ir.Value, list[ir.N
     nodes = upstream([candidate.result], ends)
     computed = reached(nodes, (each.result for chain in candidate.chains for each in chain))
     values = [v for v in reversed(made_by(nodes)) if v.dtype in FLOATS and is_static(v) and v not in computed]
-    for shares in (
-        value for wanted in dict.fromkeys((k, candidate.count)) for value in values if size(value) == wanted
-    ):
+    sizes = dict.fromkeys((k, candidate.count))
+    for shares in (value for wanted in sizes for value in values if size(value) == wanted):
         inside = upstream([candidate.result], {*ends, shares})
         outer = set(read_by(inside)) - set(made_by(inside))
         if {v for v in outer if v.const_value is None} == {*ends, shares} and all(map(_is_explained, inside)):
@@ -210,30 +227,18 @@ def _groups(stacks: Sequence[Stack], k: int) -> Iterator[tuple[Array, Sequence[E
             yield np.arange(end - k, end), held
 
 
-def recognise_experts(step: Step) -> list[str]:
-    """Return, for each mixture that keeps the source's operators, the reason."""
-    obstacles = []
-    for candidate in find_candidates(step.nodes()):
-        try:
-            _substitute(candidate, confirm(candidate, step.opsets))
-        except Unsupported as problem:
-            obstacles.append(str(problem))
-    return obstacles
-
-
-def _substitute(candidate: Candidate, found: Confirmed) -> None:
-    old, k, name = candidate.result, size(candidate.chosen), str(found.stacks[-1].weights.name)
-    chosen, shares = build.reshape(candidate.chosen, (k,)), build.reshape(found.shares, (size(found.shares),))
+def _substitute(
+    candidate: Candidate, given: ir.Value, stacks: Sequence[Stack], activation: Activation, nodes: Sequence[ir.Node]
+) -> None:
+    """Put the Op in the place of `nodes`. `given` has the chosen experts' shares, or else one for each expert."""
+    old, k, name = candidate.result, size(candidate.chosen), str(stacks[-1].weights.name)
+    chosen, shares = build.reshape(candidate.chosen, (k,)), build.reshape(given, (size(given),))
     if size(shares) != k:
         shares = build.typed(build.op("Gather", shares, chosen), dtype(shares), (k,))
-    held = Experts(
-        name,
-        found.activation,
-        tuple(each.is_flipped for each in found.stacks),
-        has_positive_shares=_is_never_negative(found.shares),
-        replaced=frozenset(value.name for value in made_by(found.nodes) if value.name),
-    )
-    constants = (value for each in found.stacks for value in (each.weights, each.bias))
+    flipped = tuple(each.is_flipped for each in stacks)
+    replaced = frozenset(value.name for value in made_by(nodes) if value.name)
+    held = Experts(name, activation, flipped, has_positive_shares=_is_never_negative(given), replaced=replaced)
+    constants = (value for each in stacks for value in (each.weights, each.bias))
     (new,) = held.place(candidate.x, chosen, shares, *constants)
     new.name = old.name or f"{name}.result"
     build.replace(old, build.typed(new, dtype(old), dims(old)))
@@ -245,20 +250,3 @@ def _is_never_negative(value: ir.Value) -> bool:
     if kind(node) in KEEP_SIGN:
         return _is_never_negative(operand(node, 0))
     return kind(node) in POSITIVE or (kind(node) in COMBINE_SIGNS and all(map(_is_never_negative, operands(node))))
-
-
-def fuse_experts(step: Step, *, is_quantised: bool) -> list[str]:
-    """Return, for each mixture that keeps standard operators, the reason."""
-    obstacles = []
-    for node, held in placed(step, Experts).items():
-        last = held.stacks(node)[-1]
-        multiple = PACKED_HALF_MULTIPLE if is_quantised and last.weights.dtype in HALF else WIDTH_MULTIPLE
-        if held.activation.curve is not Curve.SWISH or held.activation.pairing is Pairing.NONE:
-            obstacles.append("has another activation than SwiGLU, the one that all of MoE's kernels compute")
-        elif not held.has_positive_shares:
-            obstacles.append("may give an expert a negative share, which MoE cannot")
-        elif any(width % multiple for width in last.shape[1:]):
-            obstacles.append(f"has widths that do not divide by {multiple}, as CUDA's kernels need")
-        else:
-            FusedExperts(**vars(held)).put_into(node)
-    return obstacles

@@ -16,6 +16,7 @@ from onnx_cachefix.step.ops.op import op_of
 from onnx_cachefix.step.ops.tokenwise import AddRmsNorm, RmsNorm
 
 LONGEST_CHAIN = 5
+Readers = Mapping[ir.Value, Sequence[ir.Node]]
 
 
 def recognise_norms(step: Step) -> None:
@@ -23,7 +24,7 @@ def recognise_norms(step: Step) -> None:
     dependence, reading = Dependence.of(step), readers(nodes)
     confirmed: dict[bytes, bool] = {}
     for node in nodes:
-        found = _spelled_out(node, reading) if kind(node) == "ReduceMean" else _as_operator(node)
+        found = _as_norm(node, reading)
         if found is None or not all(map(is_static, found[:2])) or found[1].dtype not in FLOATS[:3]:
             continue
         source, result, epsilon = found
@@ -37,18 +38,17 @@ def recognise_norms(step: Step) -> None:
             RmsNorm(epsilon).substitute([result], source, weight)
 
 
-def _as_operator(node: ir.Node) -> tuple[ir.Value, ir.Value, float] | None:
-    if kind(node) != "RMSNormalization":
-        return None
-    return operand(node, 0), node.outputs[0], attribute(node, "epsilon", 1e-5)
+def _as_norm(node: ir.Node, reading: Readers) -> tuple[ir.Value, ir.Value, float] | None:
+    """Return the source, the result and the epsilon of what may be a norm.
 
-
-def _spelled_out(mean: ir.Node, reading: Mapping[ir.Value, list[ir.Node]]) -> tuple[ir.Value, ir.Value, float] | None:
-    """From the mean of a square to the first node that reads the squared value again."""
-    square = operand(mean, 0).producer()
+    One that is spelled out goes from the mean of a square to the first node that reads the squared value again.
+    """
+    if kind(node) == "RMSNormalization":
+        return operand(node, 0), node.outputs[0], attribute(node, "epsilon", 1e-5)
+    square = operand(node, 0).producer() if kind(node) == "ReduceMean" else None
     if square is None or kind(square) not in ("Pow", "Mul"):
         return None
-    source, node, epsilon = operand(square, 0), mean, 0.0
+    source, epsilon = operand(square, 0), 0.0
     for _ in range(LONGEST_CHAIN):
         if len(reading[node.outputs[0]]) != 1:
             return None
@@ -61,9 +61,7 @@ def _spelled_out(mean: ir.Node, reading: Mapping[ir.Value, list[ir.Node]]) -> tu
     return None
 
 
-def _with_casts_and_weight(
-    source: ir.Value, result: ir.Value, reading: Mapping[ir.Value, list[ir.Node]]
-) -> tuple[ir.Value, ir.Value, ir.Value]:
+def _with_casts_and_weight(source: ir.Value, result: ir.Value, reading: Readers) -> tuple[ir.Value, ir.Value, ir.Value]:
     def only_reader(value: ir.Value, operator: str) -> ir.Node | None:
         return reading[value][0] if len(reading[value]) == 1 and kind(reading[value][0]) == operator else None
 

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
+from itertools import product
 
 import numpy as np
 import onnx_ir as ir
@@ -29,7 +30,7 @@ EARLY_POSITIONS = (1, 2, 7)
 
 
 @dataclass(frozen=True)
-class Pattern:
+class _Pattern:
     pairs: int
     interleaved: bool
     # For the cosines and for the sines: which of the region's position factors holds them, and where in it.
@@ -41,7 +42,7 @@ def recognise_rotary(step: Step) -> None:
     # Some exporters compute the same angles again for each query and key.
     merge_repeats([node for node in step.nodes() if node.outputs[0] in dependence.position], step.outputs)
     order = {node: index for index, node in enumerate(step.nodes())}
-    patterns: dict[bytes, Pattern | None] = {}
+    patterns: dict[bytes, _Pattern | None] = {}
     ends = {_before_wiring(value): dims(value) for node in placed(step, Attend) for value in operands(node)[:2]}
     regions = [
         (source, result, shape) for result, shape in ends.items() if (source := _start(result, dependence, order))
@@ -97,10 +98,8 @@ def _multiplies_once(nodes: Sequence[ir.Node], dependence: Dependence) -> bool:
     """Whether the position enters only as one factor of each term. A second could be 1 wherever it is tried."""
     multiplied: set[ir.Value] = set()
     for node in nodes:
-        has_factor, is_later = (
-            not dependence.position.isdisjoint(operands(node)),
-            not multiplied.isdisjoint(operands(node)),
-        )
+        has_factor = not dependence.position.isdisjoint(operands(node))
+        is_later = not multiplied.isdisjoint(operands(node))
         if has_factor and (kind(node) != "Mul" or is_later):
             return False
         multiplied.update(node.outputs if has_factor or is_later else ())
@@ -115,7 +114,7 @@ def _distinct(controls: Sequence[Array]) -> list[Array]:
     ]
 
 
-def _pattern(region: Region, source_shape: Dims, shape: Dims, calls: Sequence[Sequence[Array]]) -> Pattern | None:
+def _pattern(region: Region, source_shape: Dims, shape: Dims, calls: Sequence[Sequence[Array]]) -> _Pattern | None:
     def run(x: Array) -> list[Array]:
         """The result as [positions, heads, dim], then each factor as [positions, elements]."""
         runs = [region(x.reshape(source_shape), *controls) for controls in calls]
@@ -141,12 +140,11 @@ def _pattern(region: Region, source_shape: Dims, shape: Dims, calls: Sequence[Se
             places = [place for half in halves.values() for place in half]
             angles = [found for each in (cos, sin) if (found := _locate(each[:, 0], factors, places))]
             if len(angles) == 2 and np.allclose(rotated, expected, 1e-5, 1e-6):
-                return Pattern(pairs, interleaved, tuple(angles))
+                return _Pattern(pairs, interleaved, tuple(angles))
     return None
 
 
 def _locate(angles: Array, factors: Sequence[Array], places: Sequence[slice]) -> tuple[int, slice] | None:
-    matches = (
-        (n, place) for n, factor in enumerate(factors) for place in places if np.array_equal(factor[:, place], angles)
-    )
+    candidates = product(range(len(factors)), places)
+    matches = ((n, place) for n, place in candidates if np.array_equal(factors[n][:, place], angles))
     return next(matches, None)

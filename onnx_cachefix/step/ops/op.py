@@ -66,10 +66,8 @@ class Op:
         return node.outputs
 
     def put_into(self, node: ir.Node) -> None:
-        node.op_type, node.attributes[ATTRIBUTE] = (
-            type(self).__name__,
-            ir.Attr(ATTRIBUTE, ir.AttributeType.UNDEFINED, self),
-        )
+        node.op_type = type(self).__name__
+        node.attributes[ATTRIBUTE] = ir.Attr(ATTRIBUTE, ir.AttributeType.UNDEFINED, self)
 
     def substitute(self, olds: Sequence[ir.Value], *inputs: build.Operand) -> None:
         """Make the readers of `olds` read the outputs of a new node that holds this Op."""
