@@ -50,87 +50,19 @@ from onnx_cachefix.step.uses import logits_first
 STUDIED_LENGTH = 67
 
 
-def open_state(past: ir.Value) -> float:
-    """Take out the choice by which a state starts afresh at position 0. Returns what it starts from."""
-    for node, _ in tuple(past.uses()):
-        if kind(node) == "Where" and node.inputs[2] is past and (initial := constant(node.inputs[1])) is not None:
-            build.replace(node.outputs[0], past)
-            return float(initial.item())
-    raise Unsupported(None, f"the state '{past.name}' does not start afresh")
-
-
-def as_state(given: State, initial: float, step: Step) -> State:
-    """Return the state, once the step is folded: a history if the tokens are only put after it."""
-    past, result, reading = given.past, before_reshapes(given.next), readers(step.nodes())[given.past]
-    join = reading[0]
-    if len(reading) == 1 and kind(join) == "Concat" and join.inputs[0] is past and attribute(join, "axis") in (2, -1):
-        new = build.handle(operand(join, 1))
-        return State(Kind.HISTORY, past, given.next, join.outputs[0], new, past, initial)
-    held = build.handle(result)
-    return State(Kind.RECURRENT, past, given.next, result, held, past, initial)
-
-
-def own_interface(fixed: Bundle, untouched: Step, step: Step) -> Witness:
-    """Return the file's witness to the `step` read from it. `untouched` is its graph, with a state for each port."""
-
-    def rollouts(trial: Trial) -> list[Rollout]:
-        # A prompt and then single tokens, which every interface takes.
-        count, size = len(trial.positions), fixed.sequence_length
-        ends = range(size, count + 1, size) if size else range(count // 2 or 1, count + 1)
-        return [Rollout(range(fixed.batch_size or trial.rows), [range(*call) for call in pairwise([0, *ends])])]
-
-    return Witness(
-        stepper=_InterfaceStepper(untouched, exported=step, fixed=fixed),
-        rollouts=rollouts,
-        evidence=SOURCE,
-        complaint=lambda error: refusal(
-            f"Called as it is, the source is off by {error:.2g} standard deviations from what was read "
-            "from it, so it was changed since it was written",
-            "Start from the original export",
-        ),
-    )
-
-
-@dataclass(frozen=True, eq=False, kw_only=True)
-class _InterfaceStepper(Stepper):
-    """Leaves the states and the padding to a `Conversation`, as a user of the file would."""
-
-    fixed: Bundle
-
-    def outputs(self, samples: Samples, rollout: Rollout) -> Iterator[tuple[range, list[Array]]]:
-        fixed, calls = self._with_own_graph(), list(rollout.calls)
-        context = {
-            each.name: samples.value(each, *grid(rollout.rows, [0]), 0) for each in fixed.with_roles(CONTEXT_ROLES)
-        }
-        conversation = Conversation(fixed, WidenedEngine(fixed), len(rollout.rows), calls[-1].stop, context=context)
-        own = fixed.with_roles(DATA_ROLES if fixed.padding else DATA_ROLES | CONTROL_ROLES)
-        for call in calls:
-            rows, slots = grid(rollout.rows, call)
-            given = {each.name: samples.value(each, rows, slots, conversation.length) for each in own}
-            yield call, conversation.feed(given[str(fixed.tokens.name)], slots, given=given)
-
-    def _with_own_graph(self) -> Bundle:
-        """Return the file with the graph of `step`, which may be a copy."""
-        step = self.step
-        pairs = zip(self.fixed.ports, step.states, strict=True)
-        ports = tuple(replace(port, past=state.past, present=state.next) for port, state in pairs)
-        model = replace(
-            self.fixed.model, inputs=(*(each.value for each in step.inputs), *(port.past for port in ports))
-        )
-        return replace(self.fixed, inputs=step.inputs, results=step.outputs, ports=ports, model=model)
-
-
 def recover_own(model: Model, hints: Hints) -> Source | None:
-    if not marks_fixed_file(model.metadata) and not _is_builders(model):
+    is_ours = marks_fixed_file(model.metadata)
+    if not is_ours and not _is_builders(model):
         return None
-    given = as_fixed(model if marks_fixed_file(model.metadata) else _as_ours(model))
+    given = as_fixed(model if is_ours else _as_ours(model))
     if given.padding is Padding.NONE or (given.padding and given.has_other_state):
         what = "a hybrid model" if given.has_other_state else "an encoder-decoder"
         raise UnfixableError(f"The folder of {what} cannot be read back. Start from the original export.")
     fixed = _in_one_graph(_in_usual_layouts(given))
     if hints.logits:
         fixed = replace(fixed, results=logits_first(fixed.model.inputs, fixed.results, *hints.logits))
-    untouched = _as_it_is(fixed)
+    states = (State(Kind.RECURRENT, p.past, p.present, p.present, p.present, None) for p in fixed.ports)
+    untouched = Step(fixed.inputs, fixed.results, fixed.model.opsets, tuple(states))
     length = fixed.cache_length or min(STUDIED_LENGTH, fixed.metadata.max_positions or STUDIED_LENGTH)
     try:
         step = _studied(fixed, untouched, length)
@@ -147,11 +79,11 @@ def recover_own(model: Model, hints: Hints) -> Source | None:
         form="given",
         model=replace(fixed.model, metadata={k: v for k, v in model.metadata.items() if not k.startswith(PREFIX)}),
         step=step,
-        witnesses=(own_interface(fixed, untouched, step), FORGETFUL),
+        witnesses=(_witness(fixed, untouched, step), FORGETFUL),
         free_contexts=[each.name for each in fixed.inputs if CONTEXT in each.shape],
         possible_starts=frozenset(starts - hints.roles.keys()),
         inherited=fixed.metadata,
-        inherited_doubt=fixed.metadata.doubt if marks_fixed_file(model.metadata) else None,
+        inherited_doubt=fixed.metadata.doubt if is_ours else None,
         layouts=given.layouts,
     )
 
@@ -209,11 +141,6 @@ def tied_lookups(model: Model) -> Iterator[tuple[ir.Value, ir.Value, ir.Value]]:
                 yield node.outputs[0], columns, indices
 
 
-def _as_it_is(fixed: Bundle) -> Step:
-    states = (State(Kind.RECURRENT, p.past, p.present, p.present, p.present, None) for p in fixed.ports)
-    return Step(fixed.inputs, fixed.results, fixed.model.opsets, tuple(states))
-
-
 def _studied(fixed: Bundle, step: Step, length: int) -> Step:
     """Return the step at static sizes, in standard operators, with its caches in buffers."""
     rows, count = fixed.batch_size or 1, fixed.sequence_length or 1
@@ -227,7 +154,7 @@ def _studied(fixed: Bundle, step: Step, length: int) -> Step:
             if isinstance(heads, str) or isinstance(width, str):
                 raise Unsupported(None, f"the heads of '{port.present.name}' have no declared size")
             _freeze(state, (rows, heads, length, width), step, grows=not port.in_place)
-    others = {state: open_state(state.past) for state, port in ports.items() if port.kind is PortKind.OTHER}
+    others = {state: _open_state(state.past) for state, port in ports.items() if port.kind is PortKind.OTHER}
     step = replace(step, states=tuple(others))
     take_rotary_rows(step)
     spell_experts(step)
@@ -235,14 +162,12 @@ def _studied(fixed: Bundle, step: Step, length: int) -> Step:
     writes = find_writes(step, ())
     if len(writes) != len(ports) - len(others):
         raise Unsupported(None, f"it has {len(ports) - len(others)} caches, and {len(writes)} writes into them")
-    states = [*with_states(step, writes).states, *(as_state(state, initial, step) for state, initial in others.items())]
+    states = list(with_states(step, writes).states)
+    states += [_as_state(state, initial, step) for state, initial in others.items()]
     order = {node: index for index, node in enumerate(replace(step, states=tuple(states)).nodes())}
     last_only = (i for i, v in enumerate(step.outputs) if dims(v)[:1] == (rows,) and dims(v)[1:2] != (count,))
-    return replace(
-        step,
-        states=tuple(sorted(states, key=lambda state: order[state.write])),
-        last_token_outputs=frozenset(last_only),
-    )
+    states.sort(key=lambda state: order[state.write])
+    return replace(step, states=tuple(states), last_token_outputs=frozenset(last_only))
 
 
 def _freeze(state: State, shape: Dims, step: Step, *, grows: bool) -> None:
@@ -251,3 +176,72 @@ def _freeze(state: State, shape: Dims, step: Step, *, grows: bool) -> None:
     build.replace(state.past, buffer)
     if grows and (join := before_reshapes(state.next).producer()) is not None:
         build.replace(join.outputs[0], write_slots(buffer, operand(join, 1), step))
+
+
+def _open_state(past: ir.Value) -> float:
+    """Take out the choice by which a state starts afresh at position 0. Returns what it starts from."""
+    for node, _ in tuple(past.uses()):
+        if kind(node) == "Where" and node.inputs[2] is past and (initial := constant(node.inputs[1])) is not None:
+            build.replace(node.outputs[0], past)
+            return float(initial.item())
+    raise Unsupported(None, f"the state '{past.name}' does not start afresh")
+
+
+def _as_state(given: State, initial: float, step: Step) -> State:
+    """Return the state, once the step is folded: a history if the tokens are only put after it."""
+    past, result, reading = given.past, before_reshapes(given.next), readers(step.nodes())[given.past]
+    join = reading[0]
+    if len(reading) == 1 and kind(join) == "Concat" and join.inputs[0] is past and attribute(join, "axis") in (2, -1):
+        new = build.handle(operand(join, 1))
+        return State(Kind.HISTORY, past, given.next, join.outputs[0], new, past, initial)
+    held = build.handle(result)
+    return State(Kind.RECURRENT, past, given.next, result, held, past, initial)
+
+
+def _witness(fixed: Bundle, untouched: Step, step: Step) -> Witness:
+    """Return the file's witness to the `step` read from it. `untouched` is its graph, with a state for each port."""
+
+    def rollouts(trial: Trial) -> list[Rollout]:
+        # A prompt and then single tokens, which every interface takes.
+        count, size = len(trial.positions), fixed.sequence_length
+        ends = range(size, count + 1, size) if size else range(count // 2 or 1, count + 1)
+        return [Rollout(range(fixed.batch_size or trial.rows), [range(*call) for call in pairwise([0, *ends])])]
+
+    return Witness(
+        stepper=_InterfaceStepper(untouched, exported=step, fixed=fixed),
+        rollouts=rollouts,
+        evidence=SOURCE,
+        complaint=lambda error: refusal(
+            f"Called as it is, the source is off by {error:.2g} standard deviations from what was read "
+            "from it, so it was changed since it was written",
+            "Start from the original export",
+        ),
+    )
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class _InterfaceStepper(Stepper):
+    """Leaves the states and the padding to a `Conversation`, as a user of the file would."""
+
+    fixed: Bundle
+
+    def outputs(self, samples: Samples, rollout: Rollout) -> Iterator[tuple[range, list[Array]]]:
+        fixed, calls = self._with_own_graph(), list(rollout.calls)
+        context = {
+            each.name: samples.value(each, *grid(rollout.rows, [0]), 0) for each in fixed.with_roles(CONTEXT_ROLES)
+        }
+        conversation = Conversation(fixed, WidenedEngine(fixed), len(rollout.rows), calls[-1].stop, context=context)
+        own = fixed.with_roles(DATA_ROLES if fixed.padding else DATA_ROLES | CONTROL_ROLES)
+        for call in calls:
+            rows, slots = grid(rollout.rows, call)
+            given = {each.name: samples.value(each, rows, slots, conversation.length) for each in own}
+            yield call, conversation.feed(given[str(fixed.tokens.name)], slots, given=given)
+
+    def _with_own_graph(self) -> Bundle:
+        """Return the file with the graph of `step`, which may be a copy."""
+        step = self.step
+        pairs = zip(self.fixed.ports, step.states, strict=True)
+        ports = tuple(replace(port, past=state.past, present=state.next) for port, state in pairs)
+        inputs = (*(each.value for each in step.inputs), *(port.past for port in ports))
+        model = replace(self.fixed.model, inputs=inputs)
+        return replace(self.fixed, inputs=step.inputs, results=step.outputs, ports=ports, model=model)

@@ -71,7 +71,7 @@ def _undo_mask(mask: ir.Value, slot: ir.Value, length: int, step: Step) -> None:
         build.replace(old, new)
 
 
-def slot_grid(step: Step) -> ir.Value:
+def _slot_grid(step: Step) -> ir.Value:
     """Return each token's slot, as int64 [rows or 1, tokens]."""
     given, count = slot_input(step.inputs), step.count
     grid = op("Cast", op("Reshape", given.value, [dims(given.value)[0] if given.rank == 2 else 1, -1]), to=INT64.value)
@@ -81,7 +81,7 @@ def slot_grid(step: Step) -> ir.Value:
 def write_slots(buffer: ir.Value, new: ir.Value, step: Step) -> ir.Value:
     """Return the buffer with `new`, which is [rows, heads, tokens, dim], in the tokens' slots."""
     rows, heads, _, width = dims(buffer)
-    places = op("Expand", op("Unsqueeze", slot_grid(step), [1, 3]), [rows, heads, step.count, width])
+    places = op("Expand", op("Unsqueeze", _slot_grid(step), [1, 3]), [rows, heads, step.count, width])
     return op("ScatterElements", buffer, places, new, axis=2)
 
 
@@ -90,7 +90,7 @@ def take_rotary_rows(step: Step) -> None:
 
     @cache
     def rows_of(table: ir.Value) -> ir.Value:
-        node, slots = table.producer(), slot_grid(step)
+        node, slots = table.producer(), _slot_grid(step)
         if node is not None and kind(node) == "ScatterND":
             return operand(node, 2)
         if node is not None and kind(node) == "Concat" and attribute(node, "axis") == 0:
@@ -114,7 +114,7 @@ class Speller:
             GQA: self._attention,
             "Scan": self._scan,
             "Transpose": _keys_on_the_right,
-            "SimplifiedLayerNormalization": lambda node: [self._rms_norm(node, *operands(node))],
+            "SimplifiedLayerNormalization": lambda node: [_rms_norm(node, *operands(node))],
             f"{MICROSOFT}.SkipSimplifiedLayerNormalization": self._skip_norm,
             f"{MICROSOFT}.SkipLayerNormalization": self._skip_norm,
             f"{MICROSOFT}.RotaryEmbedding": self._own_rotation,
@@ -130,26 +130,20 @@ class Speller:
         heads, count, element = attribute(node, "num_heads"), self._step.count, dtype(operand(node, 0))
         if any(node.inputs[HEAD_SINK + 1 : QUERY_SEQLENS]) or attribute(node, "smooth_softmax", 0) > 0:
             raise Unsupported(node, "has inputs that this tool never writes")
-        data: Sequence[ir.Value] = operands(node)[:3]
+        data = operands(node)[:3]
         if optional(node, 1) is None:
             sizes = [n * width for n in (heads, kv_heads, kv_heads)]
-            data = build.multi_op("Split", 3, operand(node, 0), sizes, axis=2)
-            data = [build.typed(part, element, (rows, count, n)) for part, n in zip(data, sizes, strict=True)]
+            parts = build.multi_op("Split", 3, operand(node, 0), sizes, axis=2)
+            data = [build.typed(part, element, (rows, count, n)) for part, n in zip(parts, sizes, strict=True)]
         if attribute(node, "do_rotary"):
             angles, interleaved = (operand(node, COS), operand(node, SIN)), attribute(node, "rotary_interleaved")
-            data = [
-                *(self._rotated(each, angles, size(each) // (rows * count * width), interleaved) for each in data[:2]),
-                data[2],
-            ]
-        query, *new = (
-            op("Transpose", op("Reshape", each, [rows, count, -1, width]), perm=[0, 2, 1, 3]) for each in data
-        )
+            data[:2] = [self._rotated(x, angles, size(x) // (rows * count * width), interleaved) for x in data[:2]]
+        query, *new = (op("Transpose", op("Reshape", x, [rows, count, -1, width]), perm=[0, 2, 1, 3]) for x in data)
         keys, values = (write_slots(operand(node, 3 + index), each, self._step) for index, each in enumerate(new))
 
-        grouped = op(
-            "MatMul", op("Reshape", query, [rows, kv_heads, -1, width]), op("Transpose", keys, perm=[0, 1, 3, 2])
-        )
-        scores = op("Reshape", grouped, [rows, heads, count, self._length])
+        grouped = op("Reshape", query, [rows, kv_heads, -1, width])
+        products = op("MatMul", grouped, op("Transpose", keys, perm=[0, 1, 3, 2]))
+        scores = op("Reshape", products, [rows, heads, count, self._length])
         scores = op("Mul", scores, build.number(attribute(node, "scale") or width**-0.5, element))
         if cap := attribute(node, "softcap"):
             scores = op("Mul", op("Tanh", op("Div", scores, build.number(cap, element))), build.number(cap, element))
@@ -161,7 +155,7 @@ class Speller:
         return [op("Reshape", by_token, [rows, count, -1]), keys, values]
 
     def _seen(self, node: ir.Node) -> ir.Value:
-        own, every = op("Unsqueeze", slot_grid(self._step), [1, 3]), build.literal(np.arange(self._length))
+        own, every = op("Unsqueeze", _slot_grid(self._step), [1, 3]), build.literal(np.arange(self._length))
         seen, window = op("LessOrEqual", every, own), attribute(node, "local_window_size", -1)
         return op("And", seen, op("Greater", every, op("Sub", own, window))) if window > 0 else seen
 
@@ -187,24 +181,15 @@ class Speller:
             return []
         return [self._rotated(x, angles, attribute(node, "num_heads"), attribute(node, "interleaved"))]
 
-    def _rms_norm(self, node: ir.Node, x: ir.Value, weight: ir.Value) -> ir.Value:
-        wide, epsilon = build.cast(x, FLOAT), build.literal(attribute(node, "epsilon", 1e-5), FLOAT)
-        mean = op("ReduceMean", op("Pow", wide, build.literal(2, FLOAT)), [-1])
-        unit = build.typed(op("Div", wide, op("Sqrt", op("Add", mean, epsilon))), FLOAT, None)
-        return op("Mul", build.cast(unit, dtype(weight)), weight)
-
     def _skip_norm(self, node: ir.Node) -> list[ir.Value | None]:
         is_rms = "Simplified" in node.op_type
         branch, bias = operand(node, 1), optional(node, 3 if is_rms else 4)
         total = self._op("Add", operand(node, 0), branch if bias is None else self._op("Add", branch, bias))
         if is_rms:
-            return [self._rms_norm(node, total, operand(node, 2)), None, None, total]
-        return [
-            op("LayerNormalization", total, *node.inputs[2:4], epsilon=attribute(node, "epsilon")),
-            None,
-            None,
-            total,
-        ]
+            normed = _rms_norm(node, total, operand(node, 2))
+        else:
+            normed = op("LayerNormalization", total, *node.inputs[2:4], epsilon=attribute(node, "epsilon"))
+        return [normed, None, None, total]
 
     def _scan(self, node: ir.Node) -> list[ir.Value]:
         """For one token, the body runs once."""
@@ -244,6 +229,13 @@ class Speller:
         return [op("Reshape", op("MatMul", by_head(0, 1, -1), state), [rows, 1, -1]), state]
 
 
+def _rms_norm(node: ir.Node, x: ir.Value, weight: ir.Value) -> ir.Value:
+    wide, epsilon = build.cast(x, FLOAT), build.literal(attribute(node, "epsilon", 1e-5), FLOAT)
+    mean = op("ReduceMean", op("Pow", wide, build.literal(2, FLOAT)), [-1])
+    unit = build.typed(op("Div", wide, op("Sqrt", op("Add", mean, epsilon))), FLOAT, None)
+    return op("Mul", build.cast(unit, dtype(weight)), weight)
+
+
 def _keys_on_the_right(node: ir.Node) -> list[ir.Value]:
     """`(keys @ queries.T).T` as `queries @ keys.T`."""
     product, swap = operand(node, 0).producer(), [0, 1, 3, 2]
@@ -258,7 +250,7 @@ def _before_cast(value: ir.Value) -> ir.Value:
 
 
 def spell_experts(step: Step) -> None:
-    """Rewrites the nodes in place."""
+    """Rewrite each mixture of experts as exporters spell it, in place."""
     for node in step.nodes():
         if kind(node) == PACKED_EXPERTS:
             raise Unsupported(node, ROUNDED)
@@ -283,9 +275,8 @@ def _from_operator(node: ir.Node) -> ir.Value:
         beta=attribute(node, "activation_beta", 0.0),
         limit=attribute(node, "swiglu_limit"),
     )
-    mixture = Mixture(
-        op("Reshape", x, [-1, stacks[0].shape[1]]), chosen, op("Softmax", logits), stacks, activation, k, element
-    )
+    rows = op("Reshape", x, [-1, stacks[0].shape[1]])
+    mixture = Mixture(rows, chosen, op("Softmax", logits), stacks, activation, k, element)
     return op("Reshape", op("Cast", mixture.by_gathering(), to=element.value), op("Shape", x))
 
 
