@@ -1,4 +1,4 @@
-"""The fixed model around its nodes: inputs, versions and metadata."""
+"""The fixed model around its nodes: its inputs, their layouts, its versions and its metadata."""
 
 import math
 from collections import Counter
@@ -37,27 +37,6 @@ LATER_OPSETS_VERSION = "1.32.0"
 LLM_IR_VERSION = 11
 
 
-def with_layouts(
-    interface: Interface, computed: Mapping[ir.Value, ir.Value], layouts: Mapping[str, TokenLayout]
-) -> tuple[Interface, dict[ir.Value, ir.Value]]:
-    """Return the interface and what computes its outputs. Rewires the inputs' readers in place."""
-    inputs, computed, moved = [each.value for each in interface.inputs], dict(computed), {}
-    for old in (value for value in (*inputs, *interface.results) if value.name in layouts):
-        layout, shape = layouts[str(old.name)], declared_shape(old)
-        moved[old] = build.variable(dtype(old), layout.shape_in_file(shape), old.name)
-        if old in inputs:
-            build.replace(old, op("Transpose", moved[old], perm=layout.to_step(len(shape))))
-        else:
-            computed[old] = op("Transpose", computed[old], perm=layout.from_step(len(shape)))
-    interface = replace(
-        interface,
-        inputs=tuple(replace(each, value=moved.get(each.value, each.value)) for each in interface.inputs),
-        results=tuple(moved.get(value, value) for value in interface.results),
-        layouts=layouts,
-    )
-    return interface, {moved.get(value, value): result for value, result in computed.items()}
-
-
 @dataclass(frozen=True)
 class Draft:
     """A fixed model's interface and nodes, before they are assembled."""
@@ -77,8 +56,7 @@ class Draft:
 
 def finish(source: Source, options: Options, draft: Draft) -> Bundle:
     if source.layouts and draft.interface.padding is None:
-        interface, computed = with_layouts(draft.interface, draft.computed, source.layouts)
-        draft = replace(draft, interface=interface, computed=computed)
+        draft = _with_layouts(draft, source.layouts)
     interface, part, opset = draft.interface, draft.context, draft.opsets[""]
     defaults, lost = _defaults(source, interface)
     needs = [*draft.needs, *([OPSET_VERSIONS.get(opset, LATER_OPSETS_VERSION)] if opset >= LLM_OPSET else [])]
@@ -114,6 +92,26 @@ def finish(source: Source, options: Options, draft: Draft) -> Bundle:
     for member in members:
         fixed = fixed.with_member(member)
     return fixed
+
+
+def _with_layouts(draft: Draft, layouts: Mapping[str, TokenLayout]) -> Draft:
+    """Return the draft with its rows and tokens where the source has them. Rewires the inputs' readers in place."""
+    interface, computed, moved = draft.interface, dict(draft.computed), {}
+    inputs = [each.value for each in interface.inputs]
+    for old in (value for value in (*inputs, *interface.results) if value.name in layouts):
+        layout, shape = layouts[str(old.name)], declared_shape(old)
+        moved[old] = build.variable(dtype(old), layout.shape_in_file(shape), old.name)
+        if old in inputs:
+            build.replace(old, op("Transpose", moved[old], perm=layout.to_step(len(shape))))
+        else:
+            computed[old] = op("Transpose", computed[old], perm=layout.from_step(len(shape)))
+    interface = replace(
+        interface,
+        inputs=tuple(replace(each, value=moved.get(each.value, each.value)) for each in interface.inputs),
+        results=tuple(moved.get(value, value) for value in interface.results),
+        layouts=layouts,
+    )
+    return replace(draft, interface=interface, computed={moved.get(old, old): new for old, new in computed.items()})
 
 
 def _inputs(draft: Draft) -> list[ir.Value]:

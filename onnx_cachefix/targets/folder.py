@@ -25,22 +25,6 @@ DECODER_LAYERS = ("decoder_layers", "num_decoder_layers")
 HEADS = ("decoder_attention_heads", "num_attention_heads", "n_head", "n_heads", "num_heads")
 
 
-def copies_of(config: Configuration) -> dict[str, bytes]:
-    """Return the files as plain UTF-8 and strict JSON, with the chat template and the feature extractor in sight."""
-    copies = dict(config.files)
-    for name in config.files:
-        if name.endswith(".json"):
-            settings, text = config.parse(name), config.text(name)
-            copies[name] = text.encode() if is_strict(text) else dump(settings)
-    # A runtime would prefer an empty file to the template in tokenizer_config.json.
-    if (copies.pop(TEMPLATE, None) is not None or "chat_template.json" in copies) and config.chat_template is not None:
-        copies[TEMPLATE] = config.chat_template.encode()
-    # transformers 5 keeps it inside the processor's file, where older readers do not look.
-    if isinstance(extractor := config.parse(PROCESSOR).get("feature_extractor"), dict) and EXTRACTOR not in copies:
-        copies[EXTRACTOR] = dump(extractor)
-    return copies
-
-
 class FolderPackager(Packager):
     is_folder = True
     # The files whose content depends on the graph.
@@ -70,7 +54,21 @@ class FolderPackager(Packager):
             self.place.require_replaceable(self._due_names())
 
     def copied_files(self) -> dict[str, bytes]:
-        return copies_of(self.configuration)
+        """Return the files as plain UTF-8 and strict JSON, with the chat template and feature extractor in sight."""
+        config, copies = self.configuration, dict(self.configuration.files)
+        for name in config.files:
+            if name.endswith(".json"):
+                settings, text = config.parse(name), config.text(name)
+                copies[name] = text.encode() if is_strict(text) else dump(settings)
+        # A runtime would prefer an empty file to the template in tokenizer_config.json.
+        has_own_file = copies.pop(TEMPLATE, None) is not None or "chat_template.json" in copies
+        if has_own_file and config.chat_template is not None:
+            copies[TEMPLATE] = config.chat_template.encode()
+        # transformers 5 keeps it inside the processor's file, where older readers do not look.
+        extractor = config.parse(PROCESSOR).get("feature_extractor")
+        if isinstance(extractor, dict) and EXTRACTOR not in copies:
+            copies[EXTRACTOR] = dump(extractor)
+        return copies
 
     def _due_names(self) -> list[Path]:
         """The files that the run is going to change, as far as that is known before any work."""
@@ -135,10 +133,8 @@ def _undisguised(config: Configuration) -> Configuration:
 def _refuse_contradictions(config: Configuration, fixed: Bundle, layers: Sequence[Attend]) -> None:
     records = [layer.record for layer in layers]
     seen: list[tuple[Sequence[str], set[object]]] = [
-        (
-            (*DECODER_LAYERS, *LAYERS),
-            set() if fixed.has_other_state else {len(layers)},
-        ),  # only the layers with attention are counted
+        # Only the layers with attention are counted.
+        ((*DECODER_LAYERS, *LAYERS), set() if fixed.has_other_state else {len(layers)}),
         (HEADS, {record.heads for record in records}),
         (("num_key_value_heads",), {record.kv_heads for record in records}),
         (("vocab_size",), {width(fixed.results[0])}),

@@ -22,7 +22,12 @@ from onnx_cachefix.weights.precision import convert, keep_in_float32
 from onnx_cachefix.weights.ranges import measure_ranges
 
 
-def recognise(program: Program, options: Options) -> Program:
+def _cut_to_last_token(program: Program, options: Options) -> Program:
+    last = program.step.last_token_outputs | ({0} if options.last_token_logits else set())
+    return replace(program, step=replace(program.step, last_token_outputs=last))
+
+
+def _recognise(program: Program, options: Options) -> Program:
     obstacles = recognise_experts(program.step)
     recognise_norms(program.step)
     recognise_rotary(program.step)
@@ -30,12 +35,7 @@ def recognise(program: Program, options: Options) -> Program:
     return replace(program, warnings=(*program.warnings, *(f"{kept}: {why}" for why in obstacles[:1])))
 
 
-def cut_to_last_token(program: Program, options: Options) -> Program:
-    last = program.step.last_token_outputs | ({0} if options.last_token_logits else set())
-    return replace(program, step=replace(program.step, last_token_outputs=last))
-
-
-def convert_types(program: Program, options: Options) -> Program:
+def _convert_types(program: Program, options: Options) -> Program:
     if (precision := options.precision) is None:
         return program
     ranges = measure_ranges(program.source.step, program.length, precision)
@@ -51,17 +51,17 @@ def convert_types(program: Program, options: Options) -> Program:
     return replace(program, step=converted(program.step), warnings=(*program.warnings, *ranges.warnings))
 
 
-def lay_out_weights(program: Program, options: Options) -> Program:
+def _lay_out_weights(program: Program, options: Options) -> Program:
     if not options.keeps_weights:
         as_matmuls(program.step.outputs)
     return program
 
 
-def cut_out_states(program: Program, options: Options) -> Program:
+def _cut_out_states(program: Program, options: Options) -> Program:
     return replace(program, step=cut_states(program.step))
 
 
-COMMON_PASSES = (cut_to_last_token, recognise, convert_types, lay_out_weights, cut_out_states)
+COMMON_PASSES = (_cut_to_last_token, _recognise, _convert_types, _lay_out_weights, _cut_out_states)
 
 
 def pack_for_float16(program: Program, options: Options) -> Program:

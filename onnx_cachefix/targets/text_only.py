@@ -1,4 +1,4 @@
-"""Bring a step down to what the folder targets' runtimes feed: token ids, positions, and an encoder's states."""
+"""Bring a step down to what a folder's runtime feeds (ids, positions, an encoder's states), or say why not."""
 
 from dataclasses import replace
 
@@ -37,6 +37,15 @@ def as_text_only(program: Program, options: Options) -> Program:
     return replace(program, step=step)
 
 
+def mask_as_the_encoder(program: Program, options: Options) -> Program:
+    """A runtime pads the texts of a batch, so cross-attention gets their mask even if the export has none."""
+    masks = (ENCODER_MASK,) if program.encoder and program.encoder.takes_tokens else ()
+    for node, layer in placed(program.step, CrossAttend).items():
+        visibility = replace(layer.record.visibility, masks=masks)
+        replace(layer, record=replace(layer.record, visibility=visibility)).put_into(node)
+    return program
+
+
 def require_one_cache_type(program: Program, options: Options) -> Program:
     if any(STAYS_FLOAT32 in node.meta for node in placed(program.step, Attend)):
         raise UnfixableError(
@@ -70,15 +79,6 @@ def text_only_obstacle(program: Program, *, feeds_context: bool = False) -> Obst
 
 def is_encoded(program: Program) -> bool:
     return bool(program.attended) or program.encoder is not None
-
-
-def mask_as_the_encoder(program: Program, options: Options) -> Program:
-    """A runtime pads the texts of a batch, so cross-attention gets their mask even if the export has none."""
-    masks = (ENCODER_MASK,) if program.encoder and program.encoder.takes_tokens else ()
-    for node, layer in placed(program.step, CrossAttend).items():
-        visibility = replace(layer.record.visibility, masks=masks)
-        replace(layer, record=replace(layer.record, visibility=visibility)).put_into(node)
-    return program
 
 
 def encoded_obstacle(program: Program) -> Obstacle | None:

@@ -40,9 +40,8 @@ class TransformersJsPackager(FolderPackager):
         settings["transformers.js_config"] = {"dtype": "fp32", "use_external_data_format": counts}
         files["config.json"] = dump(settings)
         if config.chat_template is not None:
-            files["tokenizer_config.json"] = dump(
-                {**config.parse("tokenizer_config.json"), "chat_template": config.chat_template}
-            )
+            tokenizer = config.parse("tokenizer_config.json")
+            files["tokenizer_config.json"] = dump(tokenizer | {"chat_template": config.chat_template})
         for name in exceeds_a_chunk(fixed.model):
             self.warnings.append(f"the weight '{name}' is too large for a browser to load, though Node can")
         return files

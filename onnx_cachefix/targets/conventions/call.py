@@ -21,11 +21,14 @@ from onnx_cachefix.step.inputs import Input
 from onnx_cachefix.step.ops.op import Op, PortKind, StateSpec, placed
 from onnx_cachefix.targets.conventions.declare import Sizes, declare_outputs, extent
 
-SWAP_TOKENS_AND_HEADS = [0, 2, 1, 3]
 # A longer range is computed in the graph.
 STORED_RANGE = 256
 # The position of each query and of each slot, and whether the query may see the slot. Each broadcasts to [B, 1, S, C].
 Places = tuple[ir.Value, ir.Value, ir.Value]
+
+
+def swap_tokens_and_heads(value: ir.Value) -> ir.Value:
+    return op("Transpose", value, perm=[0, 2, 1, 3])
 
 
 def count_to(end: Extent) -> ir.Value:

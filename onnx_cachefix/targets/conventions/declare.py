@@ -104,14 +104,13 @@ def mapped_inputs(program: Program, inputs: Mapping[str, Input], rows: Extent) -
 
 
 def _mapped(given: Input, one: ir.Value) -> Mapped | None:
-    shape = given.value.shape or ()
     if given.role in DATA_ROLES or given.role is Role.ROW_POSITIONS:
         return Mapped(given.value, dims(one)[2:], per_row=True)
     if given.role is Role.ROTARY_POSITIONS:
         return Mapped(op("Transpose", given.value, perm=[1, 2, 0]), dims(one)[:1], per_row=True)
     if given.role is Role.POSITIONS:
         return Mapped(op("Unsqueeze", given.value, [0]), (), per_row=False)
-    if given.role is not Role.CONTEXT or CONTEXT in map(str, shape):
+    if given.role is not Role.CONTEXT or CONTEXT in given.shape:
         return None
     # A context is one for all tokens, as if it held the last token's value alone.
     if dims(one)[:1] == (1,):
@@ -156,9 +155,8 @@ def mapped_outputs(step: Step, mapper: Mapper) -> Iterator[ir.Value]:
         if (lead := _leading_axes(step, index, dependence)) == 2:
             yield mapper.view(value, dims(value)[2:])
         elif mapper.varies(value) and is_static(value):
-            yield op(
-                "Reshape", mapper.mapped[value].value, shape_tensor(*[mapper.axes.rows][:lead], *dims(value)[lead:])
-            )
+            shape = shape_tensor(*[mapper.axes.rows][:lead], *dims(value)[lead:])
+            yield op("Reshape", mapper.mapped[value].value, shape)
         else:
             yield mapper.mapped[value].value if mapper.varies(value) else value
 
@@ -167,7 +165,6 @@ def last_token_nodes(step: Step) -> Collection[ir.Node]:
     """The nodes that only the last token's outputs need."""
     if not step.last_token_outputs:
         return ()
-
     whole = [value for index, value in enumerate(step.outputs) if index not in step.last_token_outputs]
     whole += [value for node, held in placed(step, Op).items() for value in held.needed_for_each_token(node)]
     return set(step.nodes()).difference(upstream(whole))

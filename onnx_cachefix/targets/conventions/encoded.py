@@ -17,7 +17,7 @@ from onnx_cachefix.run.ports import Padding, Port
 from onnx_cachefix.step.inputs import CONTEXT, Input, Role
 from onnx_cachefix.step.ops.attention import CrossAttend
 from onnx_cachefix.step.ops.op import PortKind, StateSpec, placed
-from onnx_cachefix.targets.conventions.call import SWAP_TOKENS_AND_HEADS, Call, count_to
+from onnx_cachefix.targets.conventions.call import Call, count_to, swap_tokens_and_heads
 from onnx_cachefix.targets.conventions.declare import Sizes, extent, freed_inputs
 
 STATES, ENCODER_MASK = "encoder_hidden_states", "encoder_attention_mask"
@@ -68,7 +68,7 @@ class EncodedCall(Call):
         return Mapped(self._slots, (), per_row=False)
 
     def write(self, past: ir.Value, new: ir.Value, heads: int, width: int) -> ir.Value:
-        return op("Concat", self.shaped(past, heads, width), op("Transpose", new, perm=SWAP_TOKENS_AND_HEADS), axis=2)
+        return op("Concat", self.shaped(past, heads, width), swap_tokens_and_heads(new), axis=2)
 
     def shaped(self, past: ir.Value, heads: int, width: int) -> ir.Value:
         """Return a past in its true shape. The first is empty, and a runtime may have guessed its other sizes."""

@@ -18,7 +18,7 @@ from onnx_cachefix.operators.mapper import Mapped, shape_tensor
 from onnx_cachefix.run.ports import Padding, Port
 from onnx_cachefix.step.inputs import Input, Role
 from onnx_cachefix.step.ops.op import PortKind, StateSpec
-from onnx_cachefix.targets.conventions.call import SWAP_TOKENS_AND_HEADS, Call, Places, count_to
+from onnx_cachefix.targets.conventions.call import Call, Places, count_to, swap_tokens_and_heads
 from onnx_cachefix.targets.conventions.declare import Sizes, extent, freed_inputs, mapped_inputs
 
 # The two states of a layer, each with the most axes that one row of it may have.
@@ -114,7 +114,7 @@ class GrowingCall(MaskCall):
         return op("Unsqueeze", op("Greater", op("Slice", self.mask, self._first, [END], [1]), 0), [2])
 
     def write(self, past: ir.Value, new: ir.Value, heads: int, width: int) -> ir.Value:
-        return op("Concat", past, op("Transpose", new, perm=SWAP_TOKENS_AND_HEADS), axis=2)
+        return op("Concat", past, swap_tokens_and_heads(new), axis=2)
 
     def places(self, *, last_only: bool) -> Places:
         slots = (self.take_last(self.slots) if last_only else self.slots).value

@@ -41,9 +41,8 @@ class PositionCall(Call):
         for mask in program.step.with_roles([Role.SLOT_MASK]):
             before, up_to = (shown_up_to(inputs[mask.name].value, grid, with_own=own) for own in (False, True))
             counts = dict(zip(count_names(mask), (before, op("Sub", up_to, 1)), strict=True))
-            mapped |= {
-                e.value: Mapped(counts[e.name], (), per_row=True) for e in program.step.inputs if e.name in counts
-            }
+            for each in (each for each in program.step.inputs if each.name in counts):
+                mapped[each.value] = Mapped(counts[each.name], (), per_row=True)
         super().__init__(program, sizes, list(inputs.values()), mapped)
 
     @cached_property

@@ -1,7 +1,7 @@
 """Attention and cross-attention in standard operators. No form copies keys or values for the heads that share them."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import cast
 
 import numpy as np
@@ -16,7 +16,7 @@ from onnx_cachefix.operators.mapper import Axes, Extent, Mapped, Mapper, shape_t
 from onnx_cachefix.step.function import Step
 from onnx_cachefix.step.ops.attention import Attend, Attention, CrossAttend
 from onnx_cachefix.step.vmap import vmap
-from onnx_cachefix.targets.conventions.call import SWAP_TOKENS_AND_HEADS, count_to
+from onnx_cachefix.targets.conventions.call import count_to, swap_tokens_and_heads
 from onnx_cachefix.targets.conventions.encoded import KeptContextCall
 from onnx_cachefix.targets.lowering.emitter import Emitter
 from onnx_cachefix.targets.lowering.masks import Mask, attention_mask
@@ -26,18 +26,18 @@ SWAP_LAST = [0, 1, 3, 2]
 ATTENTION_OPSETS = (23, 24)
 
 
+@dataclass(frozen=True)
 class Scores:
     """Each form takes a query of [rows, tokens, *head_shape(), dim], and returns the output laid out alike."""
 
-    def __init__(self, record: Attention, mask: Mask | None, element: ir.DataType, value_type: ir.DataType) -> None:
-        self.record, self.mask, self.element, self.value_type = record, mask, element, value_type
+    record: Attention
+    mask: Mask | None
+    # The query's type, and that of the output.
+    element: ir.DataType
+    value_type: ir.DataType
 
     def head_shape(self) -> tuple[int, ...]:
         return (self.record.heads,)
-
-    def per_head(self, numbers: tuple[float, ...]) -> Array:
-        """One number for each head, laid out to broadcast over the scores."""
-        return np.reshape(numbers, (*self.head_shape(), 1, 1))
 
     def over_heads(self, mask: Mask) -> ir.Value:
         """The mask, laid out to broadcast over the scores."""
@@ -45,21 +45,24 @@ class Scores:
 
     def attend(self, query: ir.Value, keys: ir.Value, values: ir.Value) -> ir.Value:
         """For a GPU: the heads of a group become more rows of one product, so each cache is read once."""
-        record = self.record
-        by_head = op("Transpose", self.scaled(query), perm=SWAP_TOKENS_AND_HEADS)
-        grouped = self.grouped(by_head, record.key_dim)
+        rows = self.grouped_query(self.scaled(query))
         # keys @ query.T needs no transposed cache, whatever the runtime fuses.
-        products = op("Transpose", op("MatMul", keys, op("Transpose", grouped, perm=SWAP_LAST)), perm=SWAP_LAST)
-        weights = self.weights(op("Reshape", products, [0, record.heads, -1, 0]))
-        return self.by_token(op("MatMul", self.grouped(weights, 0), values))
+        products = op("Transpose", op("MatMul", keys, op("Transpose", rows, perm=SWAP_LAST)), perm=SWAP_LAST)
+        return self.by_token(op("MatMul", self.grouped_weights(products), values))
 
     def grouped(self, by_head: ir.Value, width: int) -> ir.Value:
         """[rows, heads, tokens, width] as [rows, kv_heads, group * tokens, width]. A width of 0 is kept as it is."""
         return op("Reshape", by_head, [0, self.record.kv_heads, -1, width])
 
+    def grouped_query(self, query: ir.Value) -> ir.Value:
+        return self.grouped(swap_tokens_and_heads(query), self.record.key_dim)
+
+    def grouped_weights(self, products: ir.Value) -> ir.Value:
+        return self.grouped(self.weights(op("Reshape", products, [0, self.record.heads, -1, 0])), 0)
+
     def by_token(self, grouped: ir.Value) -> ir.Value:
         by_head = op("Reshape", grouped, [0, self.record.heads, -1, self.record.value_dim])
-        return op("Transpose", by_head, perm=SWAP_TOKENS_AND_HEADS)
+        return swap_tokens_and_heads(by_head)
 
     def scaled(self, query: ir.Value) -> ir.Value:
         return op("Mul", query, build.number(self.record.scale / (self.record.softcap or 1), self.element))
@@ -74,7 +77,8 @@ class Scores:
             weights = op("Softmax", scores, axis=-1)
         else:
             column = op("Concat", op("Shape", scores, end=-1), [1], axis=0)
-            sinks = op("Expand", build.number(self.per_head(record.visibility.sinks), self.element), column)
+            by_head = np.reshape(record.visibility.sinks, (*self.head_shape(), 1, 1))
+            sinks = op("Expand", build.number(by_head, self.element), column)
             weights = op("Slice", op("Softmax", op("Concat", scores, sinks, axis=-1), axis=-1), [0], [-1], [-1])
         return build.cast(build.typed(weights, self.element, None), self.value_type)
 
@@ -92,9 +96,8 @@ class BroadcastScores(Scores):
     def over_heads(self, mask: Mask) -> ir.Value:
         if not mask.per_head:
             return op("Unsqueeze", mask.value, [2])
-        return op(
-            "Reshape", mask.value, op("Concat", [0, *self.head_shape()], op("Shape", mask.value, start=2), axis=0)
-        )
+        shape = op("Concat", [0, *self.head_shape()], op("Shape", mask.value, start=2), axis=0)
+        return op("Reshape", mask.value, shape)
 
     def attend(self, query: ir.Value, keys: ir.Value, values: ir.Value) -> ir.Value:
         # Scaled right before the product, it would become the product's alpha, which rules out the one-row kernel.
@@ -119,8 +122,7 @@ class OperatorScores(Scores):
                 mask = self.grouped(mask, 0)
             elif record.heads > record.kv_heads:
                 mask = op("Tile", mask, [1, 1, record.heads // record.kv_heads, 1])
-        rows = self.grouped(op("Transpose", query, perm=SWAP_TOKENS_AND_HEADS), record.key_dim)
-        return self.by_token(op("Attention", rows, keys, values, mask, scale=record.scale))
+        return self.by_token(op("Attention", self.grouped_query(query), keys, values, mask, scale=record.scale))
 
 
 def attend(emitter: Emitter, mapper: Mapper, node: ir.Node, layer: Attend) -> None:
@@ -135,7 +137,36 @@ def attend(emitter: Emitter, mapper: Mapper, node: ir.Node, layer: Attend) -> No
         keys, values = _after(prefix.keys, keys, call.axes.rows), _after(prefix.values, values, call.axes.rows)
         padded = op("Pad", mask.value, [prefix.keys.shape[1], 0], None, [-1])
         mask = replace(mask, value=build.typed(padded, FLOAT, None))
-    _weigh(mapper, node, layer.record, keys, values, mask, has_operator=emitter.opset in ATTENTION_OPSETS)
+    scores = _scores(node, layer.record, mask, has_operator=emitter.opset in ATTENTION_OPSETS)
+    _weigh(mapper, node, scores, keys, values)
+
+
+def cross_attend(emitter: Emitter, mapper: Mapper, node: ir.Node, layer: CrossAttend) -> None:
+    keys, values = emitter.context.keys_and_values(node, layer.record)
+    mask = emitter.context.mask(layer.record)
+    # The operator wants a mask with a row for each query.
+    scores = _scores(node, layer.record, mask, has_operator=emitter.opset in ATTENTION_OPSETS and not mask)
+    _weigh(mapper, node, scores, keys, values)
+
+
+def attend_to_kept_context(emitter: Emitter, mapper: Mapper, node: ir.Node, layer: CrossAttend) -> None:
+    """Attend to the kept elements and to the new ones, each where they lie. One of the two parts is empty."""
+    call, record, query = cast(KeptContextCall, emitter.call), layer.record, operand(node, 0)
+    scores = Scores(record, emitter.context.mask(record), dtype(query), dtype(node.outputs[0]))
+    news, parts = emitter.context.keys_and_values(node, record), []
+    for port, new, width in zip(call.context_ports[node], news, (record.key_dim, record.value_dim), strict=True):
+        emitter.presents[port] = new
+        parts.append([build.typed(call.shaped(port.past, record.kv_heads, width), dtype(new), None), new])
+    keys, values = parts
+    rows = scores.grouped_query(scores.scaled(mapper.view(query, (record.heads, record.key_dim))))
+    products = (op("MatMul", rows, op("Transpose", build.cast(each, dtype(query)), perm=SWAP_LAST)) for each in keys)
+    weights = scores.grouped_weights(op("Concat", *products, axis=3))
+    kept = op("Shape", keys[0], start=2, end=3)
+    shares = op("Slice", weights, [0], kept, [3]), op("Slice", weights, kept, [END], [3])
+    mixed = (
+        op("MatMul", share, build.cast(each, scores.value_type)) for share, each in zip(shares, values, strict=True)
+    )
+    mapper.define(node, scores.by_token(op("Add", *mixed)), (record.heads, record.value_dim))
 
 
 def _after(learned: Array, cache: ir.Value, rows: Extent) -> ir.Value:
@@ -143,76 +174,31 @@ def _after(learned: Array, cache: ir.Value, rows: Extent) -> ir.Value:
     return build.typed(op("Concat", by_row, cache, axis=2), dtype(cache), None)
 
 
-def cross_attend(emitter: Emitter, mapper: Mapper, node: ir.Node, layer: CrossAttend) -> None:
-    keys, values = emitter.context.keys_and_values(node, layer.record)
-    mask = emitter.context.mask(layer.record)
-    # The operator wants a mask with a row for each query.
-    _weigh(mapper, node, layer.record, keys, values, mask, has_operator=emitter.opset in ATTENTION_OPSETS and not mask)
-
-
 def _over_slots(emitter: Emitter, work: Step, caches: Sequence[ir.Value]) -> list[ir.Value]:
     """The keys and the values of all slots, from what the caches store. A slot is mapped as a token is."""
-    call, limit, inputs = emitter.call, emitter.program.limit, {}
+    call, inputs = emitter.call, {}
     for argument, cache in zip(work.arguments, caches, strict=True):
-        by_slot = build.typed(op("Transpose", cache, perm=SWAP_TOKENS_AND_HEADS), dtype(cache), None)
+        by_slot = build.typed(swap_tokens_and_heads(cache), dtype(cache), None)
         inputs[argument] = Mapped(build.cast(by_slot, dtype(argument)), dims(argument)[2:], per_row=True)
-    slots = op("Unsqueeze", count_to(call.cache_length), [0])
-    # A slot that no token uses may lie past the source's own table.
-    slots = slots if limit is None else op("Min", slots, limit.count - 1)
+    slots = emitter.within_table(op("Unsqueeze", count_to(call.cache_length), [0]))
     inputs[work.position] = Mapped(build.cast(slots, dtype(work.position)), (), per_row=False)
     mapper = vmap(work, Axes(call.axes.rows, call.cache_length, inputs), emitter.lower)
     return [
-        build.typed(op("Transpose", mapper.view(each, dims(each)), perm=SWAP_TOKENS_AND_HEADS), dtype(each), None)
-        for each in work.outputs
+        build.typed(swap_tokens_and_heads(mapper.view(each, dims(each))), dtype(each), None) for each in work.outputs
     ]
 
 
-def _weigh(
-    mapper: Mapper,
-    node: ir.Node,
-    record: Attention,
-    keys: ir.Value,
-    values: ir.Value,
-    mask: Mask | None,
-    *,
-    has_operator: bool,
-) -> None:
-    query, element = operand(node, 0), dtype(node.outputs[0])
-    is_simple = record.softcap is None and record.visibility.sinks is None and dtype(query) == element
+def _scores(node: ir.Node, record: Attention, mask: Mask | None, *, has_operator: bool) -> Scores:
+    """Return the form that suits the layer."""
+    element, value_type = dtype(operand(node, 0)), dtype(node.outputs[0])
+    is_simple = record.softcap is None and record.visibility.sinks is None and element == value_type
     # TensorRT builds no Attention of a single head.
     form = OperatorScores if has_operator and is_simple and record.kv_heads > 1 else Scores
-    scores = (BroadcastScores if dtype(query) == FLOAT else form)(record, mask, dtype(query), element)
-    by_head = mapper.view(query, (*scores.head_shape(), record.key_dim))
+    return (BroadcastScores if element == FLOAT else form)(record, mask, element, value_type)
+
+
+def _weigh(mapper: Mapper, node: ir.Node, scores: Scores, keys: ir.Value, values: ir.Value) -> None:
+    query = mapper.view(operand(node, 0), (*scores.head_shape(), scores.record.key_dim))
     # A source that computes in a wider type than it stores is followed in that.
-    mixed = scores.attend(by_head, build.cast(keys, dtype(query)), build.cast(values, element))
-    mapper.define(node, mixed, (*scores.head_shape(), record.value_dim))
-
-
-def attend_to_kept_context(emitter: Emitter, mapper: Mapper, node: ir.Node, layer: CrossAttend) -> None:
-    """Attend to the kept elements and to the new ones, each where they lie. One of the two parts is empty."""
-    call, record, query = cast(KeptContextCall, emitter.call), layer.record, operand(node, 0)
-    scores = Scores(record, emitter.context.mask(record), dtype(query), dtype(node.outputs[0]))
-    parts = []
-    for port, new, width in zip(
-        call.context_ports[node],
-        emitter.context.keys_and_values(node, record),
-        (record.key_dim, record.value_dim),
-        strict=True,
-    ):
-        emitter.presents[port] = new
-        parts.append([build.typed(call.shaped(port.past, record.kv_heads, width), dtype(new), None), new])
-    keys, values = parts
-    by_head = op(
-        "Transpose", scores.scaled(mapper.view(query, (record.heads, record.key_dim))), perm=SWAP_TOKENS_AND_HEADS
-    )
-    grouped = scores.grouped(by_head, record.key_dim)
-    products = (op("MatMul", grouped, op("Transpose", build.cast(each, dtype(query)), perm=SWAP_LAST)) for each in keys)
-    weights = scores.grouped(
-        scores.weights(op("Reshape", op("Concat", *products, axis=3), [0, record.heads, -1, 0])), 0
-    )
-    kept = op("Shape", keys[0], start=2, end=3)
-    shares = op("Slice", weights, [0], kept, [3]), op("Slice", weights, kept, [END], [3])
-    mixed = (
-        op("MatMul", share, build.cast(each, scores.value_type)) for share, each in zip(shares, values, strict=True)
-    )
-    mapper.define(node, scores.by_token(op("Add", *mixed)), (record.heads, record.value_dim))
+    mixed = scores.attend(query, build.cast(keys, scores.element), build.cast(values, scores.value_type))
+    mapper.define(node, mixed, (*scores.head_shape(), scores.record.value_dim))

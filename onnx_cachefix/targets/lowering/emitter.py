@@ -25,7 +25,7 @@ from onnx_cachefix.step.ops.experts import WrittenExperts
 from onnx_cachefix.step.ops.op import Op, op_of, placed
 from onnx_cachefix.step.ops.recurrence import Stateful
 from onnx_cachefix.step.vmap import vmap
-from onnx_cachefix.targets.conventions.call import SWAP_TOKENS_AND_HEADS, Call, started_afresh
+from onnx_cachefix.targets.conventions.call import Call, started_afresh, swap_tokens_and_heads
 from onnx_cachefix.targets.conventions.declare import extent
 from onnx_cachefix.targets.lowering.masks import Mask, input_mask
 
@@ -57,10 +57,9 @@ class Context:
     def keys_and_values(self, node: ir.Node, record: Attention) -> list[ir.Value]:
         """Each is [rows, kv_heads, context, dim]."""
         number, found = self._layers.index(node), []
-        for kind, one, width in zip(
-            ("key", "value"), operands(node)[1:], (record.key_dim, record.value_dim), strict=True
-        ):
-            by_head = op("Transpose", self._mapper.view(one, (record.kv_heads, width)), perm=SWAP_TOKENS_AND_HEADS)
+        widths = {"key": record.key_dim, "value": record.value_dim}
+        for one, (kind, width) in zip(operands(node)[1:], widths.items(), strict=True):
+            by_head = swap_tokens_and_heads(self._mapper.view(one, (record.kv_heads, width)))
             shape = [self._call.sizes.batch, record.kv_heads, CONTEXT, width]
             self._shared[by_head] = build.variable(dtype(one), shape, f"context_{kind}_{number}")
             found.append(build.typed(by_head, dtype(one), None))
@@ -84,7 +83,7 @@ class Context:
         attended = {
             each.value: Mapped(given.value, dims(each.value)[2:], per_row=True)
             for each in step.with_roles([Role.CONTEXT])
-            if CONTEXT in map(str, (given := self._call.input_named(each.name)).value.shape or ())
+            if CONTEXT in (given := self._call.input_named(each.name)).shape
         }
         first = next(iter(attended.values())).value
         rows, length = extent(self._call.sizes.batch, first, 0), extent(CONTEXT, first, 1)
@@ -98,14 +97,13 @@ class Context:
         if not shared:
             return None
         nodes = upstream(shared)
-        leaves = {value: build.twin(value) for node in nodes for value in operands(node) if value.producer() is None}
-        copies = build.clone(nodes, leaves)
+        twins = {value: build.twin(value) for node in nodes for value in operands(node) if value.producer() is None}
+        copies = build.clone(nodes, twins)
         for value, declared in shared.items():
             build.replace(value, declared)
-        own = [replace(each, value=leaves[each.value]) for each in inputs if each.value in leaves]
-        return ContextPart(
-            own, {build.twin(declared): copies[value] for value, declared in shared.items()}, list(shared.values())
-        )
+        own = [replace(each, value=twins[each.value]) for each in inputs if each.value in twins]
+        results = {build.twin(declared): copies[value] for value, declared in shared.items()}
+        return ContextPart(own, results, list(shared.values()))
 
     def _other_shared(self, mapper: Mapper, inputs: set[ir.Value]) -> dict[ir.Value, ir.Value]:
         """The results of work on a context that is not attended to, such as a speaker's embedding."""
@@ -138,6 +136,10 @@ class Emitter:
         if (lowering := self._lowerings.get(type(held := op_of(node) or Op()))) is None:
             raise UnfixableError(f"The target has no lowering for {node.op_type}. Use another --target.")
         lowering(self, mapper, node, held)
+
+    def within_table(self, slots: ir.Value) -> ir.Value:
+        """Return slots at which to read the source's own table of positions. One that no token uses may lie past it."""
+        return slots if (limit := self.program.limit) is None else op("Min", slots, limit.count - 1)
 
     def fresh_state(self, node: ir.Node, held: Stateful) -> tuple[Port, ir.Value]:
         """The node's port, and what it holds before this call's first token: at position 0, its initial value."""

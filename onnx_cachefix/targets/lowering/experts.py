@@ -36,18 +36,19 @@ MOE_VERSION = "1.32.0"
 UNCHOSEN = -1e4
 
 
-# A mixture of experts in standard operators, whose shapes depend on no data. Each expert's tokens are cut into tiles of
-# one size, and a Loop takes the tiles that hold any. So one expert's matrices are copied at a time, and once for a
-# tile, not for each token.
-
-
 def mix_experts(emitter: Emitter, mapper: Mapper, node: ir.Node, experts: Experts) -> None:
     is_single = mapper.lead(per_row=True, last_only=mapper.last_only) == (1, 1)
     write = _for_one_token if is_single else _by_tiles
-    define_mixture(emitter, mapper, node, experts.name, mapped_mixture(mapper, node, experts), write)
+    _define_mixture(emitter, mapper, node, experts.name, _mapped_mixture(mapper, node, experts), write)
 
 
-def mapped_mixture(mapper: Mapper, node: ir.Node, experts: Experts) -> Mixture:
+def fused_experts(emitter: Emitter, mapper: Mapper, node: ir.Node, experts: Experts) -> None:
+    mixture = _as_the_kernels_read_it(_mapped_mixture(mapper, node, experts))
+    _define_mixture(emitter, mapper, node, experts.name, mixture, _operator)
+    emitter.needs.add(MOE_VERSION)
+
+
+def _mapped_mixture(mapper: Mapper, node: ir.Node, experts: Experts) -> Mixture:
     """Return the node's operands, with the tokens of all rows along one axis."""
 
     def flat(value: ir.Value, element: ir.DataType) -> ir.Value:
@@ -60,7 +61,7 @@ def mapped_mixture(mapper: Mapper, node: ir.Node, experts: Experts) -> Mixture:
     return Mixture(*inputs, stacks, experts.activation, size(chosen), element)
 
 
-def define_mixture(
+def _define_mixture(
     emitter: Emitter, mapper: Mapper, node: ir.Node, name: str, mixture: Mixture, write: Callable[[Mixture], ir.Value]
 ) -> None:
     """Define the node's output as what `write` makes of the mixture, and note that for the quantiser."""
@@ -86,6 +87,10 @@ def _for_one_token(mixture: Mixture) -> ir.Value:
 
 
 def _by_tiles(mixture: Mixture) -> ir.Value:
+    """Each expert's tokens are cut into tiles of one size, and a Loop takes the tiles that hold any.
+
+    So one expert's matrices are copied at a time, and once for a tile, not for each token.
+    """
     count, tokens = mixture.stacks[0].shape[0], op("Shape", mixture.chosen, end=1)
     tile = op("Min", _divide_up(op("Mul", tokens, [TILE_SHARES * mixture.k]), build.literal([count], INT64)), tokens)
     tiles_each = _divide_up(tokens, tile)
@@ -97,9 +102,8 @@ def _by_tiles(mixture: Mixture) -> ir.Value:
     hits, shares = (op("ScatterElements", blank, places, each) for each in (ones, op("Transpose", mixture.shares)))
     # [tiles, tile, 1]. Each expert's own tokens come first, and others fill its last tile.
     hits, rows = build.multi_op("TopK", 2, hits, padded)
-    hits, shares, rows = (
-        op("Reshape", each, by_tile) for each in (hits, op("GatherElements", shares, rows, axis=1), rows)
-    )
+    shares = op("GatherElements", shares, rows, axis=1)
+    hits, shares, rows = (op("Reshape", each, by_tile) for each in (hits, shares, rows))
     is_used = op("Reshape", op("Gather", hits, [0], axis=1), [-1])
     _, used_first = build.multi_op("TopK", 2, is_used, op("Shape", is_used))
     x = op("Pad", mixture.x, op("Concat", [0, 0], op("Sub", padded, tokens), [0], axis=0))
@@ -133,18 +137,12 @@ def _zeros(shape: ir.Value) -> ir.Value:
     return op("Expand", build.literal(0, FLOAT), shape)
 
 
-# A mixture of experts as onnxruntime's MoE, or as QMoE once its stacks are packed.
-# The operator routes by itself, from logits. Any router fits: it gets the logarithm of each chosen share and a very low
-# number for the other experts, which its softmax turns into the shares over their sum.
-
-
-def fused_experts(emitter: Emitter, mapper: Mapper, node: ir.Node, experts: Experts) -> None:
-    mixture = _as_the_kernels_read_it(mapped_mixture(mapper, node, experts))
-    define_mixture(emitter, mapper, node, experts.name, mixture, _operator)
-    emitter.needs.add(MOE_VERSION)
-
-
 def _operator(mixture: Mixture) -> ir.Value:
+    """MoE, or QMoE once the stacks are packed. It routes by itself, from logits.
+
+    Any router fits: it gets the logarithm of each chosen share and a very low number for the other experts, which its
+    softmax turns into the shares over their sum.
+    """
     (first, last), activation = mixture.stacks, mixture.activation
     logits = op("Log", op("Max", mixture.shares, build.literal(np.finfo(np.float32).tiny, FLOAT)))
     shape = op("Concat", op("Shape", mixture.chosen, end=1), [first.shape[0]], axis=0)

@@ -67,9 +67,8 @@ def input_mask(given: Input) -> ir.Value:
         value = op("Squeeze", value, list(range(1, given.rank - 3)))
     if given.is_additive:
         return op("Max", op("Cast", value, to=FLOAT.value), build.literal(MASKED, FLOAT))
-    return op(
-        "Where", op("Cast", value, to=ir.DataType.BOOL.value), build.literal(0, FLOAT), build.literal(MASKED, FLOAT)
-    )
+    is_shown = op("Cast", value, to=ir.DataType.BOOL.value)
+    return op("Where", is_shown, build.literal(0, FLOAT), build.literal(MASKED, FLOAT))
 
 
 def _kept_bias(for_one_pair: Step, queries: ir.Value, keys: ir.Value) -> ir.Value:

@@ -6,7 +6,6 @@ from dataclasses import replace
 import numpy as np
 import onnx_ir as ir
 
-from onnx_cachefix.analysis.program import Program
 from onnx_cachefix.graph import build
 from onnx_cachefix.graph.build import op
 from onnx_cachefix.graph.nodes import MICROSOFT, kind, operand, operands, optional
@@ -21,7 +20,7 @@ from onnx_cachefix.step.ops.op import placed
 from onnx_cachefix.step.ops.recurrence import FusedConvolve, LinearAttend
 from onnx_cachefix.step.ops.tokenwise import AddRmsNorm, RmsNorm, Rotate
 from onnx_cachefix.step.vmap import vmap
-from onnx_cachefix.targets.conventions.call import Call, count_to
+from onnx_cachefix.targets.conventions.call import count_to
 from onnx_cachefix.targets.lowering.emitter import Emitter, Lowerings, has_bfloat16
 from onnx_cachefix.targets.lowering.experts import fused_experts
 from onnx_cachefix.targets.lowering.masks import input_mask
@@ -46,46 +45,46 @@ OLD_CARDS = "on NVIDIA cards below compute capability 8.0, attention sinks come 
 NO_SOFT_CAP = "on WebGPU, GroupQueryAttention ignores this model's soft cap: use --target onnx there"
 
 
-def rotary_tables(call: Call, program: Program, angles: Sequence[ir.Value], total: ir.Value) -> list[ir.Value]:
-    """Return a table of at least `total` rows for each of `angles`, which depend on the position alone."""
-    tables = _Tables(call, program, angles)
-    if dtype(angles[0]) in HALF:
-        if isinstance(call.sizes.cache, int):
-            return tables.span(0, call.sizes.cache)
-        if tables.can_be_empty():
-            return tables.constant_first(total)
-    return tables.own_rows(total)
+class _RotaryTables:
+    """A table by slot for each of `angles`, which depend on the position alone."""
 
+    def __init__(self, emitter: Emitter, angles: Sequence[ir.Value]) -> None:
+        self._emitter, self._call, self._angles = emitter, emitter.call, angles
+        self._step = replace(emitter.program.step, outputs=tuple(angles))
 
-class _Tables:
-    def __init__(self, call: Call, program: Program, angles: Sequence[ir.Value]) -> None:
-        self._call, self._limit, self._angles = call, program.limit, angles
-        self._step = replace(program.step, outputs=tuple(angles))
+    def covering(self, total: ir.Value) -> list[ir.Value]:
+        """Return the tables, each of at least `total` rows."""
+        if dtype(self._angles[0]) in HALF:
+            if isinstance(self._call.sizes.cache, int):
+                return self._span(0, self._call.sizes.cache)
+            if self._can_be_empty():
+                return self._constant_first(total)
+        return self._own_rows(total)
 
-    def own_rows(self, total: ir.Value) -> list[ir.Value]:
+    def _own_rows(self, total: ir.Value) -> list[ir.Value]:
         """For a CPU, where arithmetic counts: zeros, but for the rows that this call reads."""
         slots = self._call.slots
         zeros = (op("Expand", build.number(0, dtype(each)), shape_tensor(total, size(each))) for each in self._angles)
         indices = op("Unsqueeze", slots.value, [2])
         return [op("ScatterND", next(zeros), indices, rows) for rows in self._at(slots, self._call.axes.count)]
 
-    def constant_first(self, total: ir.Value) -> list[ir.Value]:
+    def _constant_first(self, total: ir.Value) -> list[ir.Value]:
         """For a GPU, where launches count: rows that onnxruntime folds when it loads the file, then any further ones.
 
         Mostly there are none, and an operator on an empty tensor launches nothing.
         """
-        parts = zip(self.span(0, CONSTANT_ROWS), self.span(CONSTANT_ROWS, op("Squeeze", total)), strict=True)
+        parts = zip(self._span(0, CONSTANT_ROWS), self._span(CONSTANT_ROWS, op("Squeeze", total)), strict=True)
         return [op("Concat", first, rest, axis=0) for first, rest in parts]
 
-    def can_be_empty(self) -> bool:
+    def _can_be_empty(self) -> bool:
         """Whether a span of no rows runs. A Reshape, for one, may read its zero as another size."""
         end = build.variable(INT64, [])
         try:
-            return not any(map(len, Region([end], self.span(0, end), self._step.opsets)(np.array(0))))
+            return not any(map(len, Region([end], self._span(0, end), self._step.opsets)(np.array(0))))
         except EvaluationError:
             return False
 
-    def span(self, start: int, end: int | ir.Value) -> list[ir.Value]:
+    def _span(self, start: int, end: int | ir.Value) -> list[ir.Value]:
         """The rows from `start` up to `end`."""
         positions = op("Range", start, end, 1)
         count = end - start if isinstance(end, int) else op("Shape", positions)
@@ -93,9 +92,7 @@ class _Tables:
         return [op("Squeeze", rows, [0]) for rows in self._at(slots, count)]
 
     def _at(self, slots: Mapped, count: Extent) -> list[ir.Value]:
-        # A slot that no token uses may lie past the source's own table.
-        positions = slots.value if self._limit is None else op("Min", slots.value, self._limit.count - 1)
-        grid = replace(slots, value=build.cast(positions, dtype(self._step.position)))
+        grid = replace(slots, value=build.cast(self._emitter.within_table(slots.value), dtype(self._step.position)))
         mapper = vmap(self._step, replace(self._call.axes, count=count, inputs={self._step.position: grid}))
         return [mapper.view(each, (size(each),)) for each in self._angles]
 
@@ -111,7 +108,7 @@ def _attend(emitter: Emitter, mapper: Mapper, node: ir.Node, layer: FusedAttend)
     lengths = (build.cast(op("Squeeze", each, [-1]), INT32) for each in (newest, total))
     inputs = dict(enumerate([*data, key.past, value.past, *lengths]))
     if angles := [each for each in node.inputs[3:] if each is not None]:
-        inputs[COS], inputs[SIN] = rotary_tables(call, emitter.program, angles, total)
+        inputs[COS], inputs[SIN] = _RotaryTables(emitter, angles).covering(total)
     for name in record.visibility.masks:
         inputs[BIAS] = op("Expand", input_mask(call.input_named(name)), shape_tensor(call.axes.count, 1))
         emitter.needs.add(BIAS_VERSION)

@@ -26,7 +26,40 @@ from onnx_cachefix.targets.lowering.recurrence import convolve, latest_tokens, r
 LLM_OPSET = 23
 
 
-def guard(emitter: Emitter, mapper: Mapper, node: ir.Node, _: Guard) -> None:
+def llm_opset_pays(step: Step) -> bool:
+    """Attention pays over float16 caches, RotaryEmbedding in place of five nodes, RMSNormalization by bfloat16."""
+    is_float16 = any(operands(node)[1].dtype == FLOAT16 for node in placed(step, Attend))
+    return is_float16 or any(map(_suits_rotary_operator, placed(step, Rotate))) or has_bfloat16(step)
+
+
+def declare_norm(emitter: Emitter, mapper: Mapper, node: ir.Node) -> None:
+    """State a half-precision norm's shape. CUDA fuses a gated activation only if it knows both sides to have one."""
+    sizes = emitter.call.sizes
+    for source in (value for value in node.outputs if value.dtype in HALF):
+        if (found := mapper.mapped[source]).per_row and found.stored is not None:
+            shape = [sizes.batch, 1 if found.last_only else sizes.sequence, *found.stored]
+            found.value.meta[DECLARED] = source.dtype, shape
+
+
+def rms_norm(emitter: Emitter, mapper: Mapper, node: ir.Node, norm: RmsNorm) -> None:
+    source, weight = operands(node)
+    shape, element = Core(dims(source), [-1]).of(source), dtype(source)
+    x = mapper.view(source, shape)
+    # When it loads the file, onnxruntime fuses the spelling with Pow, and takes in a Cast before it. From
+    # bfloat16, with a float32 weight as in Gemma, CUDA has no kernel for the result.
+    must_not_fuse = element == FLOAT and emitter.has_bfloat16
+    if must_not_fuse and emitter.opset >= LLM_OPSET:
+        mapper.define(node, op("RMSNormalization", x, weight, epsilon=norm.epsilon), shape)
+        return
+    wide = x if element == FLOAT else op("Cast", x, to=FLOAT.value)
+    squares = op("Mul", wide, wide) if must_not_fuse else op("Pow", wide, build.literal(2, FLOAT))
+    mean = op("ReduceMean", squares, [-1])
+    unit = op("Div", wide, op("Sqrt", op("Add", mean, build.literal(norm.epsilon, FLOAT))))
+    mapper.define(node, op("Mul", build.cast(build.typed(unit, FLOAT, None), element), weight), shape)
+    declare_norm(emitter, mapper, node)
+
+
+def _guard(emitter: Emitter, mapper: Mapper, node: ir.Node, _: Guard) -> None:
     call, source = emitter.call, operand(node, 0)
     if (end := _end(emitter)) is None:
         mapper.alias(node, source)
@@ -50,41 +83,6 @@ def _end(emitter: Emitter) -> ir.Value | None:
         return on_device(cache) if table is None else op("Min", on_device(cache), table)
     ends = [each for each in (cache, table) if each is not None]
     return shape_tensor(min(ends)) if ends else None
-
-
-def llm_opset_pays(step: Step) -> bool:
-    """Attention pays over float16 caches, RotaryEmbedding in place of five nodes, RMSNormalization by bfloat16."""
-    is_float16 = any(operands(node)[1].dtype == FLOAT16 for node in placed(step, Attend))
-    return is_float16 or any(map(_suits_rotary_operator, placed(step, Rotate))) or has_bfloat16(step)
-
-
-def declare_norm(emitter: Emitter, mapper: Mapper, node: ir.Node) -> None:
-    """State a half-precision norm's shape. CUDA fuses a gated activation only if it knows both sides to have one."""
-    sizes = emitter.call.sizes
-    for source in (value for value in node.outputs if value.dtype in HALF):
-        if (found := mapper.mapped[source]).per_row and found.stored is not None:
-            found.value.meta[DECLARED] = (
-                source.dtype,
-                [sizes.batch, 1 if found.last_only else sizes.sequence, *found.stored],
-            )
-
-
-def rms_norm(emitter: Emitter, mapper: Mapper, node: ir.Node, norm: RmsNorm) -> None:
-    source, weight = operands(node)
-    shape, element = Core(dims(source), [-1]).of(source), dtype(source)
-    x = mapper.view(source, shape)
-    # When it loads the file, onnxruntime fuses the spelling with Pow, and takes in a Cast before it. From
-    # bfloat16, with a float32 weight as in Gemma, CUDA has no kernel for the result.
-    must_not_fuse = element == FLOAT and emitter.has_bfloat16
-    if must_not_fuse and emitter.opset >= LLM_OPSET:
-        mapper.define(node, op("RMSNormalization", x, weight, epsilon=norm.epsilon), shape)
-        return
-    wide = x if element == FLOAT else op("Cast", x, to=FLOAT.value)
-    squares = op("Mul", wide, wide) if must_not_fuse else op("Pow", wide, build.literal(2, FLOAT))
-    mean = op("ReduceMean", squares, [-1])
-    unit = op("Div", wide, op("Sqrt", op("Add", mean, build.literal(norm.epsilon, FLOAT))))
-    mapper.define(node, op("Mul", build.cast(build.typed(unit, FLOAT, None), element), weight), shape)
-    declare_norm(emitter, mapper, node)
 
 
 def _suits_rotary_operator(node: ir.Node) -> bool:
@@ -112,9 +110,8 @@ def _rotate(emitter: Emitter, mapper: Mapper, node: ir.Node, rotate: Rotate) -> 
     if 2 * pairs == width:
         x, rest = mapper.view(source, (heads, *paired)), None
     else:
-        x, rest = build.multi_op(
-            "Split", 2, mapper.view(source, (heads, width)), [2 * pairs, width - 2 * pairs], axis=3
-        )
+        widths = [2 * pairs, width - 2 * pairs]
+        x, rest = build.multi_op("Split", 2, mapper.view(source, (heads, width)), widths, axis=3)
         x = op("Reshape", x, [0, 0, heads, *paired])
     signed = op("Concat", op("Neg", mapper.view(sin, angles)), mapper.view(sin, angles), axis=axis)
     rotated = op("Add", op("Mul", x, mapper.view(cos, angles)), op("Mul", op("Gather", x, [1, 0], axis=axis), signed))
@@ -133,5 +130,5 @@ STANDARD: Lowerings = {
     Experts: mix_experts,
     RmsNorm: rms_norm,
     Rotate: _rotate,
-    Guard: guard,
+    Guard: _guard,
 }
