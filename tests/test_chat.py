@@ -1,6 +1,8 @@
 """The Chat class: its text, its limits, and what it refuses."""
 
+import importlib
 import json
+import sys
 
 import pytest
 from support import FIXTURES, LLAMA, assert_refused, run
@@ -177,3 +179,13 @@ def test_messages_that_are_no_list_of_text_are_refused(messages, template, fixed
 
     with pytest.raises(UsageError, match=r"not (tuple|NoneType|bytes)"):
         chat.ask("Hi")
+
+
+@pytest.mark.parametrize("library", ["jinja2", "tokenizers"])
+def test_a_missing_library_of_the_text_extra_is_named(library, monkeypatch):
+    monkeypatch.setitem(sys.modules, library, None)
+    for name in ("jinja2.ext", "onnx_cachefix.run.template", "onnx_cachefix.run.tokenizer"):
+        monkeypatch.delitem(sys.modules, name)
+
+    with pytest.raises(onnx_cachefix.UsageError, match=rf"need {library}.*Install the extra"):
+        importlib.import_module("onnx_cachefix.run.tokenizer")

@@ -8,12 +8,11 @@ from typing import Any
 from onnx_cachefix.errors import UsageError, brief
 from onnx_cachefix.run import hub
 from onnx_cachefix.run.configuration import Configuration
-from onnx_cachefix.run.template import Controls, control_tokens
 
 try:
     import tokenizers
 
-    from onnx_cachefix.run.template import Message, own_text, render
+    from onnx_cachefix.run.template import Controls, Message, control_tokens, own_text, render
 except ImportError as missing:
     raise UsageError(f"`generate` and Chat need {missing.name}. {hub.TEXT_EXTRA}") from None
 
