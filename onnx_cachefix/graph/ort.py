@@ -9,7 +9,7 @@ import onnx
 import onnxruntime as ort
 from onnxruntime.capi import onnxruntime_pybind11_state as _binding
 
-__all__ = ["CPU", "ERRORS", "VERSION", "ir_version_needing", "ort", "quiet_options", "trial_model", "version_tuple"]
+__all__ = ["CPU", "ERRORS", "VERSION", "ir_version_needing", "one_node_model", "ort", "quiet_options", "version_tuple"]
 
 CPU = "CPUExecutionProvider"
 
@@ -36,19 +36,19 @@ def ir_version_needing(release: str | None) -> int:
     return max((number for first, number in FIRST_IR_VERSIONS.items() if version_tuple(first) <= needed), default=8)
 
 
-def quiet_options() -> Any:
+def quiet_options(threads: int | None = None) -> Any:
     """Session options that leave reporting to us: each failure comes back as an exception anyway."""
     options = ort.SessionOptions()
     options.log_severity_level = 4
+    options.intra_op_num_threads = threads or 0
     # Between calls the cores are wanted for comparing, or by another run.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     return options
 
 
-def trial_model(opset: int) -> bytes:
-    """A model of one node, to see whether a session can be made."""
-    value = onnx.helper.make_tensor_value_info("x", onnx.TensorProto.FLOAT, [1])
-    result = onnx.helper.make_tensor_value_info("y", onnx.TensorProto.FLOAT, [1])
-    graph = onnx.helper.make_graph([onnx.helper.make_node("Neg", ["x"], ["y"])], "trial", [value], [result])
-    trial = onnx.helper.make_model(graph, opset_imports=[onnx.helper.make_opsetid("", opset)], ir_version=10)
-    return bytes(trial.SerializeToString())
+def one_node_model(operator: str, opset: int, element: int = onnx.TensorProto.FLOAT) -> bytes:
+    """Return the model `y = operator(x)`, for any shape."""
+    x, y = (onnx.helper.make_tensor_value_info(name, element, None) for name in "xy")
+    graph = onnx.helper.make_graph([onnx.helper.make_node(operator, ["x"], ["y"])], operator, [x], [y])
+    model = onnx.helper.make_model(graph, opset_imports=[onnx.helper.make_opsetid("", opset)], ir_version=10)
+    return bytes(model.SerializeToString())

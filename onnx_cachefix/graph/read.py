@@ -36,6 +36,14 @@ class Model:
     # By name, what each input holds if a caller leaves it out.
     defaults: Mapping[str, ir.TensorProtocol] = field(default_factory=dict)
 
+    @property
+    def input_names(self) -> list[str]:
+        return [str(value.name) for value in self.inputs]
+
+    @property
+    def output_names(self) -> list[str]:
+        return [str(value.name) for value in self.outputs]
+
     def used_values(self) -> Collection[ir.Value]:
         """Every value that a live node reads, in the order of the nodes."""
         return dict.fromkeys(read_by(upstream(self.outputs)))

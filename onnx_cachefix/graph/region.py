@@ -98,15 +98,12 @@ class Region:
         self.__dict__.pop("_loaded", None)
 
     def _session(self) -> Any:
-        options = quiet_options()
+        options = quiet_options(self._threads if self._whole_model else 1)
+        options.enable_cpu_mem_arena = self._whole_model
         options.enable_mem_pattern = False
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         # The nodes run in the order given. The default order would cast many weights before it uses the first.
         options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
-        options.intra_op_num_threads = self._threads or 0
-        if not self._whole_model:
-            options.intra_op_num_threads = 1
-            options.enable_cpu_mem_arena = False
         try:
             return ort.InferenceSession(self._model.SerializeToString(), options, [CPU], enable_fallback=False)
         except ERRORS as error:
@@ -158,9 +155,8 @@ class Region:
         return self._widen(name) if self._is_bound_half(name) else name
 
     def _add(self, node: ir.Node) -> None:
-        proto = onnx.NodeProto(op_type=node.op_type, domain=node.domain, name=f"{node.name}#{len(self._graph.node)}")
-        if not self._whole_model:
-            proto.ClearField("name")
+        name = f"{node.name}#{len(self._graph.node)}" if self._whole_model else None
+        proto = onnx.NodeProto(op_type=node.op_type, domain=node.domain, name=name)
         table = node.inputs[0] if kind(node) in ("Gather", "GatherND") else None
         # One row of an embedding is cheaper to cast than the table.
         gathers_half = table is not None and self._is_bound_half(self._stored(table))

@@ -12,7 +12,7 @@ from pathlib import Path, PureWindowsPath
 import onnx
 import onnx_ir as ir
 
-from onnx_cachefix.graph.ort import CPU, ERRORS, ort, quiet_options, trial_model
+from onnx_cachefix.graph.ort import CPU, ERRORS, one_node_model, ort, quiet_options
 
 LFS_POINTER = b"version https://git-lfs"
 SHARED_BLOB = re.compile(r"blobs/([0-9a-f]{2})/\1[0-9a-f]{62}")
@@ -173,7 +173,7 @@ def _check_text(model: onnx.ModelProto) -> None:
 @cache
 def _runtime_knows(opset: int) -> bool:
     try:
-        ort.InferenceSession(trial_model(opset), quiet_options(), [CPU], enable_fallback=False)
+        ort.InferenceSession(one_node_model("Neg", opset), quiet_options(), [CPU], enable_fallback=False)
     except ERRORS:
         return False
     return True

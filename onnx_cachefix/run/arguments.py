@@ -10,9 +10,19 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from onnx_cachefix.errors import UsageError
-from onnx_cachefix.graph.tensors import FLOATS, Array, load
+from onnx_cachefix.graph.tensors import Array, load
 from onnx_cachefix.run.bundle import Bundle, open_fixed
-from onnx_cachefix.step.inputs import BATCH, CONTEXT, CONTEXT_ROLES, DATA_ROLES, Input, Role
+from onnx_cachefix.step.inputs import BATCH, CONTEXT, CONTEXT_ROLES, DATA_ROLES, Role
+
+
+def as_array(given: ArrayLike, what: str) -> Array:
+    try:
+        array = np.asarray(given)
+    except (ValueError, TypeError):
+        array = None
+    if array is None or array.dtype.kind in "OUS":
+        raise UsageError(f"{what} must be numbers, in rows of one length.")
+    return array
 
 
 def whole_number(given: object, what: str, *, least: int, most: int | None = None) -> int:
@@ -68,68 +78,24 @@ def require_generating(fixed: Bundle, *, samples: bool) -> None:
         raise UsageError("This file takes embeddings, and cannot look up the tokens that it yields. Use Decoder.feed.")
     if not fixed.takes_text:
         raise UsageError("This file takes an id for each of several codebooks. Use Decoder.feed.")
-    if picks_its_token(fixed) and samples:
+    if fixed.picks_its_token and samples:
         raise UsageError("This file picks its token itself, so the temperature must be 0.")
-
-
-def token_shape(fixed: Bundle) -> list[int]:
-    """The shape of one token's data: none for an id, or that of its codebooks or its embedding."""
-    return [dim for dim in fixed.usual_shape(fixed.tokens)[2:] if isinstance(dim, int)]
-
-
-def own_positions(fixed: Bundle) -> list[Input]:
-    """The inputs for positions that may differ from the slots."""
-    positions = fixed.with_roles((Role.ROW_POSITIONS, Role.ROTARY_POSITIONS))
-    return [each for each in positions if each is not fixed.slots]
-
-
-def position_parts(fixed: Bundle) -> set[int]:
-    """The numbers of parts that a token's position may have."""
-    return {1, *(int(each.shape[0]) for each in fixed.with_roles([Role.ROTARY_POSITIONS]))}
-
-
-def picks_its_token(fixed: Bundle) -> bool:
-    return fixed.results[0].dtype not in FLOATS
-
-
-def vocabulary_of(fixed: Bundle) -> int | None:
-    """The width of the logits, where each token is one id."""
-    width = None if picks_its_token(fixed) or not fixed.takes_text else [None, *fixed.usual_shape(fixed.results[0])][-1]
-    return width if isinstance(width, int) else None
-
-
-def has_each_token(fixed: Bundle) -> bool:
-    """Whether a call returns the logits of each of its tokens."""
-    logits, size = fixed.usual_shape(fixed.results[0]), fixed.sequence_length
-    return len(logits) > 2 - picks_its_token(fixed) and (logits[1] == size if size else isinstance(logits[1], str))
-
-
-def padding_obstacle(fixed: Bundle) -> str | None:
-    """Why a call cannot be filled up with tokens that the next one overwrites, if it cannot."""
-    if fixed.has_other_state:
-        return "has state that padding would change"
-    return None if has_each_token(fixed) else "returns the last logits only"
 
 
 def padded_count(fixed: Bundle, start: int, count: int, capacity: int) -> int:
     """Return `count`, rounded up to whole calls. A pinned call is filled up with what the next one overwrites."""
-    size = fixed.sequence_length or 1
+    size = fixed.call_size
     padded = math.ceil(count / size) * size
     if (needed := max(start + count, size)) > capacity:
         raise UsageError(f"{needed} positions do not fit: there is room for {capacity}.")
-    if padded > count and (obstacle := padding_obstacle(fixed)):
+    if padded > count and (obstacle := fixed.padding_obstacle):
         raise UsageError(f"This file takes {size} tokens in each call and {obstacle}, so it cannot take {count}.")
     return padded
 
 
-def can_go_back(fixed: Bundle) -> bool:
-    """Whether the states still hold all that they held at an earlier position."""
-    return all(port.has_every_slot for port in fixed.ports)
-
-
 def checked_tokens(fixed: Bundle, tokens: ArrayLike, rows: int) -> Array:
     """The tokens, which come in the file's layout, with the rows and the tokens first."""
-    array, rest, layout = as_array(tokens, "Tokens"), token_shape(fixed), fixed.layout_of(fixed.tokens)
+    array, rest, layout = as_array(tokens, "Tokens"), fixed.token_shape, fixed.layout_of(fixed.tokens)
     given = layout.array_in_step(array) if array.ndim == 2 + len(rest) else array
     is_suitable = given.dtype.kind in "iu" if fixed.takes_tokens else given.dtype.kind not in "iub"
     has_shape = given.ndim == 2 + len(rest) and len(given) == rows and list(given.shape[2:]) == rest
@@ -137,7 +103,7 @@ def checked_tokens(fixed: Bundle, tokens: ArrayLike, rows: int) -> Array:
         what = "Tokens must be integers" if fixed.takes_tokens else "This file takes embeddings: floats"
         shape = ", ".join(layout.shape_in_file([str(rows), "n", *map(str, rest)]))
         raise UsageError(f"{what} of shape [{shape}], not {list(array.shape)}.")
-    vocabulary = vocabulary_of(fixed)
+    vocabulary = fixed.vocabulary
     if fixed.takes_tokens and (given.min() < 0 or (vocabulary is not None and given.max() >= vocabulary)):
         raise UsageError(f"A token id lies outside the model's vocabulary of {vocabulary}. Is this its tokenizer?")
     return given
@@ -164,9 +130,9 @@ def checked_prompts(fixed: Bundle, prompts: object, capacity: int, new_tokens: i
 
 def checked_positions(fixed: Bundle, positions: ArrayLike, shape: tuple[int, ...]) -> Array:
     """The positions as [parts, rows, tokens]."""
-    if not own_positions(fixed):
+    if not fixed.own_positions:
         raise UsageError("This file has no input for positions that differ from its slots. Leave `positions` out.")
-    given, parts = as_array(positions, "Positions"), position_parts(fixed)
+    given, parts = as_array(positions, "Positions"), fixed.position_parts
     has_shape = given.shape[-2:] == shape and given.ndim <= 3 and given.size // np.prod(shape) in parts
     if not has_shape or given.dtype.kind not in "iu":
         raise UsageError(
@@ -175,14 +141,10 @@ def checked_positions(fixed: Bundle, positions: ArrayLike, shape: tuple[int, ...
     return given.reshape(-1, *shape)
 
 
-def needed_context(fixed: Bundle) -> list[Input]:
-    return [each for each in fixed.with_roles([Role.CONTEXT]) if each.name not in fixed.defaults]
-
-
 def checked_context(fixed: Bundle, context: Mapping[str, ArrayLike], rows: int) -> dict[str, Array]:
     """The context by name. An input that is left out has its default, and a mask without one shows all."""
     wanted = {each.name: each for each in fixed.with_roles(CONTEXT_ROLES)}
-    needed = {each.name for each in needed_context(fixed)}
+    needed = {each.name for each in fixed.needed_context}
     if not isinstance(context, Mapping) or not needed <= context.keys() <= wanted.keys():
         names = ", ".join(f"'{name}'" for name in wanted)
         raise UsageError(f"The context must be a dictionary with {names}." if wanted else "This file takes no context.")
@@ -204,13 +166,3 @@ def checked_context(fixed: Bundle, context: Mapping[str, ArrayLike], rows: int) 
         ]
         arrays[mask.name] = mask.encode(np.ones(size, bool))
     return arrays
-
-
-def as_array(given: ArrayLike, what: str) -> Array:
-    try:
-        array = np.asarray(given)
-    except (ValueError, TypeError):
-        array = None
-    if array is None or array.dtype.kind in "OUS":
-        raise UsageError(f"{what} must be numbers, in rows of one length.")
-    return array

@@ -34,57 +34,13 @@ CAPABILITY_MAJOR = 75  # CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR
 WARNING, FATAL = 2, 4
 
 
-def on_cuda(node: ir.Node, card: int) -> str | None:
-    """Return what the card gets wrong in this node, if anything."""
-    if kind(node) in MIXTURES and VERSION < SOUND_MIXTURES:
-        return "can take the wrong activation before onnxruntime 1.32"
-    if kind(node) != ATTENTION or operand(node, PAST_KEYS).dtype not in HALF:  # float32 is left to the CPU
-        return None
-    has_sinks, has_window = optional(node, SINKS) is not None, attribute(node, "local_window_size", -1) > 0
-    head = declared_shape(operand(node, PAST_KEYS))[-1]
-    if (has_sinks or has_window) and isinstance(head, int) and head > FLASH_HEAD:
-        return f"gets sinks and windows wrong for heads above {FLASH_HEAD}"
-    if has_sinks and _compute_capability(card) < FLASH_CAPABILITY:
-        return f"takes each attention sink for 0 on a card below compute capability {FLASH_CAPABILITY}.0"
-    return None
-
-
-def on_webgpu(node: ir.Node, _: int) -> str | None:
-    return "ignores a soft cap and query_seqlens, and can get prompts wrong" if kind(node) == ATTENTION else None
-
-
-def _compute_capability(card: int) -> int:
-    """Return its major number, which onnxruntime does not tell. A card that the driver does not describe has 0."""
-    try:
-        driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
-    except OSError:
-        return 0
-    device, major = ctypes.c_int(), ctypes.c_int()
-    if not (driver.cuInit(0) or driver.cuDeviceGet(ctypes.byref(device), card)):
-        driver.cuDeviceGetAttribute(ctypes.byref(major), CAPABILITY_MAJOR, device)
-    return major.value
-
-
 class ProviderMissing(RuntimeError):
     """The provider is installed, and finds nothing to run on."""
-
-
-def _preload_cuda() -> None:
-    with contextlib.redirect_stdout(io.StringIO()):  # it prints each library that it does not find
-        ort.preload_dlls()
 
 
 def _copy_on_host(source: Any, destination: Any) -> None:
     if count := source.tensor_size_in_bytes():
         ctypes.memmove(destination.data_ptr(), source.data_ptr(), count)
-
-
-def _copy_by_value(source: Any, destination: Any) -> None:
-    destination.update_inplace(source)
-
-
-def _copy_by_environment(source: Any, destination: Any) -> None:
-    ort.copy_tensors([source], [destination])
 
 
 @dataclass(frozen=True)
@@ -191,6 +147,42 @@ def _plugin_device(plugin: str, name: str) -> Any:
     return device
 
 
+def on_cuda(node: ir.Node, card: int) -> str | None:
+    """Return what the card gets wrong in this node, if anything."""
+    if kind(node) in MIXTURES and VERSION < SOUND_MIXTURES:
+        return "can take the wrong activation before onnxruntime 1.32"
+    if kind(node) != ATTENTION or operand(node, PAST_KEYS).dtype not in HALF:  # float32 is left to the CPU
+        return None
+    has_sinks, has_window = optional(node, SINKS) is not None, attribute(node, "local_window_size", -1) > 0
+    head = declared_shape(operand(node, PAST_KEYS))[-1]
+    if (has_sinks or has_window) and isinstance(head, int) and head > FLASH_HEAD:
+        return f"gets sinks and windows wrong for heads above {FLASH_HEAD}"
+    if has_sinks and _compute_capability(card) < FLASH_CAPABILITY:
+        return f"takes each attention sink for 0 on a card below compute capability {FLASH_CAPABILITY}.0"
+    return None
+
+
+def on_webgpu(node: ir.Node, _: int) -> str | None:
+    return "ignores a soft cap and query_seqlens, and can get prompts wrong" if kind(node) == ATTENTION else None
+
+
+def _compute_capability(card: int) -> int:
+    """Return its major number, which onnxruntime does not tell. A card that the driver does not describe has 0."""
+    try:
+        driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    except OSError:
+        return 0
+    device, major = ctypes.c_int(), ctypes.c_int()
+    if not (driver.cuInit(0) or driver.cuDeviceGet(ctypes.byref(device), card)):
+        driver.cuDeviceGetAttribute(ctypes.byref(major), CAPABILITY_MAJOR, device)
+    return major.value
+
+
+def _preload_cuda() -> None:
+    with contextlib.redirect_stdout(io.StringIO()):  # it prints each library that it does not find
+        ort.preload_dlls()
+
+
 HOST = Backend(Provider.CPU, CPU, "cpu", missing_types=frozenset({ir.DataType.BFLOAT16}))
 CUDA = Backend(
     Provider.CUDA,
@@ -201,7 +193,7 @@ CUDA = Backend(
     preload=_preload_cuda,
     options={"use_tf32": "0"},
     device_option="device_id",
-    copy=_copy_by_value,
+    copy=lambda source, destination: destination.update_inplace(source),
     min_onnxruntime="1.26.0",
     flaw=on_cuda,
     arena="gpu",
@@ -213,7 +205,7 @@ WEBGPU = Backend(
     install="Install onnx-cachefix with its `webgpu` extra",
     repair="Check the GPU's driver (on Linux, the Vulkan loader too)",
     plugin="onnxruntime_ep_webgpu",
-    copy=_copy_by_environment,
+    copy=lambda source, destination: ort.copy_tensors([source], [destination]),
     min_onnxruntime="1.32.0",
     missing_types=frozenset({ir.DataType.BFLOAT16}),
     flaw=on_webgpu,

@@ -9,7 +9,6 @@ from collections.abc import Collection, Mapping, Sequence
 import numpy as np
 
 from onnx_cachefix.graph.tensors import Array
-from onnx_cachefix.run.arguments import can_go_back, padding_obstacle
 from onnx_cachefix.run.bundle import Bundle
 from onnx_cachefix.run.feeder import CHUNK_TOKENS, Feeder
 from onnx_cachefix.run.sampling import Sampling
@@ -23,12 +22,12 @@ TOKENS_PER_STEP = 8
 UNCHUNKED_TOKENS = 1024
 
 
-def takes_ragged_rows(fixed: Bundle) -> bool:
+def _takes_ragged_rows(fixed: Bundle) -> bool:
     """Whether each row can be at a position of its own, and padding leaves no trace."""
     rows, controls = fixed.batch_size or BATCH, fixed.with_roles(CONTROL_ROLES)
     has_rows = all(each.rank > 1 and each.shape[each.axis(BATCH) or 0] == rows for each in controls)
-    can_pad = fixed.sequence_length in (None, 1) or padding_obstacle(fixed) is None
-    return fixed.per_row and has_rows and can_pad and fixed.padding is None and can_go_back(fixed)
+    can_pad = fixed.call_size == 1 or fixed.padding_obstacle is None
+    return fixed.per_row and has_rows and can_pad and fixed.padding is None and fixed.can_go_back
 
 
 def grouped(fixed: Bundle, lengths: Sequence[int], count: int, rows: int) -> list[list[int]]:
@@ -36,7 +35,7 @@ def grouped(fixed: Bundle, lengths: Sequence[int], count: int, rows: int) -> lis
 
     The longest come first: if an answer runs out of room or memory, little work is lost.
     """
-    spread = max(CHUNK_TOKENS, TOKENS_PER_STEP * count) if takes_ragged_rows(fixed) else count
+    spread = max(CHUNK_TOKENS, TOKENS_PER_STEP * count) if _takes_ragged_rows(fixed) else count
     groups: list[list[int]] = []
     for index in sorted(range(len(lengths)), key=lengths.__getitem__):
         most = fixed.batch_size or max(rows, SHARED_ROWS)
@@ -66,7 +65,7 @@ def answer_together(
     texts = [list(prompts[row % len(prompts)]) for row in range(feeder.rows)]
     lengths, is_live = np.array([len(text) for text in texts]), np.arange(feeder.rows) < len(prompts)
     rngs = [np.random.default_rng(sampling.seed) for _ in prompts]
-    is_ragged = lengths.min() < lengths.max() and takes_ragged_rows(feeder.fixed)
+    is_ragged = lengths.min() < lengths.max() and _takes_ragged_rows(feeder.fixed)
     # How many tokens of each row have been fed.
     fed = lengths - 1 if is_ragged else np.full(feeder.rows, lengths.min())
     output = feeder.run(np.array([(text + [0] * fed.max())[: fed.max()] for text in texts]), 0)

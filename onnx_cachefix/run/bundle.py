@@ -15,7 +15,7 @@ from onnx_cachefix.run.legacy import guess_interface, legacy_context_file
 from onnx_cachefix.run.metadata import Metadata, digest_key
 from onnx_cachefix.run.ports import Interface, Padding
 from onnx_cachefix.run.purposes import CONTEXT_WORK, DECODER, ENCODER, FOLDER_NAMES, PURPOSES, Purpose, file_names
-from onnx_cachefix.step.inputs import CONTEXT_ROLES, DATA_ROLES, POSITION_ROLES, Role
+from onnx_cachefix.step.inputs import CONTEXT_ROLES, DATA_ROLES, POSITION_ROLES, Input, Role
 
 
 class NotFixed(UsageError):
@@ -70,15 +70,16 @@ class Bundle(Interface):
             Link(giver, name, taker)
             for index, giver in enumerate(chain)
             for taker in chain[index + 1 :]
-            for name in _names(giver.model.outputs) & _names(taker.model.inputs)
+            for name in set(giver.model.output_names).intersection(taker.model.input_names)
         ]
 
     def schedule(self) -> tuple[list[Member], list[Member]]:
         """Return the linked members that the context alone decides, and those that run in each call."""
         varying = {each.name for each in self.inputs if each.role not in CONTEXT_ROLES}
-        each_call = {each for each in self.linked if varying & _names(each.model.inputs)}
+        each_call = {each for each in self.linked if varying.intersection(each.model.input_names)}
         for link in self.links:
-            each_call |= {link.taker} if link.giver in each_call else set()
+            if link.giver in each_call:
+                each_call.add(link.taker)
         return [each for each in self.linked if each not in each_call], [m for m in self.linked if m in each_call]
 
     @property
@@ -89,6 +90,10 @@ class Bundle(Interface):
     @property
     def defaults(self) -> Mapping[str, ir.TensorProtocol]:
         return {name: tensor for model in self.models for name, tensor in model.defaults.items()}
+
+    @property
+    def needed_context(self) -> list[Input]:
+        return [each for each in self.with_roles([Role.CONTEXT]) if each.name not in self.defaults]
 
     def weights(self) -> list[ir.TensorProtocol]:
         return [tensor for model in self.models for tensor in model.weights()]
@@ -162,7 +167,8 @@ def _is_complete(fixed: Bundle) -> bool:
     """Whether the interface can drive the model, and leaves none of its inputs unfed."""
     handed_on = {link.name for link in fixed.links}
     fed = {*(each.name for each in fixed.inputs), *(port.past.name for port in fixed.all_ports), *handed_on}
-    is_wired = _names(fixed.model.inputs) <= fed and all(_names(m.model.outputs) <= handed_on for m in fixed.linked)
+    is_taken_up = all(handed_on.issuperset(each.model.output_names) for each in fixed.linked)
+    is_wired = fed.issuperset(fixed.model.input_names) and is_taken_up
     is_placed = fixed.padding is Padding.NONE or fixed.with_roles(POSITION_ROLES - {Role.ROTARY_POSITIONS})
     is_driven = fixed.with_roles(DATA_ROLES) and is_placed
     has_shapes = all(value.shape is not None for value in fixed.model.inputs)
@@ -171,7 +177,3 @@ def _is_complete(fixed: Bundle) -> bool:
 
 def _in_order(members: Sequence[Member]) -> list[Member]:
     return sorted(members, key=lambda each: PURPOSES.index(each.purpose))
-
-
-def _names(values: Sequence[ir.Value]) -> set[str]:
-    return {str(value.name) for value in values}

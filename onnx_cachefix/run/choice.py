@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from onnx_cachefix.errors import CannotVerifyError, UsageError, brief
 from onnx_cachefix.graph.nodes import upstream, with_inner_nodes
-from onnx_cachefix.graph.ort import ERRORS, VERSION, ort, quiet_options, trial_model, version_tuple
+from onnx_cachefix.graph.ort import ERRORS, VERSION, one_node_model, ort, quiet_options, version_tuple
 from onnx_cachefix.graph.tensors import type_name
 from onnx_cachefix.options import Provider, choose
 from onnx_cachefix.run.backends import BACKENDS, CUDA, HOST, Backend
@@ -86,7 +86,7 @@ def _tried(choice: Choice) -> Choice:
     try:
         with backend.quiet():
             backend.preload()
-            backend.open_session(trial_model(13), quiet_options())
+            backend.open_session(one_node_model("Neg", 13), quiet_options())
     except START_ERRORS as error:
         blame_machine(backend, brief(error))
         where = f" on device {backend.device}" if backend.device else ""

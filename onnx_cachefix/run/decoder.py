@@ -10,21 +10,16 @@ from onnx_cachefix.errors import CannotVerifyError, UsageError
 from onnx_cachefix.graph.region import EvaluationError
 from onnx_cachefix.graph.tensors import Array
 from onnx_cachefix.run.arguments import (
-    can_go_back,
     checked_context,
     checked_positions,
     checked_prompts,
     checked_size,
     checked_tokens,
-    has_each_token,
-    needed_context,
     opened,
     padded_count,
-    picks_its_token,
     require_drivable,
     require_generating,
     token_list,
-    token_shape,
     whole_number,
 )
 from onnx_cachefix.run.batches import answer_together, context_for, differs_by_row, grouped
@@ -77,7 +72,7 @@ class Decoder:
         require_runtime(fixed)
         self._encode: Evaluate | None = None
         # What goes through the encoder waits until the provider is known.
-        is_missing = bool(needed_context(fixed)) if context is None else is_for_encoder(fixed.encoder, context)
+        is_missing = bool(fixed.needed_context) if context is None else is_for_encoder(fixed.encoder, context)
         self._context = None if is_missing else self._checked({} if context is None else context)
         #: Why `auto` went back to the CPU, if it did.
         self.note: str | None = choose_backend(provider, device).attempt(self._load).note
@@ -126,9 +121,9 @@ class Decoder:
     def _warm_up(self) -> None:
         """Make one call. A device loads some libraries only then, and `auto` can still choose the CPU."""
         self.reset()
-        positions = np.tile(np.arange(self._fixed.sequence_length or 1), (self.batch_size, 1))
+        positions = np.tile(np.arange(self._fixed.call_size), (self.batch_size, 1))
         if self._context is not None:
-            self._feeder.conversation.feed(np.zeros((*positions.shape, *token_shape(self._fixed))), positions)
+            self._feeder.conversation.feed(np.zeros((*positions.shape, *self._fixed.token_shape)), positions)
 
     @property
     def position(self) -> int:
@@ -153,7 +148,7 @@ class Decoder:
         """Forget all but the first `position` tokens. State that cannot go back is fed those again, when next used."""
         with self._turns.changing():
             position = whole_number(position, "The position to go back to", least=0, most=self.position)
-            if not can_go_back(self._fixed) and position % (size := self._fixed.sequence_length or 1):
+            if not self._fixed.can_go_back and position % (size := self._fixed.call_size):
                 raise UsageError(
                     f"This file takes {size} tokens in each call and has state that padding would change, "
                     f"so it rewinds only to a multiple of {size}."
@@ -174,9 +169,9 @@ class Decoder:
         Codebooks and frames, and all their logits, have the file's own layout. The next logits lack the tokens' axis.
         """
         fixed = self._fixed
-        if picks_its_token(fixed):
+        if fixed.picks_its_token:
             raise UsageError("This file returns a token and no logits. Use Decoder.generate.")
-        if all_logits and (fixed.sequence_length or 1) > 1 and not has_each_token(fixed):
+        if all_logits and fixed.call_size > 1 and not fixed.has_each_token:
             raise UsageError(
                 f"This file takes {fixed.sequence_length} tokens in each call and returns the last logits only, "
                 "so it has no all_logits."
@@ -257,7 +252,7 @@ class Decoder:
 
     def _required_context(self) -> dict[str, Array]:
         if self._context is None:
-            name = self._fixed.encoder.data.name if self._fixed.encoder else needed_context(self._fixed)[0].name
+            name = self._fixed.encoder.data.name if self._fixed.encoder else self._fixed.needed_context[0].name
             raise UsageError(f"This file needs a context. Pass context={{'{name}': ...}} to Decoder or to reset.")
         return self._context
 
@@ -302,7 +297,7 @@ class Decoder:
     def _hold_at_most(self, position: int) -> None:
         if self._held is not None and self._held > position:
             self._held = None
-            if can_go_back(self._fixed):
+            if self._fixed.can_go_back:
                 self._feeder.go_back(position)
                 self._held = position
 
@@ -318,7 +313,7 @@ class Decoder:
     def _last_output(self) -> Array:
         if self._output is None:
             if self._held == self.position:  # after a rewind, so its last call is made again
-                self._hold_at_most(max(0, self.position - (self._fixed.sequence_length or 1)))
+                self._hold_at_most(max(0, self.position - self._fixed.call_size))
             self._catch_up()
         assert self._output is not None
         return self._output

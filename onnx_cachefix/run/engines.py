@@ -5,12 +5,11 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
-import onnx
 import onnx_ir as ir
 
 from onnx_cachefix.errors import brief
 from onnx_cachefix.graph.nodes import kind, operands, upstream
-from onnx_cachefix.graph.ort import CPU, ERRORS, ort, quiet_options
+from onnx_cachefix.graph.ort import CPU, ERRORS, one_node_model, ort, quiet_options
 from onnx_cachefix.graph.read import Model
 from onnx_cachefix.graph.region import EvaluationError, Region
 from onnx_cachefix.graph.tensors import Array
@@ -25,52 +24,8 @@ Feeds = Mapping[str, Array]
 Change = Callable[[Port, Array], Array]
 
 
-class Store:
-    """Makes buffers in a backend's memory, which goes back to the device once they are dropped.
-
-    An OrtValue made on CUDA comes from an arena that keeps all it ever held until the process ends. A session's
-    arena can shrink, and ends with its last buffer, so there each buffer is the output of a session that only copies.
-    """
-
-    def __init__(self, backend: Backend) -> None:
-        self._backend = backend
-        self._copiers: dict[ir.DataType, Any] = {}
-
-    def upload(self, array: Array, element: ir.DataType) -> Any:
-        """Return a copy of `array` in the backend's memory."""
-        if self._backend.arena is None:
-            return self._backend.upload(array, element)
-        if element not in self._copiers:
-            # Each buffer then has a block of its own, which no other keeps alive.
-            exact = {"arena_extend_strategy": "kSameAsRequested"}
-            options = quiet_options()
-            options.intra_op_num_threads = 1
-            self._copiers[element] = self._backend.open_session(_copying_model(element), options, exact)
-        return self._copy(np.require(array, element.numpy(), "C"), element)
-
-    def trim(self) -> None:
-        """Give back the memory of the buffers that were dropped. An arena shrinks only at the end of a run."""
-        for element in self._copiers:
-            self._copy(np.zeros(0, element.numpy()), element)
-
-    def _copy(self, array: Array, element: ir.DataType) -> Any:
-        backend, copier, options = self._backend, self._copiers[element], ort.RunOptions()
-        options.add_run_config_entry("memory.enable_memory_arena_shrinkage", f"{backend.arena}:{backend.device}")
-        binding = copier.io_binding()
-        binding.bind_ortvalue_input("x", host_value(array, element))
-        binding.bind_output("y", backend.memory, backend.device)
-        copier.run_with_iobinding(binding, options)
-        binding.synchronize_outputs()
-        (buffer,) = binding.get_outputs()
-        binding.clear_binding_inputs()  # the buffer may keep its binding alive
-        return buffer
-
-
-def _copying_model(element: ir.DataType) -> bytes:
-    source, copy = (onnx.helper.make_tensor_value_info(name, element.value, None) for name in "xy")
-    graph = onnx.helper.make_graph([onnx.helper.make_node("Identity", ["x"], ["y"])], "copy", [source], [copy])
-    model = onnx.helper.make_model(graph, opset_imports=[onnx.helper.make_opsetid("", 18)], ir_version=10)
-    return bytes(model.SerializeToString())
+class LoadError(EvaluationError):
+    """onnxruntime would not make a session of the file."""
 
 
 class Engine(Protocol):
@@ -138,8 +93,8 @@ class WidenedEngine:
 def _widened(model: Model, threads: int | None) -> Callable[[Feeds], dict[str, Array]]:
     """Return a function from the model's inputs to its outputs, both by name."""
     region = Region(model.inputs, model.outputs, model.opsets, whole_model=True, threads=threads)
-    names = [str(value.name) for value in model.outputs]
-    return lambda feeds: dict(zip(names, region(*(feeds[str(value.name)] for value in model.inputs)), strict=True))
+    taken, given = model.input_names, model.output_names
+    return lambda feeds: dict(zip(given, region(*(feeds[name] for name in taken)), strict=True))
 
 
 def _empty_context_ports(interface: Bundle, context: Feeds) -> dict[str, Array]:
@@ -147,24 +102,59 @@ def _empty_context_ports(interface: Bundle, context: Feeds) -> dict[str, Array]:
     return {str(port.past.name): np.zeros((rows, 0, 0, 0), np.float32) for port in interface.context_ports}
 
 
-class LoadError(EvaluationError):
-    """onnxruntime would not make a session of the file."""
+class _Store:
+    """Makes buffers in a backend's memory, which goes back to the device once they are dropped.
+
+    An OrtValue made on CUDA comes from an arena that keeps all it ever held until the process ends. A session's
+    arena can shrink, and ends with its last buffer, so there each buffer is the output of a session that only copies.
+    """
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self._copiers: dict[ir.DataType, Any] = {}
+
+    def upload(self, array: Array, element: ir.DataType) -> Any:
+        """Return a copy of `array` in the backend's memory."""
+        if self._backend.arena is None:
+            return self._backend.upload(array, element)
+        if element not in self._copiers:
+            # Each buffer then has a block of its own, which no other keeps alive.
+            exact = {"arena_extend_strategy": "kSameAsRequested"}
+            model = one_node_model("Identity", 18, element.value)
+            self._copiers[element] = self._backend.open_session(model, quiet_options(threads=1), exact)
+        return self._copy(np.require(array, element.numpy(), "C"), element)
+
+    def trim(self) -> None:
+        """Give back the memory of the buffers that were dropped. An arena shrinks only at the end of a run."""
+        for element in self._copiers:
+            self._copy(np.zeros(0, element.numpy()), element)
+
+    def _copy(self, array: Array, element: ir.DataType) -> Any:
+        backend, copier, options = self._backend, self._copiers[element], ort.RunOptions()
+        options.add_run_config_entry("memory.enable_memory_arena_shrinkage", f"{backend.arena}:{backend.device}")
+        binding = copier.io_binding()
+        binding.bind_ortvalue_input("x", host_value(array, element))
+        binding.bind_output("y", backend.memory, backend.device)
+        copier.run_with_iobinding(binding, options)
+        binding.synchronize_outputs()
+        (buffer,) = binding.get_outputs()
+        binding.clear_binding_inputs()  # the buffer may keep its binding alive
+        return buffer
 
 
 class NativeEngine:
     """The file as a user loads it: in its own precision, with its caches in the backend's memory between calls."""
 
     def __init__(self, interface: Bundle, backend: Backend, threads: int | None = None) -> None:
-        self._interface, self._backend, self._store = interface, backend, Store(backend)
-        options = quiet_options()
-        options.intra_op_num_threads = threads or 0
+        self._interface, self._backend, self._store = interface, backend, _Store(backend)
+        options = quiet_options(threads)
         options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
         with self._reporting(LoadError):
             self._session = backend.open_session(str(interface.model.path), options)
             written = (each for each in interface.linked if each.purpose in interface.files)
             self._sessions = {each: backend.open_session(str(each.model.path), options) for each in written}
         self._once, self._each_call = interface.schedule()
-        self._taken = {str(value.name) for value in interface.model.inputs}
+        self._taken = set(interface.model.input_names)
         self._binding = self._session.io_binding()
         self._types = {str(value.name): dtype(value) for model in interface.models for value in model.inputs}
         self._unfilled: Sequence[Port] = ()
@@ -195,21 +185,21 @@ class NativeEngine:
         for member in self._once:
             if member not in self._sessions:  # it is a part of another graph, and has no file to load
                 feeds |= _widened(member.model, None)(feeds)
-        wanted = self._taken | {str(value.name) for member in self._sessions for value in member.model.inputs}
+        wanted = self._taken.union(*(member.model.input_names for member in self._sessions))
         with self._reporting():
             held = {name: self._backend.upload(feeds[name], self._types[name]) for name in wanted & feeds.keys()}
             for member in (each for each in self._once if each in self._sessions):
                 held |= self._run_member(member, held)
-            kept = self._taken | {str(value.name) for member in self._each_call for value in member.model.inputs}
+            kept = self._taken.union(*(member.model.input_names for member in self._each_call))
             self._context = {name: held[name] for name in kept & held.keys()}
             self._bind_inputs(self._context)
 
     def _run_member(self, member: Member, held: Mapping[str, Any]) -> dict[str, Any]:
         """Return a linked graph's outputs by name. They stay in the backend's memory."""
-        session, names = self._sessions[member], [str(value.name) for value in member.model.outputs]
+        session, names = self._sessions[member], member.model.output_names
         binding = session.io_binding()
-        for value in member.model.inputs:
-            binding.bind_ortvalue_input(value.name, held[str(value.name)])
+        for name in member.model.input_names:
+            binding.bind_ortvalue_input(name, held[name])
         for name in names:
             binding.bind_output(name, self._backend.memory, self._backend.device)
         session.run_with_iobinding(binding)

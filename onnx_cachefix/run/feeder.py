@@ -11,12 +11,7 @@ from onnx_cachefix.errors import UsageError, brief
 from onnx_cachefix.graph.region import EvaluationError
 from onnx_cachefix.graph.tensors import Array
 from onnx_cachefix.run.arguments import (
-    has_each_token,
-    own_positions,
     padded_count,
-    picks_its_token,
-    position_parts,
-    token_shape,
 )
 from onnx_cachefix.run.backends import Backend
 from onnx_cachefix.run.bundle import Bundle
@@ -31,14 +26,14 @@ CHUNK_TOKENS = 128
 PAGE_SLOTS, GROWTH = 128, 1.25
 
 
-class Tail:
+class _Tail:
     """What was fed to the slots of the last call that fits. A call that would pass the end is made on those instead."""
 
     def __init__(self, fixed: Bundle, capacity: int, rows: int) -> None:
-        size = fixed.sequence_length or 1
+        size = fixed.call_size
         self._first = capacity - size
-        self._tokens = np.zeros((rows, size, *token_shape(fixed)), np.int64 if fixed.takes_tokens else np.float64)
-        self._positions = np.zeros((max(position_parts(fixed)), rows, size), np.int64)
+        self._tokens = np.zeros((rows, size, *fixed.token_shape), np.int64 if fixed.takes_tokens else np.float64)
+        self._positions = np.zeros((max(fixed.position_parts), rows, size), np.int64)
 
     def keep(self, tokens: Array, slots: Array, own: Array | None) -> None:
         """Record the part of a call that lies in the tail."""
@@ -73,10 +68,10 @@ class Feeder:
         context: Mapping[str, Array] | None,
     ) -> None:
         self.fixed, self.rows, self._backend, self._capacity = fixed, rows, backend, capacity
-        length = fixed.cache_length or self._room_for(fixed.sequence_length or 1)
+        length = fixed.cache_length or self._room_for(fixed.call_size)
         with self._running():
             self.conversation = Conversation(fixed, engine, rows, length, context=context)
-            self._tail = Tail(fixed, capacity, rows) if (fixed.sequence_length or 1) > 1 else None
+            self._tail = _Tail(fixed, capacity, rows) if fixed.call_size > 1 else None
 
     def run(self, tokens: Array, start: int | Array, own: Array | None = None, *, each_token: bool = False) -> Array:
         """Return the first output for the last token, [rows, width], or for each token, [rows, tokens, width].
@@ -102,7 +97,7 @@ class Feeder:
     def _chunk_size(self, count: int, has_past: bool, each_token: bool) -> int:
         """Return the most tokens of a row that one call takes, out of `count`."""
         fixed = self.fixed
-        if each_token and not has_each_token(fixed):
+        if each_token and not fixed.has_each_token:
             return 1
         if self.rows > 1 and not fixed.takes_batched_chunks:
             return 1 if has_past else count
@@ -127,11 +122,11 @@ class Feeder:
             given = {}
             if own is not None:
                 placement = replace(Placement.of(slots, 0), positions=own)
-                given = {each.name: each.control(placement) for each in own_positions(self.fixed)}
+                given = {each.name: each.control(placement) for each in self.fixed.own_positions}
             output = conversation.feed(tokens, slots, given=given)[0]
         if output.ndim > 3 and math.prod(output.shape[2:-1]) > 1:  # logits for each codebook
             return output
-        return output.reshape(self.rows, -1, 1 if picks_its_token(self.fixed) else output.shape[-1])
+        return output.reshape(self.rows, -1, 1 if self.fixed.picks_its_token else output.shape[-1])
 
     def _room_for(self, positions: float) -> int:
         return min(self._capacity, PAGE_SLOTS * math.ceil(positions / PAGE_SLOTS))

@@ -8,7 +8,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from onnx_cachefix.graph.tensors import FLOAT, FLOAT16
+from onnx_cachefix.graph.tensors import FLOAT, FLOAT16, FLOATS
 from onnx_cachefix.graph.values import declared_shape
 from onnx_cachefix.step.function import WithInputs, slot_input
 from onnx_cachefix.step.inputs import DATA_ROLES, USUAL, Input, Role, TokenLayout
@@ -81,6 +81,11 @@ class Interface(WithInputs):
         return self.takes_tokens and len(declared_shape(self.tokens)) == 2
 
     @property
+    def token_shape(self) -> list[int]:
+        """The shape of one token's data: none for an id, or that of its codebooks or its embedding."""
+        return [dim for dim in self.usual_shape(self.tokens)[2:] if isinstance(dim, int)]
+
+    @property
     def slots(self) -> Input | None:
         """The input that says where the tokens lie, unless the past alone does."""
         return None if self.padding is Padding.NONE else slot_input(self.inputs)
@@ -88,6 +93,17 @@ class Interface(WithInputs):
     @property
     def per_row(self) -> bool:
         return self.slots is not None and self.slots.rank == 2
+
+    @property
+    def own_positions(self) -> list[Input]:
+        """The inputs for positions that may differ from the slots."""
+        positions = self.with_roles((Role.ROW_POSITIONS, Role.ROTARY_POSITIONS))
+        return [each for each in positions if each is not self.slots]
+
+    @property
+    def position_parts(self) -> set[int]:
+        """The numbers of parts that a token's position may have."""
+        return {1, *(int(each.shape[0]) for each in self.with_roles([Role.ROTARY_POSITIONS]))}
 
     @property
     def all_ports(self) -> list[Port]:
@@ -104,6 +120,34 @@ class Interface(WithInputs):
         return size if isinstance(size := self.usual_shape(self.tokens)[1], int) else None
 
     @property
+    def call_size(self) -> int:
+        """The fewest tokens that a call takes."""
+        return self.sequence_length or 1
+
+    @property
+    def picks_its_token(self) -> bool:
+        return self.results[0].dtype not in FLOATS
+
+    @property
+    def vocabulary(self) -> int | None:
+        """The width of the logits, where each token is one id."""
+        shape = self.usual_shape(self.results[0]) if self.takes_text and not self.picks_its_token else []
+        return shape[-1] if shape and isinstance(shape[-1], int) else None
+
+    @property
+    def has_each_token(self) -> bool:
+        """Whether a call returns the logits of each of its tokens."""
+        logits, size = self.usual_shape(self.results[0]), self.sequence_length
+        return len(logits) > 2 - self.picks_its_token and (logits[1] == size if size else isinstance(logits[1], str))
+
+    @property
+    def padding_obstacle(self) -> str | None:
+        """Why a call cannot be filled up with tokens that the next one overwrites, if it cannot."""
+        if self.has_other_state:
+            return "has state that padding would change"
+        return None if self.has_each_token else "returns the last logits only"
+
+    @property
     def caches(self) -> list[Port]:
         return [port for port in self.ports if port.is_cache]
 
@@ -114,6 +158,11 @@ class Interface(WithInputs):
     @property
     def in_place(self) -> bool:
         return all(port.in_place for port in self.ports)
+
+    @property
+    def can_go_back(self) -> bool:
+        """Whether the states still hold all that they held at an earlier position."""
+        return all(port.has_every_slot for port in self.ports)
 
     @property
     def precision(self) -> ir.DataType:

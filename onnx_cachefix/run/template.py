@@ -80,12 +80,6 @@ def _complain(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
 
 
-# Keep what a message holds as text, though it spells a token such as `<|im_start|>`.
-# The template sees the messages with a mark before each such spelling, so the unmarked ones in its output are its own.
-# Those are renamed, and the whole is read by a copy of the tokenizer that knows them only by the new names. Tokenising
-# the parts one by one would differ from tokenising the whole, in the spaces that begin them and at their seams.
-
-
 def control_tokens(added: Iterable[Mapping[str, Any]], named: Collection[str], template_text: str) -> dict[str, int]:
     """Return the added tokens that steer the model, with their ids: the special ones, and the tags of its template.
 
@@ -101,6 +95,13 @@ def control_tokens(added: Iterable[Mapping[str, Any]], named: Collection[str], t
 
 
 class Controls:
+    """Keeps what a message holds as text, though it spells a token such as `<|im_start|>`.
+
+    The template sees the messages with a mark before each such spelling, so the unmarked ones in its output are its
+    own. Those are renamed, and the whole is read by a copy of the tokenizer that knows them only by the new names.
+    Tokenising the parts one by one would differ, in the spaces that begin them and at their seams.
+    """
+
     def __init__(self, ids: Mapping[str, int]) -> None:
         self._ids, self._names = ids, {text: f"<{MARK[::-1]}:{number}>" for text, number in ids.items()}
         whole = _any_of(ids)

@@ -12,51 +12,29 @@ from numpy.typing import ArrayLike
 
 from onnx_cachefix.errors import UsageError
 from onnx_cachefix.options import PathLike
-from onnx_cachefix.run.arguments import can_go_back, needed_context, opened, vocabulary_of, whole_number
+from onnx_cachefix.run.arguments import opened, whole_number
 from onnx_cachefix.run.bundle import Bundle
 from onnx_cachefix.run.configuration import Configuration
 from onnx_cachefix.run.decoder import Decoder
 from onnx_cachefix.run.sampling import Sampling
 from onnx_cachefix.run.turns import Turns
 
+if TYPE_CHECKING:
+    from onnx_cachefix.run.tokenizer import Message, Tokenizer
 
-class Limit(NamedTuple):
+DEFAULT_NEW_TOKENS = 128
+# A free cache takes memory only as it fills.
+NO_LIMIT = 2**31 - 1
+
+
+class _Limit(NamedTuple):
     positions: int
     # Completes "the N positions that ...".
     reason: str
     advice: str = "Shorten them"
 
 
-def conversation_limit(fixed: Bundle, config: Configuration, capacity: int, *, is_chosen: bool) -> Limit:
-    """Return the tightest limit. A cache length that the user has chosen overrules the configuration."""
-    if not is_chosen and (trained := config.trained_length) and trained < capacity:
-        advice = f"Shorten them, or go past that with --cache-length {fixed.cache_length or 'N'}"
-        return Limit(trained, "the model was trained for", advice)
-    return Limit(capacity, "the model has" if capacity == fixed.metadata.max_positions else "the cache has")
-
-
-def decoded(decode: Callable[[Sequence[int]], str], before: Sequence[int], tokens: Iterable[int]) -> Iterator[str]:
-    """Yield the text that `tokens` add to that of the tokens `before` them, in whole characters.
-
-    Each piece is decoded after the last one's tokens, since a decoder drops the space that begins a text.
-    tokenizers' DecodeStream does the same, but panics in 0.21.0, and raises on a stray byte after a good one.
-    """
-    known, shown, waiting = list(before), decode(before), list[int]()
-
-    def added() -> str:
-        text = decode(known + waiting)
-        return text[len(shown) :] if text.startswith(shown) else decode(waiting)
-
-    for token in tokens:
-        waiting.append(token)
-        if (piece := added()) and not piece.endswith("\ufffd"):
-            yield piece
-            known, shown, waiting = waiting, decode(waiting), []
-    if piece := added():
-        yield piece
-
-
-class StopStrings:
+class _StopStrings:
     """Ends a text before the first of some strings."""
 
     def __init__(self, stops: Sequence[str]) -> None:
@@ -76,14 +54,6 @@ class StopStrings:
                 held = held[settled:]
         if held:
             yield held
-
-
-if TYPE_CHECKING:
-    from onnx_cachefix.run.tokenizer import Message, Tokenizer
-
-DEFAULT_NEW_TOKENS = 128
-# A free cache takes memory only as it fills.
-NO_LIMIT = 2**31 - 1
 
 
 class Generation(TypedDict):
@@ -126,7 +96,7 @@ class Chat:
         self._encoder = fixed.encoder if context is None else None
         if self._encoder and not self._encoder.takes_tokens:
             raise UsageError("This model's encoder takes features, such as a recording's, and no text. Use a Decoder.")
-        if context is None and not self._encoder and (needed := needed_context(fixed)):
+        if context is None and not self._encoder and (needed := fixed.needed_context):
             raise UsageError(
                 f"This model needs a context, '{needed[0].name}'. Fix it again with --encoder FILE, or in Python pass "
                 "context=."
@@ -139,16 +109,16 @@ class Chat:
             raise UsageError("A system message needs a chat template. Put that text in the first message.")
         #: The turns so far, each with a `role` and a `content`. The next answer follows whatever this list then holds.
         self.messages: list[Message] = [] if system is None else [_message("system", system)]
-        if vocabulary := vocabulary_of(fixed):
+        if vocabulary := fixed.vocabulary:
             words.config.require_tokenizer_for(vocabulary)
         length = (fixed.cache_length or NO_LIMIT) if cache_length is None else cache_length
         self._decoder = Decoder(
             fixed, cache_length=length, provider=provider, device=device, threads=threads, context=context
         )
-        self._limit = conversation_limit(
+        self._limit = _conversation_limit(
             fixed, words.config, self._decoder.capacity, is_chosen=cache_length is not None
         )
-        self._can_go_back, self._turns = can_go_back(fixed), Turns("Chat")
+        self._can_go_back, self._turns = fixed.can_go_back, Turns("Chat")
         # The decoder's conversation.
         self._held: list[int] = []
 
@@ -170,10 +140,10 @@ class Chat:
         sampling, question = Sampling(temperature, top_k, top_p, seed), _message("user", text)
         wanted, stops = checked_limits(max_new_tokens, stop)
         with self._turns.changing():
-            return self._turns.begin(self._start(question, wanted, max_new_tokens or 1, StopStrings(stops), sampling))
+            return self._turns.begin(self._start(question, wanted, max_new_tokens or 1, _StopStrings(stops), sampling))
 
     def _start(
-        self, question: "Message", wanted: int, least: int, stops: StopStrings, sampling: Sampling
+        self, question: "Message", wanted: int, least: int, stops: _StopStrings, sampling: Sampling
     ) -> Generator[str, None, Generation]:
         """Feed the prompt, and return the steps of an answer. There must be room for `least` of its `wanted` tokens."""
         if not isinstance(self.messages, list):
@@ -207,7 +177,7 @@ class Chat:
         self,
         source: Generator[int, None, None],
         before: Sequence[int],
-        stops: StopStrings,
+        stops: _StopStrings,
         limits: Mapping[int, str],
         answer: "Message",
         found: Generation,
@@ -235,15 +205,19 @@ class Chat:
         if not all(isinstance(each, Mapping) and {"role", "content"} <= each.keys() for each in messages):
             raise UsageError("Each of `messages` must be a dictionary with a 'role' and a 'content'.")
         if self._is_templated:
-            return self._tokenizer.encode_chat(messages)
-        return self._tokenizer.encode("".join(_message(each["role"], each["content"])["content"] for each in messages))
+            tokens = self._tokenizer.encode_chat(messages)
+        else:
+            texts = (_message(each["role"], each["content"])["content"] for each in messages)
+            tokens = self._tokenizer.encode("".join(texts))
+        if not tokens:
+            raise UsageError("The prompt has no tokens. Give it some text.")
+        return tokens
 
     def _give_to_encoder(self, question: "Message") -> list[int]:
         """Start afresh with the question as the context, if there is an encoder. Returns the tokens that it read."""
         if self._encoder is None:
             return []
-        if not (tokens := self._encode([question])):
-            raise UsageError("The prompt has no tokens. Give it some text.")
+        tokens = self._encode([question])
         self._decoder.reset({str(self._encoder.data.name): [tokens] * self._decoder.batch_size})
         self._held = []
         return tokens
@@ -262,8 +236,6 @@ class Chat:
 
     def _room_after(self, prompt: list[int], least: int) -> int:
         """Return how many new tokens fit. The last of them needs no slot."""
-        if not prompt:
-            raise UsageError("The prompt has no tokens. Give it some text.")
         positions, reason, advice = self._limit
         if (room := positions - len(prompt) + 1) < least:
             raise UsageError(
@@ -271,6 +243,35 @@ class Chat:
                 f"positions that {reason}. {advice}."
             )
         return room
+
+
+def _conversation_limit(fixed: Bundle, config: Configuration, capacity: int, *, is_chosen: bool) -> _Limit:
+    """Return the tightest limit. A cache length that the user has chosen overrules the configuration."""
+    if not is_chosen and (trained := config.trained_length) and trained < capacity:
+        advice = f"Shorten them, or go past that with --cache-length {fixed.cache_length or 'N'}"
+        return _Limit(trained, "the model was trained for", advice)
+    return _Limit(capacity, "the model has" if capacity == fixed.metadata.max_positions else "the cache has")
+
+
+def decoded(decode: Callable[[Sequence[int]], str], before: Sequence[int], tokens: Iterable[int]) -> Iterator[str]:
+    """Yield the text that `tokens` add to that of the tokens `before` them, in whole characters.
+
+    Each piece is decoded after the last one's tokens, since a decoder drops the space that begins a text.
+    tokenizers' DecodeStream does the same, but panics in 0.21.0, and raises on a stray byte after a good one.
+    """
+    known, shown, waiting = list(before), decode(before), list[int]()
+
+    def added() -> str:
+        text = decode(known + waiting)
+        return text[len(shown) :] if text.startswith(shown) else decode(waiting)
+
+    for token in tokens:
+        waiting.append(token)
+        if (piece := added()) and not piece.endswith("\ufffd"):
+            yield piece
+            known, shown, waiting = waiting, decode(waiting), []
+    if piece := added():
+        yield piece
 
 
 def checked_limits(max_new_tokens: object, stop: object) -> tuple[int, list[str]]:
