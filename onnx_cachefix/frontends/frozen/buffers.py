@@ -8,13 +8,14 @@ import onnx_ir as ir
 
 from onnx_cachefix.errors import EXPORT_AGAIN, refusal
 from onnx_cachefix.frontends.frozen.cells import later_layers
+from onnx_cachefix.frontends.frozen.constants import token_arithmetic
 from onnx_cachefix.frontends.frozen.signature import Mutation, Signature
 from onnx_cachefix.graph.nodes import kind, made_by, operands, read_by, upstream
 from onnx_cachefix.graph.paths import readers, stored_constants
 from onnx_cachefix.graph.read import Model
 from onnx_cachefix.graph.tensors import FLOATS
 from onnx_cachefix.graph.values import dims, is_static, size
-from onnx_cachefix.operators.table import ELEMENTWISE, PRODUCTS, passed_on
+from onnx_cachefix.operators.table import passed_on
 from onnx_cachefix.step.function import Dependence, Kind, State, Step, main_input
 from onnx_cachefix.step.inputs import Role
 from onnx_cachefix.step.moves import only_selects
@@ -48,9 +49,8 @@ def account_for_buffers(step: Step, signature: Signature, counters: Collection[s
     named = {str(value.name): value for value in made_by(step.nodes())}
     unmatched = [state for state in step.states if state.frozen is not None]
     dependence, dead = Dependence.of(step), []
-    for mutation in (
-        each for each in signature.mutations if each.buffer not in counters and each.buffer not in assumed
-    ):
+    unexplained = [each for each in signature.mutations if each.buffer not in counters and each.buffer not in assumed]
+    for mutation in unexplained:
         if mutation.value not in named:
             dead.append(mutation)
         elif states := states_in(named[mutation.value], step, dependence):
@@ -71,21 +71,21 @@ def account_for_buffers(step: Step, signature: Signature, counters: Collection[s
     if step.states_of(Kind.POSITIONS):
         twins = [each for each in dead if each.operator in WRITING][: len(step.states_of(Kind.SLOTS)) // 2 - 1]
         dead = [each for each in dead if each not in twins]
-    _account_for_counters(step, signature, dead, len(counters))
-    _refuse_second_reads(step, signature, {*counters, *assumed})
-    return is_complete and all(each.buffer not in assumed for each in signature.mutations)
+    _account_for_counters(step, dependence, dead, len(counters))
+    _refuse_second_reads(step, dependence, signature, {*counters, *assumed})
+    return is_complete and signature.changed.isdisjoint(assumed)
 
 
 def _making(state: State) -> frozenset[str]:
     return MAKING_CELLS if state.is_cell else MAKING[state.kind]
 
 
-def _account_for_counters(step: Step, signature: Signature, dead: Sequence[Mutation], driven: int) -> None:
+def _account_for_counters(step: Step, dependence: Dependence, dead: Sequence[Mutation], driven: int) -> None:
     """A layer may keep a counter if it counts on from the first position, and does not write at the positions as given.
 
     A layer with state raises its counter. One that reads another's cache only has it set.
     """
-    caches, dependence = step.states_of(Kind.SLOTS), Dependence.of(step)
+    caches = step.states_of(Kind.SLOTS)
     counting = sum(_counts_on(state, dependence) for state in caches)
     room = {"add": (counting + 1) // 2 - driven, "select": 0}
     if counting == len(caches):
@@ -106,16 +106,12 @@ def _counts_on(state: State, dependence: Dependence) -> bool:
     )
 
 
-def _refuse_second_reads(step: Step, signature: Signature, explained: Collection[str]) -> None:
+def _refuse_second_reads(step: Step, dependence: Dependence, signature: Signature, explained: Collection[str]) -> None:
     """Once the states have their memory, no constant that the data meets may still come from a changed buffer."""
-    dependence = Dependence.of(step)
     changed = {each.buffer: each for each in signature.mutations if each.buffer not in explained}
-    arithmetic = (
-        node for node in step.nodes() if kind(node) in ELEMENTWISE | PRODUCTS and node.outputs[0] in dependence.token
-    )
-    read = [value for value in read_by(arithmetic) if not dependence.varies(value)]
+    read = [value for value in read_by(token_arithmetic(step.nodes(), dependence)) if not dependence.varies(value)]
     for value in (value for value in stored_constants(read) if value.name not in explained and size(value) > 1):
-        for name in sorted({str(value.name), *signature.folded_from.get(str(value.name), ())} & changed.keys()):
+        for name in sorted(signature.origins(value.name) & changed.keys()):
             raise _unexplained(changed[name], step)
 
 
@@ -164,7 +160,7 @@ def lost_layers(model: Model, step: Step, signature: Signature) -> list[str]:
         return []
     reading, uses, unnamed = readers(upstream(model.outputs)), Counter[str](), 0
     for value in stored_constants(model.outputs):
-        origins = {str(value.name), *signature.folded_from.get(str(value.name), ())}
+        origins = signature.origins(value.name)
         uses.update(dict.fromkeys(origins & signature.parameters, len(reading[value])))
         is_traced = len(origins) > 1 or not origins.isdisjoint(signature.parameters | signature.others)
         unnamed += not is_traced and value.dtype in FLOATS and size(value) > 1

@@ -25,21 +25,22 @@ LENGTHS, INITIAL = 4, 5
 
 
 def has_frozen_cell(uses: Uses, signature: Signature | None) -> bool:
-    starts = (initial_states(node) for node in uses.nodes if kind(node) in CELLS)
+    starts = (_initial_states(node) for node in uses.nodes if kind(node) in CELLS)
     return _may_remember(signature) and any(each and not any(map(uses.sources, each)) for each in starts)
 
 
 def with_cells(step: Step, signature: Signature | None, assumed: Collection[str]) -> Step:
     """Return the step with the states of each such operator that runs over the tokens. Rewires the nodes in place."""
-    cells = [node for node in step.nodes() if kind(node) in CELLS and initial_states(node) and _may_remember(signature)]
+    if not _may_remember(signature):
+        return step
+    cells = [node for node in step.nodes() if kind(node) in CELLS and _initial_states(node)]
     for node in cells:
-        dependence, tokens, starts = Dependence.of(step), operand(node, 0), initial_states(node)
+        dependence, tokens, starts = Dependence.of(step), operand(node, 0), _initial_states(node)
         if tokens not in dependence.token or any(map(dependence.varies, starts)) or not is_static(tokens):
             continue
         # Over another axis, such as the bands of one frame, it starts afresh for each token. A signature shows that.
-        if (_is_over_time(node, step) or signature is None) and not any(
-            largest_constant(each).name in assumed for each in starts
-        ):
+        may_carry_over = _is_over_time(node, step) or signature is None
+        if may_carry_over and not any(largest_constant(each).name in assumed for each in starts):
             _require_steppable(node, step)
             step = _opened(node, step)
     return step
@@ -55,7 +56,7 @@ def _may_remember(signature: Signature | None) -> bool:
     return signature is None or bool(signature.mutations or signature.attributes)
 
 
-def initial_states(node: ir.Node) -> Sequence[ir.Value]:
+def _initial_states(node: ir.Node) -> Sequence[ir.Value]:
     """The initial states, if all are given."""
     count = 1 + (kind(node) == "LSTM")
     given = [value for index in range(count) if (value := optional(node, INITIAL + index)) is not None]
@@ -80,7 +81,7 @@ def _require_steppable(node: ir.Node, step: Step) -> None:
     if attribute(node, "layout", 0) or not runs_to_the_end or not is_by_row:
         raise refusal(
             f"{describe(node)} starts from a constant, and does not run once over all tokens of each row",
-            unless_constant(largest_constant(initial_states(node)[0]).name),
+            unless_constant(largest_constant(_initial_states(node)[0]).name),
         )
 
 
@@ -97,7 +98,7 @@ def _initial(start: ir.Value, node: ir.Node) -> float:
 
 def _opened(node: ir.Node, step: Step) -> Step:
     """The step with a copy of the operator that starts from pasts of [rows, hidden], and gives its final states."""
-    starts, shapes = initial_states(node), Shapes(step.opsets)
+    starts, shapes = _initial_states(node), Shapes(step.opsets)
     pasts = [build.variable(dtype(start), dims(start)[1:]) for start in starts]
     opened = (build.reshape(past, dims(start)) for past, start in zip(pasts, starts, strict=True))
     inputs = [*node.inputs[:LENGTHS], None, *opened, *node.inputs[INITIAL + len(starts) :]]
@@ -135,7 +136,7 @@ def with_empty_starts(model: Model, uses: Uses) -> tuple[Model, list[str]]:
 
     Tracing leaves its example there. A learned start looks the same, so a reference has to decide.
     """
-    cells = (before_views(each) for node in uses.nodes if kind(node) in CELLS for each in initial_states(node))
+    cells = (before_views(each) for node in uses.nodes if kind(node) in CELLS for each in _initial_states(node))
     starts = dict.fromkeys((*cells, *stored_histories(uses)))
     filled = [value for value in starts if value.const_value is not None and uniform_value(value.const_value) is None]
     if not filled:

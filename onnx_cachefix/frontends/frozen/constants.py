@@ -4,7 +4,7 @@ A parameter fills a weight's place and is shared by all rows, and a table is rea
 that is scattered into, joined to the tokens' data, or read as well as written is state until shown otherwise.
 """
 
-from collections.abc import Collection, Hashable, Iterator
+from collections.abc import Collection, Hashable, Iterable, Iterator
 
 import numpy as np
 import onnx_ir as ir
@@ -52,6 +52,16 @@ def leftover_warnings(step: Step) -> list[str]:
     ]
 
 
+def is_matrix_for_each_row(value: ir.Value, step: Step) -> bool:
+    shape = dims(value)
+    return value.dtype in FLOATS and shape[:1] == (step.rows,) and sum(extent > 1 for extent in shape[1:]) > 1
+
+
+def token_arithmetic(nodes: Iterable[ir.Node], dependence: Dependence) -> list[ir.Node]:
+    """Return the nodes that compute with the tokens' data."""
+    return [node for node in nodes if kind(node) in ELEMENTWISE | PRODUCTS and node.outputs[0] in dependence.token]
+
+
 def _form(value: ir.Value) -> Hashable:
     """What a buffer keeps when an optimiser transposes it."""
     return tuple(sorted(dims(value))), value.dtype
@@ -79,6 +89,9 @@ class _ConstantUses:
             else:
                 yield node, value
 
+    def _feeds(self, node: ir.Node, *kinds: str) -> bool:
+        return any(kind(reader) in kinds for reader, _ in self._final_readers(node.outputs[0]))
+
     def caches_read_again(self) -> Iterator[Suspect]:
         """A second read of a cache's buffer gets no memory, unless it reads just the slot that is written next."""
         frozen = [each.frozen for each in self.step.states_of(Kind.SLOTS) if each.frozen and size(each.frozen) > 1]
@@ -101,10 +114,7 @@ class _ConstantUses:
     def _arithmetic_on(self, value: ir.Value) -> Iterator[ir.Node]:
         """The nodes that compute with the tokens' data and with a constant that comes from `value`."""
         derived = {each for each in reached(self.nodes, [value]) if not self.dependence.varies(each)}
-        for node in self.nodes:
-            is_arithmetic = kind(node) in ELEMENTWISE | PRODUCTS
-            if is_arithmetic and node.outputs[0] in self.dependence.token and not derived.isdisjoint(operands(node)):
-                yield node
+        return (node for node in token_arithmetic(self.nodes, self.dependence) if derived.intersection(operands(node)))
 
     def _reads_by_position(self, value: ir.Value) -> Iterator[ir.Node]:
         for node in self.readers[value]:
@@ -123,15 +133,12 @@ class _ConstantUses:
     def histories(self) -> Iterator[Suspect]:
         """What is put before the tokens of a convolution stands for earlier tokens."""
         for node, value in self._joins():
-            if any(kind(reader) == "Conv" for reader, _ in self._final_readers(node.outputs[0])):
+            if self._feeds(node, "Conv"):
                 yield node, value, "puts '{}' before the tokens of a Conv node"
 
     def joined(self) -> Iterator[Suspect]:
         for node, value in self._joins():
-            # One more logit beside the scores is a sink.
-            is_sink = any(
-                kind(reader) in ("Softmax", "ReduceMax") for reader, _ in self._final_readers(node.outputs[0])
-            )
+            is_sink = self._feeds(node, "Softmax", "ReduceMax")  # one more logit beside the scores
             if self._is_stored(value) and not is_sink:
                 yield node, value, "joins '{}' to the tokens' data"
 
@@ -171,9 +178,9 @@ class _ConstantUses:
         return reached(beyond, [value]) == {value}
 
     def _changes_nothing(self, node: ir.Node) -> bool:
-        is_control = node.outputs[0] in self.dependence.position
-        result = self.step.region(node.outputs)(*self.step.controls_at(0))[0] if is_control else None
-        return result is not None and not np.ptp(result.astype(np.float32))
+        if node.outputs[0] not in self.dependence.position:
+            return False
+        return not np.ptp(self.step.region(node.outputs)(*self.step.controls_at(0))[0].astype(np.float32))
 
     def _stays_partly_unfilled(self, node: ir.Node, unfilled: int) -> bool:
         """Whether something reads the constant before scatters at fixed places have replaced all of it."""
@@ -194,9 +201,5 @@ class _ConstantUses:
             if not is_arithmetic or node.outputs[0] not in self.dependence.token:
                 continue
             for value in filter(self._is_stored, operands(node)):
-                shape = dims(value)
-                is_matrix = (
-                    len(shape) > 2 and shape[0] == self.step.rows and sum(extent > 1 for extent in shape[1:]) > 1
-                )
-                if is_matrix and value.dtype in FLOATS and is_blank(largest_constant(value)):
+                if is_matrix_for_each_row(value, self.step) and is_blank(largest_constant(value)):
                     yield node, value, "reads the blank matrix '{}' for each row"

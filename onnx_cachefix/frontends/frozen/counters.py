@@ -16,7 +16,7 @@ from onnx_cachefix.graph.paths import before_reshapes, largest_constant, stored_
 from onnx_cachefix.graph.region import Region
 from onnx_cachefix.graph.shapes import Shapes
 from onnx_cachefix.graph.tensors import INDEX_TYPES
-from onnx_cachefix.graph.values import constant, dims, dtype, is_static
+from onnx_cachefix.graph.values import constant, dims, dtype, is_static, size
 from onnx_cachefix.operators.follow import before_views
 from onnx_cachefix.operators.table import SCATTERS
 from onnx_cachefix.step.function import Dependence, Step
@@ -33,7 +33,7 @@ def drive_counters(step: Step, signature: Signature | None) -> list[str]:
         return []
     stored = {str(value.name): value for value in stored_constants(step.outputs)}
     # An optimiser merges equal constants, and a name then says nothing about a use.
-    if not all(each.buffer in stored for each in signature.mutations):
+    if not signature.changed <= stored.keys():
         return []
     uses, counters = Uses([], step.outputs), []
     for value in (stored[each.buffer] for each in signature.mutations):
@@ -60,7 +60,7 @@ def drive_folded_writes(step: Step) -> bool:
             continue
         if (along := _slot_component(node, step.count)) is not None:
             indices = operand(node, index)
-            first = build.cast(build.typed(_first_position(step), dtype(step.position), ()), dtype(indices))
+            first = build.cast(_first_position(step), dtype(indices))
             offset = shapes.op("Mul", first, build.literal(along, dtype(indices)))
             node.replace_input_with(index, shapes.op("Add", indices, offset))
             moved = True
@@ -68,7 +68,7 @@ def drive_folded_writes(step: Step) -> bool:
 
 
 def _first_position(step: Step) -> ir.Value:
-    flat = build.reshape(step.position, (int(np.prod(dims(step.position))),))
+    flat = build.reshape(step.position, (size(step.position),))
     return build.typed(op("Gather", flat, 0), dtype(step.position), ())
 
 

@@ -8,18 +8,21 @@ import onnx_ir as ir
 
 from onnx_cachefix.errors import EXPORT_UNOPTIMISED, START_EMPTY, refusal
 from onnx_cachefix.frontends.frozen.buffers import states_in
+from onnx_cachefix.frontends.frozen.constants import is_matrix_for_each_row
 from onnx_cachefix.frontends.frozen.signature import Signature
+from onnx_cachefix.frontends.frozen.writes import computed_from
 from onnx_cachefix.graph import build
 from onnx_cachefix.graph.nodes import RESHAPES, attribute, describe, kind, operand, operands, read_by, upstream
-from onnx_cachefix.graph.paths import before_casts, behind, largest_constant, reached, readers, stored_constants
+from onnx_cachefix.graph.paths import before_casts, behind, largest_constant, readers, stored_constants
 from onnx_cachefix.graph.shapes import Shapes
-from onnx_cachefix.graph.tensors import END, FLOATS, INDEX_TYPES, uniform_value
+from onnx_cachefix.graph.tensors import END, INDEX_TYPES, uniform_value
 from onnx_cachefix.graph.values import dims, dtype, is_blank, is_static, size
 from onnx_cachefix.operators.follow import before_views
 from onnx_cachefix.operators.table import PRODUCTS, SCATTERS
 from onnx_cachefix.step.function import Dependence, Kind, State, Step
 from onnx_cachefix.step.moves import only_selects
 
+SAME_ELEMENTS = RESHAPES | {"Cast"}
 # What torch calls a value that is a buffer's contents, unchanged. The optimiser gives a folded constant such a name.
 UNCHANGED = re.compile(
     r"(clone|alias|contiguous|to|_to_copy|type_as|view|unsqueeze|convert_element_type_default)(_\d+)?"
@@ -76,7 +79,7 @@ def _named_recurrences(
 ) -> Iterator[State]:
     """A recurrence's next value stays in the graph, since the output reads it, and the signature has its name."""
     listed = {each.value for each in signature.mutations if each.buffer not in assumed}
-    buffers, ends = {each.buffer for each in signature.mutations}, {state.written for state in step.states}
+    buffers, ends = signature.changed, {state.written for state in step.states}
     for node in step.nodes():
         result = node.outputs[0]
         is_update = result.name in listed and result in dependence.token and is_static(result)
@@ -112,12 +115,11 @@ def _decayed_recurrences(
 ) -> Iterator[State]:
     """Where a copy after the update took its name: the update is `blank * decay + new`, on a matrix for each row."""
     nodes = step.nodes()
-    reading, buffers = readers(nodes), {each.buffer for each in signature.mutations}
+    reading, buffers = readers(nodes), signature.changed
     for node in (node for node in nodes if kind(node) == "Mul" and node.outputs[0] in dependence.token):
         for old in (value for value in operands(node) if not dependence.varies(value) and is_static(value)):
             frozen, shape = largest_constant(old), dims(old)
-            is_matrix = shape[:1] == (step.rows,) and sum(extent > 1 for extent in shape[1:]) > 1
-            if not is_matrix or old.dtype not in FLOATS or size(frozen) != size(old) or frozen.name in assumed:
+            if not is_matrix_for_each_row(old, step) or size(frozen) != size(old) or frozen.name in assumed:
                 continue
             is_buffer = frozen.name in buffers or (UNCHANGED.fullmatch(str(frozen.name)) and is_blank(frozen))
             sums = [each for each in _same_sized_readers(node.outputs[0], reading) if kind(each) in ("Add", "Sub")]
@@ -130,12 +132,12 @@ def _decayed_recurrences(
 
 
 def _is_only_moved(value: ir.Value) -> bool:
-    return behind(value, lambda node: kind(node) in (*RESHAPES, "Cast"))[-1].const_value is not None
+    return behind(value, lambda node: kind(node) in SAME_ELEMENTS)[-1].const_value is not None
 
 
 def _same_sized_readers(value: ir.Value, reading: dict[ir.Value, list[ir.Node]]) -> Iterator[ir.Node]:
     for node in reading[value]:
-        if kind(node) in (*RESHAPES, "Cast"):
+        if kind(node) in SAME_ELEMENTS:
             yield from _same_sized_readers(node.outputs[0], reading)
         else:
             yield node
@@ -155,16 +157,14 @@ def _position_buffers(
     step: Step, dependence: Dependence, signature: Signature, assumed: Collection[str]
 ) -> Iterator[State]:
     """A changed buffer in which the position alone is noted, as a ring keeps the position that each slot holds."""
-    buffers = {each.buffer for each in signature.mutations} - set(assumed)
+    buffers = signature.changed - set(assumed)
     for node in step.nodes():
         result = node.outputs[0]
         if kind(node) not in SCATTERS or result not in dependence.position or result.dtype not in INDEX_TYPES:
             continue
         buffer = operand(node, 0)
-        before = upstream([buffer])
         named = [value for value in stored_constants([buffer]) if value.name in buffers]
         if len(named) == 1 and is_static(result) and dims(named[0]) == dims(result):
             past = build.variable(dtype(result), dims(result))
-            path = [each for each in before if each.outputs[0] in reached(before, [named[0]])]
-            node.replace_input_with(0, build.clone(path, {named[0]: past})[buffer])
+            node.replace_input_with(0, computed_from(buffer, named[0], past))
             yield State(Kind.POSITIONS, past, result, result, result, named[0], _initial(named[0], node))

@@ -11,7 +11,7 @@ from onnx_cachefix.graph import build
 from onnx_cachefix.graph.nodes import attribute, kind, operand
 from onnx_cachefix.graph.paths import permutation, readers
 from onnx_cachefix.graph.shapes import Shapes
-from onnx_cachefix.graph.tensors import load
+from onnx_cachefix.graph.tensors import Array, load
 from onnx_cachefix.graph.values import constant, dims, is_static
 from onnx_cachefix.step.function import Step
 
@@ -49,7 +49,7 @@ def _row_put(value: ir.Value) -> tuple[ir.Value, int, ir.Value] | None:
     return operand(node, 0), int(indices.flat[0]), operand(content, 0)
 
 
-def _skip_other_rows(gather: ir.Node, row: np.ndarray[tuple[int, ...], np.dtype[np.int64]]) -> None:
+def _skip_other_rows(gather: ir.Node, row: Array) -> None:
     while row.ndim == 0 and row >= 0 and (put := _row_put(operand(gather, 0))) is not None and 0 <= put[1] != row:
         gather.replace_input_with(0, put[0])
 
@@ -72,7 +72,7 @@ def _is_row(value: ir.Value, buffer: ir.Value, row: int, order: list[int]) -> bo
             return False
         return np.array_equal(load(stored), load(whole)[row].transpose(order))
     gather = operand(transpose, 0).producer()
-    if kind(transpose) != "Transpose" or list(permutation(transpose)) != order or gather is None:
+    if kind(transpose) != "Transpose" or permutation(transpose) != order or gather is None:
         return False
     takes_rows = kind(gather) == "Gather" and not attribute(gather, "axis", 0) and operand(gather, 0) is buffer
     return takes_rows and (taken := constant(gather.inputs[1])) is not None and np.array_equal(taken, row)
@@ -84,7 +84,7 @@ def _as_one_write(buffer: ir.Value, rows: dict[int, ir.Value], shapes: Shapes) -
     writes = [
         node for each in transposes if (node := operand(each, 0).producer()) is not None and kind(node) == "ScatterND"
     ]
-    if len(writes) < len(rows) or len({(str(permutation(each))) for each in transposes}) > 1:
+    if len(writes) < len(rows) or len({str(permutation(each)) for each in transposes}) > 1:
         return None
     forms = {
         (attribute(each, "reduction", "none"), *(str(operand(each, i).shape) for i in range(3))) for each in writes

@@ -34,6 +34,15 @@ class Signature:
     parameters: frozenset[str] = frozenset()
     others: frozenset[str] = frozenset()
 
+    @property
+    def changed(self) -> set[str]:
+        """The names of the buffers that the module changes."""
+        return {each.buffer for each in self.mutations}
+
+    def origins(self, name: object) -> set[str]:
+        """Return a constant's name, and those of all that it was computed from."""
+        return {str(name), *self.folded_from.get(str(name), ())}
+
 
 def read_signature(model: Model) -> Signature | None:
     if KEY not in model.graph_metadata:

@@ -22,12 +22,10 @@ SCATTER_INPUTS = {"ScatterND": (2, 1), "ScatterElements": (2, 1), "TensorScatter
 BUFFER_RANK = 3
 
 
-# Find the writes into frozen buffers, and give each the memory that the export took from it.
-# A write is a node where the position decides which part of a constant takes the tokens' data.
-
-
 @dataclass(frozen=True)
 class Write:
+    """A node where the position decides which part of a constant takes the tokens' data."""
+
     node: ir.Node
     # Which of the node's inputs holds the buffer.
     buffer_index: int
@@ -155,22 +153,22 @@ def _open(write: Write, update: ir.Value, dependence: Dependence) -> State:
         node.replace_input_with(write.buffer_index, merged)
         return State(Kind.SLOTS, past, own, written, update, None)
     frozen = largest_constant(write.origin or write.buffer)
-    node.replace_input_with(
-        write.buffer_index, past if write.origin is None else _moved(past, write.buffer, write.origin)
-    )
+    moved = past
+    if write.origin is not None:
+        moved = computed_from(write.buffer, write.origin, _as_origin(past, write.buffer, write.origin))
+    node.replace_input_with(write.buffer_index, moved)
     return State(Kind.SLOTS, past, written, written, update, frozen)
 
 
-def _moved(past: ir.Value, buffer: ir.Value, origin: ir.Value) -> ir.Value:
-    """`past` after the shift or blend that leads from `origin` to `buffer`."""
+def computed_from(buffer: ir.Value, origin: ir.Value, past: ir.Value) -> ir.Value:
+    """Return `past` after the shift or blend that leads from `origin` to `buffer`."""
     nodes = upstream([buffer], {origin})
     moved = reached(nodes, [origin])
     # Keys and values may share the path as well as the constant, so each gets a copy.
-    path = [node for node in nodes if node.outputs[0] in moved]
-    return build.clone(path, {origin: as_origin(past, buffer, origin)})[buffer]
+    return build.clone([node for node in nodes if node.outputs[0] in moved], {origin: past})[buffer]
 
 
-def as_origin(past: ir.Value, buffer: ir.Value, origin: ir.Value) -> ir.Value:
+def _as_origin(past: ir.Value, buffer: ir.Value, origin: ir.Value) -> ir.Value:
     """Return `past`, which lies as `buffer` does, laid out as `origin`. That may have been transposed."""
     moved, value = reached(upstream([buffer], {origin}), [origin]), buffer
     while value is not origin and (node := value.producer()) is not None:
@@ -205,6 +203,6 @@ def _as_written(array: Array, write: Write, step: Step) -> Array:
         return array
     result = write.node.outputs[0]
     numbers, laid_out = build.variable(INT64, dims(result)), np.empty(size(result), array.dtype)
-    region = Region([numbers], [as_origin(numbers, write.buffer, write.origin)], step.opsets)
+    region = Region([numbers], [_as_origin(numbers, write.buffer, write.origin)], step.opsets)
     laid_out[region(np.arange(size(result)).reshape(dims(result)))[0].ravel()] = array.ravel()
     return laid_out.reshape(dims(result))
