@@ -12,8 +12,6 @@ from onnx_cachefix.graph.shapes import attributes_key
 from onnx_cachefix.graph.tensors import raw_bytes
 
 MERGED_BYTES = 4096
-
-
 # Under this key of its `meta`, a value has the type and the shape that the file is to state for it.
 DECLARED = "declared"
 
@@ -24,7 +22,7 @@ def assemble(inputs: Sequence[ir.Value], results: Mapping[ir.Value, ir.Value]) -
     merge_repeats(upstream(holders), set(holders))
     outputs: list[ir.Value] = []
     for declared, holder in zip(results, holders, strict=True):
-        value = _held(holder)
+        value = behind(holder, lambda node: kind(node) == "Identity")[-1]
         # A present must be the very output of its write, or binding it to its input would copy the cache.
         if value.producer() is None or value in outputs:
             value = build.op("Identity", value)
@@ -34,10 +32,6 @@ def assemble(inputs: Sequence[ir.Value], results: Mapping[ir.Value, ir.Value]) -
     constants = [v for v in read_by(nodes) if v.const_value is not None]
     _name_uniquely([*inputs, *outputs], constants, nodes)
     return tuple(outputs)
-
-
-def _held(holder: ir.Value) -> ir.Value:
-    return behind(holder, lambda node: kind(node) == "Identity")[-1]
 
 
 def merge_repeats(nodes: Sequence[ir.Node], kept: Collection[ir.Value]) -> None:

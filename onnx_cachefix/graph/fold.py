@@ -60,7 +60,7 @@ def fold(
             pending.extendleft(reversed(take_branch(node, bool(condition.any()))))
             continue
         is_output = not set(node.outputs).isdisjoint(outputs)
-        if not is_output and (replacements := unroll(node) or compute_in_float32(node, opsets)):
+        if not is_output and (replacements := _unroll(node) or _compute_in_float32(node, opsets)):
             pending.extendleft(reversed(replacements))
             continue
         if spell and (spelled := spell(node)):
@@ -114,9 +114,8 @@ def _plain_form(node: ir.Node) -> ir.Node:
     """CastLike reads only a type, and would look like a dependence on the tokens."""
     if kind(node) != "CastLike" or len(node.inputs) != 2 or operand(node, 1).dtype is None:
         return node
-    result = build.op("Cast", node.inputs[0], to=dtype(operand(node, 1)).value)
-    result.name = node.outputs[0].name
-    build.replace(node.outputs[0], result)
+    result = op("Cast", node.inputs[0], to=dtype(operand(node, 1)).value)
+    build.replace_node(node, result)
     return result.producer() or node
 
 
@@ -202,8 +201,8 @@ def _evaluate(node: ir.Node, opsets: Opsets) -> list[Array] | None:
     return None if rounded else arrays
 
 
-def compute_in_float32(node: ir.Node, opsets: Opsets) -> list[ir.Node]:
-    """Put such a node between Casts. Returns the nodes that replace it, or none if it is valid as it is."""
+def _compute_in_float32(node: ir.Node, opsets: Opsets) -> list[ir.Node]:
+    """Put a node whose operator lacks bfloat16 between Casts. Returns the nodes that replace it, if any."""
     first = node.inputs[0] if node.inputs else None
     if first is None or first.dtype != BFLOAT16 or node.domain or not onnx.defs.has(node.op_type, opsets[""]):
         return []
@@ -215,18 +214,18 @@ def compute_in_float32(node: ir.Node, opsets: Opsets) -> list[ir.Node]:
         return []
     inputs = (build.cast(each, FLOAT) if each and each.dtype == BFLOAT16 else each for each in node.inputs)
     (wide,) = build.like(node, *inputs)
-    result = build.op("Cast", wide, to=BFLOAT16.value)
-    result.name, wide.name = wide.name, None
-    build.replace(node.outputs[0], result)
+    result = op("Cast", wide, to=BFLOAT16.value)
+    wide.name = None
+    build.replace_node(node, result)
     return upstream([result], set(operands(node)))
 
 
-# Unroll lists of tensors. An unoptimised export has one for each `split`, `chunk` and `unbind`.
-# Every list whose members are known becomes a SequenceConstruct, and its readers then take the members directly.
+def _unroll(node: ir.Node) -> list[ir.Node]:
+    """Return the new nodes, if any, that now stand in for one that makes or reads a list of tensors.
 
-
-def unroll(node: ir.Node) -> list[ir.Node]:
-    """The new nodes that now stand in for this one, if there are any."""
+    An unoptimised export has a list for each `split`, `chunk` and `unbind`. Every list whose members are known
+    becomes a SequenceConstruct, and its readers then take the members directly.
+    """
     members, result = _members(optional(node, 0)), None
     if members is not None:
         result = _read(node, members)
@@ -234,8 +233,7 @@ def unroll(node: ir.Node) -> list[ir.Node]:
         result = _split(node)
     if result is None:
         return []
-    result.name = node.outputs[0].name
-    build.replace(node.outputs[0], result)
+    build.replace_node(node, result)
     return upstream([result], {*operands(node), *(members or ())})
 
 

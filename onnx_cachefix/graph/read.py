@@ -12,7 +12,7 @@ from google.protobuf.message import DecodeError  # type: ignore[import-untyped,u
 from onnx_cachefix.errors import UsageError, brief
 from onnx_cachefix.graph import build
 from onnx_cachefix.graph.nodes import Opsets, kind, optional, read_by, subgraphs, upstream
-from onnx_cachefix.graph.tensors import INT64, load
+from onnx_cachefix.graph.tensors import INT64, load, shape_of
 from onnx_cachefix.graph.validate import LFS_POINTER, Damaged, all_nodes, real_location, resolve_external_data, validate
 
 # The rules and the emitters are written for this opset and later ones.
@@ -57,8 +57,11 @@ class Model:
         inputs = tuple(value for value in self.inputs if value not in given)
         return replace(self, inputs=inputs, outputs=tuple(copies.get(value, value) for value in self.outputs))
 
+    def constants(self) -> dict[ir.Value, ir.TensorProtocol]:
+        return {value: value.const_value for value in self.used_values() if value.const_value is not None}
+
     def weights(self) -> list[ir.TensorProtocol]:
-        return [value.const_value for value in self.used_values() if value.const_value is not None]
+        return list(self.constants().values())
 
 
 def read(path: Path) -> Model:
@@ -145,7 +148,7 @@ def _take_defaults(graph: ir.Graph) -> dict[str, ir.TensorProtocol]:
 def _adopt(value: ir.Value, tensor: ir.TensorProtocol | None, *, in_memory: bool) -> None:
     if tensor is not None:
         value.const_value = _relocated(tensor, in_memory=in_memory)
-        value.type, value.shape = ir.TensorType(tensor.dtype), ir.Shape(tensor.shape.numpy())
+        build.typed(value, tensor.dtype, shape_of(tensor))
 
 
 def _relocated(tensor: ir.TensorProtocol, *, in_memory: bool) -> ir.TensorProtocol:

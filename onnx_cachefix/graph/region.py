@@ -15,7 +15,7 @@ from onnx_cachefix.graph.nodes import MICROSOFT, Opsets, kind, operands, upstrea
 from onnx_cachefix.graph.ort import CPU, ERRORS, ort, quiet_options
 from onnx_cachefix.graph.paths import readers, transposed_matrix
 from onnx_cachefix.graph.tensors import FLOAT, HALF, Array, load, raw_bytes, shape_of
-from onnx_cachefix.graph.values import dtype, is_static, size
+from onnx_cachefix.graph.values import dtype, is_static, size, sizes_of
 
 # Larger constants are bound where they lie, as inputs: nothing copies them, and the files' paths need not suit the
 # runtime's checks.
@@ -124,8 +124,7 @@ class Region:
 
     def _declare(self, value: ir.Value, element: ir.DataType) -> str:
         name = self._names[value] = self._fresh()
-        shape = None if value.shape is None else [dim if isinstance(dim, int) else None for dim in value.shape]
-        self._graph.input.append(onnx.helper.make_tensor_value_info(name, element.value, shape))
+        self._graph.input.append(onnx.helper.make_tensor_value_info(name, element.value, sizes_of(value)))
         return name
 
     def _stored(self, value: ir.Value) -> str:

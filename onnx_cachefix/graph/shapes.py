@@ -11,7 +11,7 @@ from onnx_cachefix.graph import build
 from onnx_cachefix.graph.nodes import Opsets, describe, kind, operands, subgraphs
 from onnx_cachefix.graph.region import EvaluationError, Region
 from onnx_cachefix.graph.tensors import FLOAT, HALF, load, raw_bytes
-from onnx_cachefix.graph.values import dtype, is_static, size
+from onnx_cachefix.graph.values import dtype, is_static, size, sizes_of
 
 # Shapes, axes and bounds are no longer than this.
 PARAMETER_ELEMENTS = 64
@@ -87,7 +87,7 @@ class Shapes:
         outputs = [f"%out{index}" for index in range(len(node.outputs))]
         proto = onnx.helper.make_node(node.op_type, [names[value] if value else "" for value in node.inputs], outputs)
         proto.attribute.extend(ir.serde.serialize_attribute(found) for found in node.attributes.values())
-        types = {name: _type_proto(value) for value, name in names.items()}
+        types = {name: onnx.helper.make_tensor_type_proto(dtype(v).value, sizes_of(v)) for v, name in names.items()}
         small = {name: v.const_value for v, name in names.items() if v.const_value and size(v) <= PARAMETER_ELEMENTS}
         data = {name: onnx.numpy_helper.from_array(load(tensor), name) for name, tensor in small.items()}
         schema = onnx.defs.get_schema(node.op_type, self.opsets[""])
@@ -115,11 +115,6 @@ class Shapes:
             known = [dim if isinstance(dim, int) else None for dim in shape] if shape else None
             inferred.append((floating if element == FLOAT else element, known))
         return inferred
-
-
-def _type_proto(value: ir.Value) -> onnx.TypeProto:
-    shape = None if value.shape is None else [dim if isinstance(dim, int) else None for dim in value.shape]
-    return onnx.helper.make_tensor_type_proto(dtype(value).value, shape)
 
 
 def _read_type(proto: onnx.TypeProto | None) -> tuple[ir.DataType | None, Sequence[int | None] | None]:

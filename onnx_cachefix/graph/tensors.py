@@ -1,6 +1,5 @@
 """Tensor data, read and rearranged in bounded pieces so that no weight is ever held whole."""
 
-import math
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -123,6 +122,11 @@ def rows_of(matrix: ir.TensorProtocol, count: int) -> Iterator[Array]:
         yield block.reshape(-1, width)
 
 
+def matrices_of(stack: ir.TensorProtocol) -> Iterator[Array]:
+    """Yield each matrix in turn."""
+    return rows_of(stack, shape_of(stack)[1])
+
+
 def copy_transposed(source: Array, target: Array) -> None:
     """Set `target` to the transpose of `source`. numpy alone misses the cache on each element."""
     for start in range(0, len(source), TILE_ROWS):
@@ -140,13 +144,6 @@ def _columns(matrix: ir.TensorProtocol) -> Iterator[Array]:
             copy_transposed(rows.view(raw)[:, first : first + count], stripe[:, done : done + len(rows)])
             done += len(rows)
         yield stripe.view(matrix.dtype.numpy())
-
-
-def matrices_of(stack: ir.TensorProtocol) -> Iterator[Array]:
-    """Yield each matrix in turn."""
-    shape = shape_of(stack)[1:]
-    for block in regrouped(blocks(stack, math.prod(shape)), math.prod(shape)):
-        yield block.reshape(shape)
 
 
 def stacked(tensors: Sequence[ir.TensorProtocol]) -> Derived:

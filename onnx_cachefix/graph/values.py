@@ -16,6 +16,11 @@ def declared_shape(value: ir.Value) -> list[int | str]:
     return [dim if isinstance(dim, int) else str(dim) for dim in value.shape or ()]
 
 
+def sizes_of(value: ir.Value) -> list[int | None] | None:
+    """Each dimension's size, or None for a symbol. None if the shape is not known."""
+    return None if value.shape is None else [dim if isinstance(dim, int) else None for dim in value.shape]
+
+
 def is_static(value: ir.Value) -> bool:
     return value.shape is not None and value.shape.is_static()
 

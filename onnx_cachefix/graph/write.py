@@ -33,15 +33,11 @@ Shared = tuple[str | None, int]
 DataFiles = Mapping[str, Sequence[Sequence[ir.Value]]]
 
 
-def _initializers(model: Model) -> dict[ir.Value, ir.TensorProtocol]:
-    return {value: value.const_value for value in model.used_values() if value.const_value is not None}
-
-
 def plan_data_files(models: Collection[Model], name: str, *, chunked: bool = False) -> DataFiles:
     """Return the weights that leave the graphs. Chunks are `name`, `name_1`, ..., and never split a tensor."""
     holders: dict[Shared, list[ir.Value]] = defaultdict(list)
     sizes: dict[Shared, int] = {}
-    for value, tensor in (each for model in models for each in _initializers(model).items()):
+    for value, tensor in (each for model in models for each in model.constants().items()):
         holders[key := (value.name, id(tensor))].append(value)
         sizes[key] = tensor.nbytes
     if not any(model.data_files for model in models) and sum(sizes.values()) <= MAX_INLINE_BYTES:
@@ -61,7 +57,7 @@ def plan_data_files(models: Collection[Model], name: str, *, chunked: bool = Fal
 
 def exceeds_a_chunk(model: Model) -> list[str]:
     """Return the names of the weights that are larger than a chunk by themselves."""
-    return [str(value.name) for value, tensor in _initializers(model).items() if tensor.nbytes > CHUNK_BYTES]
+    return [str(value.name) for value, tensor in model.constants().items() if tensor.nbytes > CHUNK_BYTES]
 
 
 def _padding(offset: int, size: int) -> int:
@@ -70,7 +66,7 @@ def _padding(offset: int, size: int) -> int:
 
 def write(models: Mapping[Path, Model], data_files: DataFiles) -> None:
     """Write assembled models into one folder, and their data files beside them. That uses the models up."""
-    tensors = {value: tensor for model in models.values() for value, tensor in _initializers(model).items()}
+    tensors = {value: tensor for model in models.values() for value, tensor in model.constants().items()}
     folder, total, done = next(iter(models)).parent, sum(tensor.nbytes for tensor in tensors.values()), 0
     for name, weights in data_files.items():
         with (folder / name).open("wb") as file:
@@ -93,7 +89,7 @@ def write(models: Mapping[Path, Model], data_files: DataFiles) -> None:
 
 
 def _attach(model: Model) -> ir.Model:
-    nodes, constants = upstream(model.outputs), list(_initializers(model))
+    nodes, constants = upstream(model.outputs), list(model.constants())
     for value in (value for value in model.inputs if value.name in model.defaults):
         value.const_value = model.defaults[str(value.name)]
         constants.append(value)

@@ -16,15 +16,6 @@ TOKENIZER_FILES = (
     "chat_template.json",
 )
 CONFIG_FILES = ("config.json", "generation_config.json")
-# What encoder-decoders read their audio or their text with.
-PAIR_FILES = (
-    "preprocessor_config.json",
-    "processor_config.json",
-    "normalizer.json",
-    "spiece.model",
-    "source.spm",
-    "target.spm",
-)
 # All that a folder for a runtime takes from the model's own.
 COPIED_FILES = (
     *CONFIG_FILES,
@@ -33,7 +24,13 @@ COPIED_FILES = (
     "vocab.json",
     "merges.txt",
     "added_tokens.json",
-    *PAIR_FILES,
+    # What encoder-decoders read their audio or their text with.
+    "preprocessor_config.json",
+    "processor_config.json",
+    "normalizer.json",
+    "spiece.model",
+    "source.spm",
+    "target.spm",
 )
 MODEL_ID = re.compile(r"(?P<repository>\w[\w.-]*(?:/\w[\w.-]*)?)(?:@(?P<revision>\w[\w./-]*))?")
 
