@@ -10,7 +10,7 @@ import onnx_ir as ir
 from onnx_cachefix.errors import UsageError
 from onnx_cachefix.graph.digest import model_digest
 from onnx_cachefix.graph.read import Model, read
-from onnx_cachefix.run.encoder import Encoder
+from onnx_cachefix.run.encoder import TRAITS_KEY, Encoder
 from onnx_cachefix.run.legacy import guess_interface, legacy_context_file
 from onnx_cachefix.run.metadata import Metadata, digest_key
 from onnx_cachefix.run.ports import Interface, Padding
@@ -105,7 +105,8 @@ class Bundle(Interface):
     def with_member(self, member: Member, digest: str | None = None) -> Self:
         """Return the bundle with this as its graph of that purpose. Both it and the decoder hold the digest."""
         purpose, digest = member.purpose, digest or model_digest(member.model)
-        signed = Member(purpose, replace(member.model, metadata={digest_key(purpose): digest}))
+        traits = {key: text for key, text in member.model.metadata.items() if key == TRAITS_KEY}
+        signed = Member(purpose, replace(member.model, metadata={**traits, digest_key(purpose): digest}))
         members = _in_order([*(each for each in self.members if each.purpose is not purpose), signed])
         metadata = replace(self.metadata, digests={**self.metadata.digests, purpose: digest})
         return replace(self, members=members).with_metadata(metadata)

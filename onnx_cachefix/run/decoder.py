@@ -26,7 +26,7 @@ from onnx_cachefix.run.batches import answer_together, context_for, differs_by_r
 from onnx_cachefix.run.bundle import Bundle
 from onnx_cachefix.run.choice import Choice, blame_machine, choose_backend, require_runtime, require_support
 from onnx_cachefix.run.encoder import Evaluate
-from onnx_cachefix.run.encoding import checked_inputs, context_from, is_for_encoder, load_encoder
+from onnx_cachefix.run.encoding import checked_inputs, context_from, is_for_encoder, load_encoder, shown_states
 from onnx_cachefix.run.engines import Engine, NativeEngine, WidenedEngine
 from onnx_cachefix.run.feeder import Feeder
 from onnx_cachefix.run.sampling import Sampling
@@ -85,12 +85,13 @@ class Decoder:
             inputs, own = checked_inputs(encoder, context), {value.name for value in encoder.model.inputs}
             try:
                 self._encode = self._encode or load_encoder(encoder, self._backend, self._threads)
-                states = encoder.encode(inputs, self._encode)
+                results = encoder.run(inputs, self._encode)
             except EvaluationError as error:
                 blame_machine(self._backend, str(error))
                 raise UsageError(f"The encoder does not run on these inputs: {error}") from error
             others = {name: array for name, array in context.items() if name not in own}
-            context = {**context_from(encoder, self._fixed, inputs, states), **others}
+            seen = shown_states(encoder, inputs, results)
+            context = {**context_from(encoder, self._fixed, results[0], seen), **others}
         return checked_context(self._fixed, context, self.batch_size)
 
     @property

@@ -38,20 +38,33 @@ def load_encoder(encoder: Encoder, backend: Backend, threads: int | None = None)
         try:
             with backend.quiet():
                 feeds = {value.name: host_value(array, dtype(value)) for value, array in typed.items()}
-                (states,) = session.run_with_ort_values([encoder.states.name], feeds)
-                return [HOST.download(states, dtype(encoder.states)).astype(np.float32)]
+                states, *shown = session.run_with_ort_values([value.name for value in encoder.results], feeds)
+                states = HOST.download(states, dtype(encoder.states)).astype(np.float32)
+                return [states, *(each.numpy() for each in shown)]
         except ERRORS as error:
             raise EvaluationError(brief(error)) from error
 
     return evaluate
 
 
-def context_from(encoder: Encoder, taker: Interface, inputs: Sequence[Array], states: Array) -> dict[str, Array]:
-    """Return a decoder's context by name: the states that `inputs` gave, and their padding where it has a mask."""
+def shown_states(encoder: Encoder, inputs: Sequence[Array], results: Sequence[Array]) -> Array | None:
+    """Return [rows, length], false for the states that are padding. Or None, if that is not known."""
+    states, *own = results
+    if all(map(np.array_equal, inputs[1:], encoder.unpadded(inputs[0])[1:])) and not own:
+        return np.ones(states.shape[:2], bool)
+    shown = own[0] if own else inputs[1] != 0 if encoder.traits.shares_mask else None
+    return shown if shown is not None and shown.shape == states.shape[:2] else None
+
+
+def context_from(encoder: Encoder, taker: Interface, states: Array, seen: Array | None) -> dict[str, Array]:
+    """Return a decoder's context by name: the states, and where it has a mask, which of them are `seen`."""
     context = encoder.context_among(taker.inputs)
     assert context is not None
-    has_mask = len(inputs) > 1 and inputs[1].shape == states.shape[:2]
-    seen = inputs[1] != 0 if has_mask else np.ones(states.shape[:2], bool)
+    if seen is None:
+        raise UsageError(
+            f"The encoder's graph does not show which of its states '{encoder.model.inputs[1].name}' makes padding. "
+            f"Give it inputs without padding, or run it yourself and give the decoder '{context.name}'."
+        )
     masks = taker.with_roles([Role.CONTEXT_MASK])
     if not masks and not seen.all():
         raise UsageError("The decoder takes no mask, so it would attend to the padding. Give it one text at a time.")
@@ -73,7 +86,10 @@ def checked_inputs(encoder: Encoder, given: Mapping[str, ArrayLike]) -> list[Arr
         raise UsageError(f"The encoder's '{name}' must be {what} of the shape [{shape}], not {list(data.shape)}.")
     if encoder.takes_tokens and not 0 <= data.min() <= data.max() < (encoder.vocabulary or np.inf):
         raise UsageError(f"A token id lies outside the encoder's vocabulary of {encoder.vocabulary}.")
-    if encoder.mask is None:
-        return [data]
-    shown = np.ones((len(data), data.shape[1]), np.int64)
-    return [data, as_array(given.get(str(encoder.mask.name), shown), f"'{encoder.mask.name}'")]
+    if encoder.mask is None or (name := str(encoder.mask.name)) not in given:
+        return encoder.unpadded(data)
+    mask, marking, usual = as_array(given[name], f"'{name}'"), encoder.traits.marking, encoder.unpadded(data)[1]
+    ends = [(each.ndim, each.shape[:1], each.shape[-1:]) for each in (mask, usual)]
+    if ends[0] != ends[1] or not marking.admits(mask, encoder.mask_length(data)):
+        raise UsageError(f"The encoder's '{name}' must have the shape {list(usual.shape)}, and hold {marking.value}.")
+    return [data, mask]

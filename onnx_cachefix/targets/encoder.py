@@ -3,19 +3,16 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-import numpy as np
 import onnx_ir as ir
 
 from onnx_cachefix.frontends.encoder import require_length
 from onnx_cachefix.graph import build
 from onnx_cachefix.graph.assemble import assemble
-from onnx_cachefix.graph.build import op
 from onnx_cachefix.graph.digest import model_digest
-from onnx_cachefix.graph.nodes import kind, made_by, upstream
+from onnx_cachefix.graph.nodes import upstream
 from onnx_cachefix.graph.shapes import Shapes
 from onnx_cachefix.graph.tensors import FLOAT, FLOATS, HALF, INT64
 from onnx_cachefix.graph.values import declared_shape, dtype
-from onnx_cachefix.operators.table import VIEWS
 from onnx_cachefix.options import Options, Precision
 from onnx_cachefix.run.bundle import Bundle, Member
 from onnx_cachefix.run.encoder import Encoder
@@ -24,20 +21,24 @@ from onnx_cachefix.step.function import Step
 from onnx_cachefix.step.inputs import BATCH, CONTEXT
 from onnx_cachefix.targets.target import EncoderForm, Target
 from onnx_cachefix.weights.calibrate import calibrate_encoder
+from onnx_cachefix.weights.encoder_precision import float32_needs
 from onnx_cachefix.weights.layout import as_matmuls
-from onnx_cachefix.weights.precision import convert, keep_in_float32
+from onnx_cachefix.weights.precision import STAYS_FLOAT32, convert, keep_in_float32
 from onnx_cachefix.weights.quantise import quantise_member
-from onnx_cachefix.weights.ranges import NEAR_LIMIT
 
-RANGE_ROWS = 2
+STATES_MASK = "states_mask"
 
 
 def encoder_step(encoder: Encoder, options: Options) -> tuple[Step, list[str]]:
     """Return a copy of the encoder's nodes, with its weights as the options ask, and warnings."""
-    step = Step((), (encoder.states,), encoder.model.opsets, arguments=encoder.model.inputs).copy()
+    step = Step((), tuple(encoder.results), encoder.model.opsets, arguments=encoder.model.inputs).copy()
     if (precision := options.precision) is not None:
         _infer_types(step)
-        step = keep_in_float32(step, _large_values(encoder, step) if precision is Precision.FLOAT16 else ())
+        if precision is Precision.FLOAT16:
+            needs = float32_needs(Encoder(replace(encoder.model, inputs=step.arguments, outputs=step.outputs)))
+            for node in needs.exact:
+                node.meta[STAYS_FLOAT32] = True
+            step = keep_in_float32(step, needs.large)
         convert(step, precision)
     if (quantization := options.quantization) is None:
         return step, []
@@ -52,23 +53,6 @@ def _infer_types(step: Step) -> None:
     for node in step.nodes():
         if any(value.type is None for value in node.outputs):
             shapes.infer(node)
-
-
-def _large_values(encoder: Encoder, step: Step) -> set[str]:
-    """The names of the values that come near float16's limit, on a sample."""
-    floats = {value.name for value in made_by(step.nodes()) if value.name and value.dtype in FLOATS}
-    computing = (node for node in upstream([encoder.states]) if kind(node) not in VIEWS)
-    values = [value for value in made_by(computing) if value.name in floats]
-    peaks = encoder.widened([_peak(value) for value in values])
-    rows = encoder.pinned(0) or (RANGE_ROWS if encoder.takes_tokens else 1)
-    found: Sequence[np.ndarray] = peaks(*encoder.sample(rows, seed=0))
-    return {str(value.name) for value, peak in zip(values, found, strict=True) if peak > NEAR_LIMIT}
-
-
-def _peak(value: ir.Value) -> ir.Value:
-    """The largest size among a value's finite numbers."""
-    finite = op("Where", op("IsInf", value), build.literal(0, FLOAT), op("Abs", value))
-    return op("ReduceMax", finite, keepdims=0)
 
 
 def with_encoder(fixed: Bundle, source: Encoder | None, target: Target, options: Options) -> Bundle:
@@ -89,6 +73,7 @@ def with_encoder(fixed: Bundle, source: Encoder | None, target: Target, options:
         shape = [*declared_shape(inputs[0])[: len(symbols)], *shape[len(symbols) : 2], context.shape[2]]
     states = build.cast(step.outputs[0], dtype(context.value))
     results = {build.variable(dtype(context.value), shape, form.states if form else source.states.name): states}
+    results |= {build.variable(ir.DataType.BOOL, shape[:2], STATES_MASK): shown for shown in step.outputs[1:]}
     metadata, opsets, version = fixed.metadata, dict(step.opsets), source.model.ir_version
     if form and form.holds_context and (first := fixed.graph_for(CONTEXT_WORK)):
         copies = build.clone(upstream(first.outputs), {first.inputs[0]: states})
@@ -102,7 +87,7 @@ def with_encoder(fixed: Bundle, source: Encoder | None, target: Target, options:
             for what, size in pinned.items()
             if size
         ]
-    digest, outputs = model_digest(source.model), assemble(inputs, results)
+    digest, outputs = model_digest(replace(source.model, outputs=(source.states,))), assemble(inputs, results)
     encoder = replace(source.model, inputs=tuple(inputs), outputs=outputs, opsets=opsets, ir_version=version)
     fixed = fixed.with_metadata(replace(metadata, warnings=(*metadata.warnings, *warnings)))
     return fixed.with_member(Member(ENCODER, encoder), digest)

@@ -103,4 +103,9 @@ def encoded_obstacle(program: Program) -> Obstacle | None:
         return Obstacle(f"'{contexts[0].name}' {reason}", cured_by="--encoder")
     if encoder.takes_tokens != (encoder.mask is not None):
         return Obstacle("its runtime gives an encoder either token ids with their padding mask, or features alone")
+    if encoder.mask is not None and not encoder.traits.shares_mask:
+        return Obstacle(
+            "its runtime gives the encoder and the decoder one mask, with a 1 for each token, and the encoder's "
+            f"'{encoder.mask.name}' is not such a mask of its states"
+        )
     return None

@@ -80,9 +80,10 @@ def sampled_context(model: Bundle, source: Encoder | None, texts: Texts) -> dict
         return {}
     length = taker.shape[1] if isinstance(taker.shape[1], int) else declared_shape(source.states)[1]
     elements = length if isinstance(length, int) else SAMPLE_LENGTH
-    inputs = source.sample(min(texts.rows, max(1, CONTEXT_ELEMENTS // elements)), texts.seed, elements)
+    inputs = source.sample(min(texts.rows, max(1, CONTEXT_ELEMENTS // elements)), texts.seed)
     states = model.encoder.encode(inputs)
-    return context_from(source, model, inputs[:1], states[:, np.arange(elements) % states.shape[1]])
+    states = states[:, np.arange(elements) % states.shape[1]]
+    return context_from(source, model, states, np.ones(states.shape[:2], bool))
 
 
 def for_rows(context: Mapping[str, Array], rows: Array) -> dict[str, Array]:

@@ -20,7 +20,7 @@ from onnx_cachefix.step.ops.op import Op, op_of
 from onnx_cachefix.step.ops.tokenwise import RmsNorm
 from onnx_cachefix.weights.ranges import FLOAT16_MAX
 
-# In the `meta` of a node that `keep_in_float32` chose.
+# In the `meta` of a node that `convert` must not narrow.
 STAYS_FLOAT32 = "stays_float32"
 EAGER_ELEMENTS = 1 << 16
 
