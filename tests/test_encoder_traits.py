@@ -155,8 +155,9 @@ def test_a_mask_of_another_kind_is_refused(name, mask, tmp_path):
         (TOKENS, "e = Gather(places, at) y = Add(x, e)", range(8, 21), [20]),
         (STRIDED, "e = Gather(more_places, at) y = Add(x, e)", [32], [700]),
         (STRIDED, "y = Add(x, more_places)", [700], [700]),
+        (RAW, "y = Reshape(x, kept_shape)", [41], [41]),
     ],
-    ids=["least", "multiple", "short table", "long table", "undeclared size"],
+    ids=["least", "multiple", "short table", "long table", "undeclared size", "example's size"],
 )
 def test_an_encoder_is_sampled_at_lengths_that_it_takes(front, positions, usual, longest, tmp_path):
     encoder = paired(write_encoder(tmp_path / "encoder.onnx", front, positions=positions))
@@ -164,6 +165,13 @@ def test_an_encoder_is_sampled_at_lengths_that_it_takes(front, positions, usual,
     _, _, (states,) = first_run(encoder, long_lengths(encoder), encoder.widened())
 
     assert encoder.encode(encoder.sample(1, seed=0)).shape[1] in usual and states.shape[1] in longest
+
+
+def test_an_encoder_that_runs_at_no_length_is_refused(tmp_path):
+    path = write_encoder(tmp_path / "encoder.onnx", STRIDED, ONES)
+
+    with pytest.raises(UsageError, match="does not run at any length that was tried"):
+        paired(path)
 
 
 SINES = "e = Sin(turned) y = Add(x, e)"
@@ -236,7 +244,8 @@ def test_the_decoder_gets_the_padding_of_the_states(name, flags, tmp_path, out):
 
 
 def test_padding_that_cannot_be_mapped_is_refused(tmp_path, out):
-    source = write_encoder(tmp_path / "source.onnx", TOKENS, ONES, end=POOL)
+    zeroed = f"u = Unsqueeze(keep, at2) w = Where(u, z, nought) {POOL.replace('(z)', '(w)')}"
+    source = write_encoder(tmp_path / "source.onnx", TOKENS, ONES, end=zeroed)
     onnx_cachefix.fix(DECODER, out, encoder=source, verify=False)
     data = data_for(paired(source))
 

@@ -54,5 +54,5 @@ def _constants():
     floats = {name: rng.normal(0, 0.3, shape) for name, shape in shapes.items()}
     floats |= {"nought": 0, "unit": 1, "hidden": -1e9, "rates": rates, "angles": np.arange(4000)[:, None] * rates}
     integers = {"zero": 0, "one": 1, "two": 2, "at0": [0], "at1": [1], "at2": [2], "far": [1 << 40]}
-    integers |= {"by_five": [0, -1, 40]}
+    integers |= {"by_five": [0, -1, 40], "kept_shape": [0, 41, WIDTH]}
     return {k: np.array(v, np.float32) for k, v in floats.items()} | {k: np.array(v) for k, v in integers.items()}

@@ -4,6 +4,8 @@ import contextlib
 import math
 from collections.abc import Iterable, Sequence
 
+import numpy as np
+
 from onnx_cachefix.graph.region import EvaluationError
 from onnx_cachefix.graph.tensors import INDEX_TYPES, Array, load, shape_of
 from onnx_cachefix.run.encoder import SAMPLE_LENGTH, Encoder, Evaluate
@@ -12,14 +14,15 @@ from onnx_cachefix.run.encoder import SAMPLE_LENGTH, Encoder, Evaluate
 LONG, LONG_IF_LARGE, LARGE_WEIGHTS = 2112, 528, 50_000_000
 # The most numbers in a row: of any sample, and of one that is made longer only to give more states.
 MOST_NUMBERS, USUAL_NUMBERS = 1 << 21, 1 << 15
-SHORTEST, SHAPE_NUMBERS, STRIDES = 8, 8, (1, 2, 4)
+# The longest input that is searched, since one that fails may do so only after its attention. Raw audio is strided.
+MOST_FRAMES, MOST_SAMPLES = 1 << 12, 1 << 19
+SHORTEST, SHAPE_NUMBERS, STRIDES, FINE_STEPS = 8, 8, (1, 2, 4), 400
 
 
 def usual_length(encoder: Encoder) -> int:
     """Return a short length at which the encoder runs and, if it can, gives `SAMPLE_LENGTH` states."""
     evaluate = encoder.widened()
-    lengths = sorted(_likely_lengths(encoder), key=lambda each: abs(math.log(each / SAMPLE_LENGTH)))
-    length, _, (states, *_) = first_run(encoder, lengths, evaluate)
+    length, _, (states, *_) = first_run(encoder, _lengths_to_search(encoder), evaluate)
     longer, most = length, 8 * SAMPLE_LENGTH if encoder.takes_tokens else USUAL_NUMBERS
     while states.shape[1] < SAMPLE_LENGTH and _row_size(encoder, longer) < _row_size(encoder, 2 * longer) <= most:
         longer *= 2
@@ -52,10 +55,22 @@ def first_run(encoder: Encoder, lengths: Iterable[int], evaluate: Evaluate) -> t
     raise errors[0]
 
 
-def _likely_lengths(encoder: Encoder) -> Sequence[int]:
-    """Return round lengths, for an encoder that stacks frames, and those that its tables and shapes would fit."""
+def _lengths_to_search(encoder: Encoder) -> list[int]:
+    """Return the likely lengths, the nearest to the usual first, and then those between them.
+
+    An export that has kept its example's number of states takes only the lengths within a stride of that example's.
+    """
     if not encoder.free_axes:
         return [SAMPLE_LENGTH]
+    is_raw = not encoder.takes_tokens and len(encoder.row_shape(1)) == 1
+    most = MOST_SAMPLES if is_raw else MOST_FRAMES
+    likely = [each for each in _likely_lengths(encoder) if each <= most]
+    between = np.geomspace(SHORTEST, most // 8, FINE_STEPS).round().astype(int).tolist()
+    return list(dict.fromkeys([*sorted(likely, key=lambda each: abs(math.log(each / SAMPLE_LENGTH))), *between]))
+
+
+def _likely_lengths(encoder: Encoder) -> Sequence[int]:
+    """Return round lengths, for an encoder that stacks frames, and those that its tables and shapes would fit."""
     tensors = encoder.model.weights()
     shapes = (
         load(each).ravel().tolist() for each in tensors if each.dtype in INDEX_TYPES and each.size <= SHAPE_NUMBERS

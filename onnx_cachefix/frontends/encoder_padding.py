@@ -107,13 +107,21 @@ def _with_states_mask(encoder: Encoder, evaluate: Evaluate, *, is_tight: bool) -
     if last and is_final(last[0]):
         shown = op("Equal", op("Cast", last[0], to=FLOAT.value), build.literal(found[last[0]], FLOAT))
         shown = op("Reshape", shown, op("Concat", op("Slice", sizes, [0], [1]), [-1], axis=0))
-    elif is_tight and len(trials) > 1 and trials[0].count == trials[1].count:
+    elif is_tight and _keeps_its_count(encoder, evaluate, trials[0].count):
         # A fixed number of queries has read the input, and none of them is padding.
         shown = op("Expand", np.array(True), op("Slice", sizes, [0], [2]))
     else:
         return encoder
     outputs = (encoder.states, build.typed(shown, ir.DataType.BOOL, None))
     return Encoder(replace(encoder.model, outputs=outputs))
+
+
+def _keeps_its_count(encoder: Encoder, evaluate: Evaluate, count: int) -> bool:
+    """Return whether an input of half the usual length gives as many states."""
+    with contextlib.suppress(EvaluationError):
+        states = encoder.encode(encoder.sample(1, 0, encoder.traits.length // 2), evaluate)
+        return bool(encoder.free_axes) and states.shape[1] == count
+    return False
 
 
 def _as_mask(output: ir.Value, encoder: Encoder) -> ir.Value:
