@@ -255,6 +255,20 @@ def test_padding_that_cannot_be_mapped_is_refused(tmp_path, out):
         decoder.reset({"data": data, "mask": SHOWN})
 
 
+def test_a_decoder_whose_mask_is_1_for_padding_is_refused(tmp_path, out):
+    model, name = onnx.load(DECODER), "encoder_attention_mask"
+    for node in model.graph.node:
+        node.input[:] = ["kept" if each == name else each for each in node.input]
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.array(1), "whole"))
+    model.graph.node.insert(0, onnx.helper.make_node("Sub", ["whole", name], ["kept"]))
+    for value in (model.graph.input[1], model.graph.input[3]):
+        value.type.tensor_type.shape.dim[1].dim_value = 10
+    del model.graph.value_info[:]
+
+    with pytest.raises(UnfixableError, match=f"'{name}' does not hide the states"):
+        onnx_cachefix.fix(save(model, tmp_path / "decoder.onnx"), out, encoder=T5.encoder, verify=False)
+
+
 @pytest.mark.parametrize("target", ["optimum", pytest.param("transformers-js", marks=thorough)])
 def test_a_folder_refuses_a_mask_that_its_runtime_would_misuse(target, tmp_path):
     with pytest.raises(UnfixableError, match="the encoder's 'mask' is not such a mask"):

@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from onnx_cachefix.errors import UsageError
 from onnx_cachefix.frontends.encoder_lengths import usual_length
-from onnx_cachefix.frontends.encoder_padding import readings, with_measured_mask
+from onnx_cachefix.frontends.encoder_padding import readings, require_usual_mask, with_measured_mask
 from onnx_cachefix.frontends.source import Source
 from onnx_cachefix.graph.region import EvaluationError
 from onnx_cachefix.graph.values import declared_shape, is_static
@@ -19,11 +19,13 @@ def paired_encoder(path: Path, source: Source) -> Encoder:
     encoder = read_encoder(path)
     if encoder.mask or encoder.free_axes or not is_static(encoder.states):
         encoder = _with_measured_sizes(encoder)
-    if encoder.context_among(source.step.inputs) is None:
+    if (context := encoder.context_among(source.step.inputs)) is None:
         contexts = [
             f"'{each.name}' of the shape {_shown(each.shape)}" for each in source.step.with_roles([Role.CONTEXT])
         ]
         raise _misfit(encoder, " and ".join(contexts) or "no context")
+    if source.step.with_roles([Role.CONTEXT_MASK]):
+        require_usual_mask(source.step, context)
     return with_measured_mask(encoder)
 
 

@@ -19,6 +19,9 @@ from onnx_cachefix.graph.values import declared_shape
 from onnx_cachefix.operators.table import TABLE
 from onnx_cachefix.run.encoder import Encoder, Evaluate
 from onnx_cachefix.run.encoder_mask import Marking
+from onnx_cachefix.step.function import Step
+from onnx_cachefix.step.inputs import Input, Role
+from onnx_cachefix.step.samples import Samples
 
 # Padding keeps less than this share of its effect. Convolutions and norms over the length let some through.
 LEAK = 0.25
@@ -60,6 +63,29 @@ def with_measured_mask(encoder: Encoder) -> Encoder:
         "padding from the other elements",
         "Export the encoder with a mask that is 1 for each element, or run it yourself and drop --encoder",
     )
+
+
+def require_usual_mask(step: Step, context: Input) -> None:
+    """Refuse a decoder whose mask, as we fill it in, does not hide the padding of the encoder's states."""
+    feeds = dict(zip(step.inputs, Samples.draw(step, step.rows, unpadded=True).feeds(step, 0, 0), strict=True))
+    states, length = feeds[context], feeds[context].shape[1]
+    if not (masks := [each for each in step.with_roles([Role.CONTEXT_MASK]) if feeds[each].shape[-1] == length]):
+        return
+    region, (kept,) = step.whole(step.outputs[:1]), _leading([max(SHOWN, 1 / length)], length)
+
+    def effect(shown: Array) -> float:
+        given = feeds | {each: each.encode(np.broadcast_to(shown, feeds[each].shape)) for each in masks}
+        first, second = (
+            region(*(given | {context: each}).values(), *(state.blank() for state in step.states))[0]
+            for each in (states, np.where(kept[:, None], states, -states))
+        )
+        return float(np.abs(np.subtract(first, second, where=first != second, out=np.zeros(first.shape))).mean())
+
+    if effect(kept) > LEAK * effect(np.ones(length, bool)):
+        raise refusal(
+            f"The decoder's '{masks[0].name}' does not hide the states that it marks as padding in the usual way",
+            "Export the decoder with a mask that is 1 for each state and 0 for padding",
+        )
 
 
 def _hidden_effect(encoder: Encoder, evaluate: Evaluate, factor: int, gap: float, is_mirrored: bool) -> Array | None:
