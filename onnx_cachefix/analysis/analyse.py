@@ -16,6 +16,7 @@ from onnx_cachefix.analysis.attention.spellings import (
 )
 from onnx_cachefix.analysis.attention.stored import slots_of_fallback, slots_of_layers
 from onnx_cachefix.analysis.attention.view import View
+from onnx_cachefix.analysis.calls import call_limits
 from onnx_cachefix.analysis.cross import account_for_context_length, attended_inputs, cut_cross_attention
 from onnx_cachefix.analysis.padding import count_instead_of_reading
 from onnx_cachefix.analysis.program import Analysis, Bound, Fallback, Program
@@ -82,7 +83,7 @@ def _understand_step(source: Source, *, frees_context: bool) -> Program:
     replace_counting(step)
     step, owned = shrink(step, list(dict.fromkeys(value for probe, _ in probes for value in probe.data)))
     views = [View(probe, scores, owned) for probe, scores in probes]
-    layers = describe_layers(views)
+    layers = describe_layers(views, takes_prompts=bool(source.with_more_tokens))
     stored = slots_of_layers(source.cache_contents, views, layers)
     wire(step, layers)
     if attended := attended_inputs(step):
@@ -92,6 +93,8 @@ def _understand_step(source: Source, *, frees_context: bool) -> Program:
     show_stage("one-token", step)
     exported = exported_length([layer.slots for layer in layers])
     limits = position_limits(step, exported or 0)
+    counts, rolls = {each.slots.count for each in layers}, any(each.slots.rolls for each in layers)
+    limits += call_limits(source.step, source.with_more_tokens, counts, rolls=rolls) if source.with_more_tokens else ()
     take_out_slot_work(step)
     lengths = [Bound(layer.slots.count, layer.length_bound, True) for layer in layers if layer.length_bound]
     lengths += [Bound(limit.count, limit.reason, True) for limit in limits if limit.silent]

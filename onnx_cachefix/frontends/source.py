@@ -52,6 +52,8 @@ class Source:
     # The names of the contexts that the export takes at any length, and the step for a long one.
     free_contexts: Sequence[str] = ()
     with_long_context: Step | None = None
+    # The step for a few tokens and for many, if it was studied for one and takes more.
+    with_more_tokens: Sequence[Step] = ()
     # The inputs of positions that a caller may mean as a start: an export for one token cannot show it.
     possible_starts: frozenset[str] = frozenset()
     # The likely cause, if attention turns out not to work as it is.

@@ -1,7 +1,7 @@
 """Follow a value through a graph: to its readers, to its constants, and past the nodes that only move it."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 
 import onnx_ir as ir
 
@@ -35,9 +35,9 @@ def stored_constants(values: Iterable[ir.Value]) -> list[ir.Value]:
     return [value for value in read if value.const_value is not None]
 
 
-def leaves(value: ir.Value) -> set[ir.Value]:
-    """The variables that a value is computed from."""
-    read = (value, *read_by(upstream([value])))
+def leaves(value: ir.Value, stops: Collection[ir.Value] = ()) -> set[ir.Value]:
+    """The variables that a value is computed from, other than by way of `stops`."""
+    read = (value, *read_by(upstream([value], stops)))
     return {each for each in read if each.producer() is None and each.const_value is None}
 
 

@@ -131,10 +131,10 @@ class Step(WithInputs):
     def mask_length(self) -> int:
         return max((each.extent(CACHE) or 0 for each in self.inputs), default=0)
 
-    def controls_at(self, start: int, first_column: int = 0) -> list[Array]:
+    def controls_at(self, start: int) -> list[Array]:
         """What the controls hold in a call that begins at `start`, with no padding."""
         slots = np.tile(start + np.arange(self.count), (self.rows, 1))
-        placement = Placement.of(slots, self.mask_length, first_column)
+        placement = Placement.of(slots, self.mask_length)
         return [each.control(placement) for each in self.with_roles(CONTROL_ROLES)]
 
     def region(self, outputs: Sequence[ir.Value], *data: ir.Value) -> Region:

@@ -72,17 +72,15 @@ class Placement:
     positions: Array
     # [rows, cache]: False for a slot that holds padding.
     is_token: Array
-    # The slot that a mask's first column stands for.
-    first_column: int = 0
 
     @classmethod
-    def of(cls, slots: Array, length: int, first_column: int = 0) -> "Placement":
+    def of(cls, slots: Array, length: int) -> "Placement":
         """Tokens with no padding, whose positions are their slots."""
-        return cls(slots, slots[None], np.ones((len(slots), length), bool), first_column)
+        return cls(slots, slots[None], np.ones((len(slots), length), bool))
 
     def seen(self) -> Array:
         """[rows, tokens, cache]: the causal mask. Padding sees itself, so that no row is empty."""
-        columns, slots = self.first_column + np.arange(self.is_token.shape[1]), self.slots[..., None]
+        columns, slots = np.arange(self.is_token.shape[1]), self.slots[..., None]
         seen: Array = (self.is_token[:, None] & (columns < slots)) | (columns == slots)
         return seen
 

@@ -1,7 +1,7 @@
 """The part of a step that reads the position: where it may change its course, how it counts, and how far."""
 
 from bisect import bisect_left
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import combinations_with_replacement
 
@@ -14,8 +14,11 @@ from onnx_cachefix.graph.nodes import describe, kind, operand, operands, optiona
 from onnx_cachefix.graph.paths import reached
 from onnx_cachefix.graph.region import EvaluationError
 from onnx_cachefix.graph.shapes import Shapes
-from onnx_cachefix.graph.tensors import INDEX_TYPES, Array
+from onnx_cachefix.graph.tensors import INDEX_TYPES
 from onnx_cachefix.graph.values import constant, dims, dtype, is_static, size
+from onnx_cachefix.operators.derive import derive
+from onnx_cachefix.operators.formulas import Formulas, Tensor, Underived
+from onnx_cachefix.operators.meanings import Formula
 from onnx_cachefix.step.function import Dependence, Step, slot_input
 from onnx_cachefix.step.inputs import Input, Role
 
@@ -52,13 +55,15 @@ class PositionLimit:
     silent: bool
 
 
-def at_telling_positions(step: Step, values: Sequence[ir.Value]) -> Iterator[list[Array]]:
-    """What values that depend on the position alone hold, wherever they may change their course."""
-    nodes, dependence = upstream(values), Dependence.of(step)
-    copies, _ = clone_clamped(nodes, dependence.position, {})
-    region = step.region([copies.get(value, value) for value in values])
-    starts = telling_positions(nodes) if any(map(dependence.varies, values)) else [0]
-    return (region(*step.controls_at(start)) for start in starts)
+def first_position(holds: Callable[[int], bool]) -> int | None:
+    """Return the position from which something holds for good, if it ever does."""
+    return bisect_left(range(FARTHEST), True, key=holds) if holds(FARTHEST) else None
+
+
+def symbolic_positions(step: Step, formulas: Formulas, start: Formula) -> dict[ir.Value, Tensor]:
+    """Return the formulas of the input for the slots, in a call that begins at `start`."""
+    offsets = step.controls_at(0)[step.controls.index(step.position)]
+    return {step.position: formulas.tensor(offsets.shape, lambda *index: start + int(offsets[index]))}
 
 
 def replace_counting(step: Step) -> None:
@@ -91,6 +96,20 @@ def _offset_from_position(step: Step, value: ir.Value, starts: Sequence[int]) ->
     return int(offsets[0]) if len(offsets) == 1 else None
 
 
+def _proved_offset(step: Step, value: ir.Value) -> int | None:
+    """Return `_offset_from_position`, if it was proved to hold at every position."""
+    if (offset := _offset_from_position(step, value, [0])) is None:
+        return None
+    formulas = Formulas(step.opsets)
+    start = formulas.whole("start")
+    try:
+        found = formulas.elements(derive(formulas, value, symbolic_positions(step, formulas, start)))
+    except Underived:
+        return None
+    claims = (each == start + number % step.count + offset for number, each in enumerate(found))
+    return offset if all(formulas.hold(claim, start >= 0) for claim in claims) else None
+
+
 def _replace_with_position(value: ir.Value, offset: int, position: ir.Value, shapes: Shapes) -> None:
     each = build.cast(build.reshape(position, dims(value)), dtype(value))
     build.replace(value, shapes.op("Add", each, build.literal(offset, dtype(value))))
@@ -114,16 +133,13 @@ def read_each_position(step: Step) -> Step:
         if kind(node) in ("Range", "Add") and size(result) == step.count and result.dtype in INDEX_TYPES:
             if not any(value in dependence.position and size(value) == 1 for value in operands(node)):
                 continue
-            if (offset := _offset_from_position(step, result, telling_positions(upstream([result])))) is not None:
+            if (offset := _proved_offset(step, result)) is not None:
                 _replace_with_position(result, offset, step.position, shapes)
         elif kind(node) == "Slice" and indexes_by(node, dependence.position) and size(operand(node, 1)) == 1:
             axes, first = constant(optional(node, 3)), operand(node, 1)
             axis = 0 if axes is None else int(axes.item())
             rows = shapes.op("Add", first, build.literal(counting, dtype(first)))
-            if (
-                dims(result)[axis] == step.count
-                and _offset_from_position(step, rows, telling_positions(upstream([rows]))) == 0
-            ):
+            if dims(result)[axis] == step.count and _proved_offset(step, rows) == 0:
                 slots = build.reshape(step.position, (step.count,))
                 build.replace(result, shapes.op("Gather", operand(node, 0), slots, axis=axis))
     return step
@@ -153,7 +169,7 @@ def _table_limit(node: ir.Node, excess: ir.Value, step: Step) -> PositionLimit |
     def overruns(position: int) -> bool:
         return bool(region(*step.controls_at(position))[0].any())
 
-    count = bisect_left(range(FARTHEST), True, key=overruns) if overruns(FARTHEST) else 0
+    count = first_position(overruns)
     return PositionLimit(count, f"{describe(node)} reads a table of {count} positions", silent=False) if count else None
 
 

@@ -17,12 +17,14 @@ from onnx_cachefix.graph.shapes import InvalidNode, Shapes
 from onnx_cachefix.graph.tensors import END, Array
 from onnx_cachefix.graph.values import Dims, constant, dims, dtype, require_static, size
 from onnx_cachefix.operators.axes import axes_with
+from onnx_cachefix.operators.derive import derive
 from onnx_cachefix.operators.follow import Place, picks_last, place_at
+from onnx_cachefix.operators.formulas import Formulas, Underived
 from onnx_cachefix.operators.reduction import slides_densely
 from onnx_cachefix.operators.table import operator
 from onnx_cachefix.step.function import Dependence, Kind, Step
 from onnx_cachefix.step.inputs import BATCH, SEQUENCE
-from onnx_cachefix.step.positions import at_telling_positions, read_each_position
+from onnx_cachefix.step.positions import read_each_position, symbolic_positions
 
 
 def shrink(step: Step, watched: Sequence[ir.Value]) -> tuple[Step, dict[ir.Value, Array]]:
@@ -217,14 +219,24 @@ class _Shrinker:
         slots = np.arange(dims(value)[axis]).reshape(-1, self.length, inner)
         if self.dependence.is_data(value) or value in self.dependence.state:
             raise _mixes(node)
-        samples = [sample for (sample,) in at_telling_positions(self.step, [value])]
-        for sample in samples:
-            parts = [np.take(sample, slots[:, token].ravel(), axis) for token in range(self.length)]
-            if not all(np.array_equal(part, parts[0]) for part in parts):
-                raise _mixes(node)
         if not self.dependence.varies(value):
-            return build.literal(parts[0], dtype(value))
+            return build.literal(
+                self._alike(node, self.step.region([value])(*self.step.controls_at(0))[0], slots, axis), dtype(value)
+            )
+        formulas = Formulas(self.step.opsets)
+        try:
+            found = derive(formulas, value, symbolic_positions(self.step, formulas, formulas.whole("start")))
+        except Underived:
+            raise _mixes(node) from None
+        self._alike(node, found.numbers, slots, axis)
         return self.shapes.op("Gather", self._copy(value), slots[:, 0].ravel(), axis=axis - len(dims(value)))
+
+    def _alike(self, node: ir.Node, array: Array, slots: Array, axis: int) -> Array:
+        """Return the first token's part of an array. Raises unless each token's is the same."""
+        first, *others = (np.take(array, slots[:, token].ravel(), axis) for token in range(self.length))
+        if not all(np.array_equal(first, other) for other in others):
+            raise _mixes(node)
+        return first
 
 
 class _TokenShrinker(_Shrinker):

@@ -14,7 +14,6 @@ from onnx_cachefix.analysis.attention.measure import (
     measure_scale,
     measure_slots,
     measure_wiring,
-    with_input_masks,
 )
 from onnx_cachefix.analysis.attention.probe import Probe
 from onnx_cachefix.analysis.attention.view import Policy, Slots, View
@@ -50,7 +49,7 @@ def exported_length(slots: Sequence[Slots]) -> int | None:
 
 
 @np.errstate(all="ignore")  # masks hold infinities, and a NaN fails every comparison below
-def describe_layers(views: Sequence[View]) -> list[Layer]:
+def describe_layers(views: Sequence[View], *, takes_prompts: bool) -> list[Layer]:
     """Layers that compute the same are measured once."""
     distinct: dict[bytes, View] = {}
     for view in views:
@@ -59,7 +58,7 @@ def describe_layers(views: Sequence[View]) -> list[Layer]:
     described: dict[bytes, tuple[Attention, Wiring, str | None]] = {}
     for index, (key, view) in enumerate(distinct.items()):
         progress.advance("Measuring attention", index / len(distinct))
-        described[key] = _describe(view, slots[key], list(slots.values()))
+        described[key] = _describe(view, slots[key], list(slots.values()), takes_prompts)
         view.probe.region.release()
     caches: dict[Hashable, tuple[int, bytes]] = {}
     layers = []
@@ -73,12 +72,14 @@ def describe_layers(views: Sequence[View]) -> list[Layer]:
     return layers
 
 
-def _describe(view: View, slots: Slots, everyone: Sequence[Slots]) -> tuple[Attention, Wiring, str | None]:
+def _describe(
+    view: View, slots: Slots, everyone: Sequence[Slots], takes_prompts: bool
+) -> tuple[Attention, Wiring, str | None]:
     length = exported_length(everyone)
     span = (length or TURNS * slots.count) if slots.rolls else slots.count
     wiring = measure_wiring(view, slots)
-    visibility, bound = MaskReader(view, slots, wiring.head_order, span).measure(is_endless=length is None)
-    visibility = with_input_masks(view, slots, visibility)
+    reader = MaskReader(view, slots, wiring.head_order, span, {each.count for each in everyone})
+    visibility, bound = reader.measure(is_endless=length is None, takes_prompts=takes_prompts)
     scale, softcap = measure_scale(view, slots)
     prefix = measure_prefix(view, slots, wiring)
     if prefix and (visibility.kept or visibility.slopes):

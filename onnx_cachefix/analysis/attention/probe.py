@@ -1,6 +1,6 @@
 """Run one attention layer on chosen inputs, and read its scores."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 
@@ -12,16 +12,14 @@ from onnx_cachefix.errors import UnfixableError
 from onnx_cachefix.graph import build
 from onnx_cachefix.graph.bounds import clone_clamped
 from onnx_cachefix.graph.nodes import Unsupported, describe, kind, operand, operands, read_by, upstream
-from onnx_cachefix.graph.paths import reached
-from onnx_cachefix.graph.region import Region
+from onnx_cachefix.graph.paths import leaves, reached
 from onnx_cachefix.graph.shapes import Shapes
 from onnx_cachefix.graph.tensors import FLOAT, FLOATS, INDEX_TYPES, INT64, LINEAR_ERROR, Array
 from onnx_cachefix.graph.values import constant, dims, dtype, is_static, size
-from onnx_cachefix.operators.table import REDUCTIONS, SCATTERS, TABLE_READS, VIEWS
+from onnx_cachefix.operators.table import GATHERS, REDUCTIONS, SCATTERS, TABLE_READS, VIEWS
 from onnx_cachefix.step.function import Dependence, Step
 from onnx_cachefix.step.inputs import CONTROL_ROLES
 from onnx_cachefix.step.moves import turning_points
-from onnx_cachefix.step.positions import landmarks, telling_positions
 
 # Eight times a cache of 128k positions with 8 heads of 128.
 MAX_PROBED_ELEMENTS = 1 << 30
@@ -117,58 +115,33 @@ def _check_size(nodes: Sequence[ir.Node]) -> None:
 
 
 class ScoreProbe:
-    """The constants that count along the slots are made to count from any slot, so it can look past the cache's end.
-
-    The first `prefix` columns belong to learned keys. A caller neither gives nor gets them.
-    """
+    """The first `prefix` columns belong to learned keys. A caller neither gives nor gets them."""
 
     def __init__(self, products: ir.Value, softmax: ir.Node, step: Step, prefix: int = 0) -> None:
+        # Later stages rewrite the step's controls in place.
+        twins = {each: build.twin(each) for each in step.controls}
+        step = step.on(twins)
         self.softmax, self.step, self.products, self.prefix = softmax, step, products, prefix
         self.shape = (*dims(products)[:-1], dims(products)[-1] - prefix)
         self.logits = _before_stabilising(operand(softmax, 0))
         for count in dict.fromkeys((dims(products)[-1], self.shape[-1])):
             self.logits = _with_slots_unfolded(self.logits, products, count)
+        self.logits = build.clone(upstream([self.logits], {products}), twins).get(self.logits, self.logits)
         self.nodes = upstream([self.logits], {products})
+        if others := sorted(str(each.name) for each in leaves(self.logits, {products}) - {products, *step.controls}):
+            raise Unsupported(softmax, f"has a mask or a bias that depends on '{others[0]}'")
         read = set(read_by(self.nodes))
         self.inputs = [each for each in step.with_roles(CONTROL_ROLES) if each.value in read]
-        from_products = reached(self.nodes, [products])
-        masking = [node for node in self.nodes if node.outputs[0] not in from_products]
-        self.landmarks, self.telling_positions = landmarks(masking), telling_positions(masking)
+        copies, excesses = clone_clamped(self.nodes, reached(self.nodes, step.controls), {})
+        # Whether the position picks the mask from a stored one, so that nothing shows how it goes on.
+        self.reads_table = any(dims(operand(node, 0))[-1] >= self.shape[-1] for node in excesses)
+        self.region = step.region([copies.get(self.logits, self.logits)], products)
 
-        # The number of the slot that each column of the scores stands for.
-        self.columns = build.variable(INT64, (1, self.shape[-1]), "slots")
-        shapes = Shapes(step.opsets)
-        self.counting, tables = counting_constants(self.nodes, self.columns, shapes)
-        if prefix:
-            after = shapes.op("Add", self.columns, prefix)
-            with_prefix = shapes.op("Concat", np.arange(prefix)[None], after, axis=1)
-            counting, more_tables = counting_constants(self.nodes, with_prefix, shapes)
-            self.counting, tables = self.counting | counting, tables or more_tables
-        copies, excesses = clone_clamped(self.nodes, reached(masking, [*step.controls, *self.counting]), self.counting)
-        # Whether the mask is stored and not computed, so that nothing shows how it goes on.
-        self.reads_table = tables or any(self._has_slots(operand(node, 0)) for node in excesses)
-        self.region = Region(
-            [products, self.columns, *step.controls], [copies.get(self.logits, self.logits)], step.opsets
-        )
-
-    def _has_slots(self, table: ir.Value) -> bool:
-        return dims(table)[-1] >= self.shape[-1]
-
-    def __call__(
-        self, products: Array, start: int, first_column: int = 0, masks: Mapping[str, Array] | None = None
-    ) -> Array:
-        """[scores, columns]. `masks` stand in for the causal ones that the mask inputs would hold."""
-        columns = first_column + np.arange(self.shape[-1])[None]
-        controls = zip(self.step.controls, self.step.controls_at(start, first_column), strict=True)
-        given = ((masks or {}).get(str(value.name), array) for value, array in controls)
-        products = products.reshape(self.shape)
-        if self.prefix:
-            products = np.insert(products, [0] * self.prefix, 0, axis=-1)
-        (logits,) = self.region(products, columns, *given)
-        logits = logits.reshape(-1, logits.shape[-1])
-        if logits[:, : self.prefix].any():
-            raise Unsupported(self.softmax, f"hides or shifts the scores of its learned keys (at position {start})")
-        return logits[:, self.prefix :]
+    def __call__(self, products: Array, start: int) -> Array:
+        """[scores, columns]"""
+        products = np.insert(products.reshape(self.shape), [0] * self.prefix, 0, axis=-1)
+        (logits,) = self.region(products, *self.step.controls_at(start))
+        return logits.reshape(-1, logits.shape[-1])[:, self.prefix :]
 
 
 def _before_stabilising(logits: ir.Value) -> ir.Value:
@@ -190,9 +163,12 @@ def _with_slots_unfolded(logits: ir.Value, products: ir.Value, count: int) -> ir
     def unfolded(value: ir.Value) -> ir.Value:
         origin: ir.Value | None = value.meta.get(build.FOLDED_FROM) if value.const_value is not None else None
         node = None if origin is None or count not in dims(value) else origin.producer()
-        if origin is None or node is None or not any(count in dims(each) for each in _data_of(node)):
+        if origin is None or node is None:
             return value
-        return build.clone([node], {each: unfolded(each) for each in _data_of(node)})[origin]
+        sources = operands(node) if kind(node) in GATHERS else _data_of(node)
+        if not any(count in dims(each) for each in sources):
+            return value
+        return build.clone([node], {each: unfolded(each) for each in sources})[origin]
 
     nodes = upstream([logits], {products})
     replaced = {value: unfolded(value) for node in nodes for value in _data_of(node) if unfolded(value) is not value}

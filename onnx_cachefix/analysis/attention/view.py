@@ -96,15 +96,8 @@ class View:
         keys, values = read(reading.keys, site.product.node).swapaxes(-1, -2), read(reading.values, site.mix)
         return keys[:, :, slots], values[:, :, slots]
 
-    def logits(
-        self,
-        start: int,
-        products: Array | None = None,
-        *,
-        first_column: int = 0,
-        masks: Mapping[str, Array] | None = None,
-    ) -> Array:
+    def logits(self, start: int, products: Array | None = None) -> Array:
         """[rows, tokens, heads, slots], with one more slot where the layer has sinks."""
         given = np.zeros(self.scores.shape, np.float32) if products is None else products
-        picked: Array = self.scores(given, start, first_column, masks)[self.head_rows]
+        picked: Array = self.scores(given, start)[self.head_rows]
         return picked

@@ -1,24 +1,26 @@
-"""Learn which earlier positions a query sees, by running the layer's mask."""
+"""Learn which earlier positions a query sees. A few runs of the mask propose a closed form, and a proof admits it."""
 
-import dataclasses
+import contextlib
 from bisect import bisect_left
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection
+from dataclasses import replace
 
 import numpy as np
 
+from onnx_cachefix.analysis.attention.probe import counting_constants
+from onnx_cachefix.analysis.attention.proof import MaskProof
 from onnx_cachefix.analysis.attention.view import Policy, Slots, View
 from onnx_cachefix.graph import build
 from onnx_cachefix.graph.nodes import Unsupported, describe
 from onnx_cachefix.graph.shapes import Shapes
-from onnx_cachefix.graph.tensors import Array
+from onnx_cachefix.graph.tensors import INT64, Array
 from onnx_cachefix.graph.values import dims, dtype
+from onnx_cachefix.operators.formulas import Underived
 from onnx_cachefix.step.function import Step
 from onnx_cachefix.step.inputs import MASK_ROLES, Input, Role
 from onnx_cachefix.step.ops.attention import HIDDEN, Visibility
 from onnx_cachefix.step.positions import FARTHEST
 from onnx_cachefix.step.shrink import shrink_slots
-
-MAX_PROBES, MIN_PROBES, PROBED_ELEMENTS = 1024, 48, 1 << 27
 
 
 class KeptBias:
@@ -38,7 +40,10 @@ class KeptBias:
 def _for_one_slot(view: View, head_order: Array) -> Step:
     scores, source = view.scores, view.scores.step
     shapes = Shapes(source.opsets)
-    if scores.reads_table or dims(scores.logits)[-1] != view.slot_count:
+    # The number of the slot that each column of the scores stands for.
+    columns = build.variable(INT64, (1, view.slot_count), "slots")
+    counting, has_table = counting_constants(scores.nodes, columns, shapes)
+    if has_table or scores.reads_table or dims(scores.logits)[-1] != view.slot_count:
         raise Unsupported(scores.softmax, "has a stored mask or bias that is not causal, windowed, chunked or linear")
     # The query is the first token of a call, and no input hides a slot from it.
     position = build.variable(dtype(source.position), (1,), "position")
@@ -51,54 +56,76 @@ def _for_one_slot(view: View, head_order: Array) -> Step:
     given[source.position] = (
         call if offsets.any() or offsets.size > 1 else build.reshape(position, dims(source.position))
     )
+    # Other positions were proved to change nothing.
+    for each in (each for each in scores.inputs if each.value not in given):
+        counted = shapes.op("Add", build.reshape(position, ()), build.literal(np.arange(view.tokens), dtype(position)))
+        given[each.value] = build.cast(shapes.op("Expand", counted, dims(each.value)), dtype(each.value))
     given[scores.products] = shapes.op("Expand", build.literal(0, dtype(scores.products)), scores.shape)
-    logits = build.clone(scores.nodes, {**scores.counting, **given})[scores.logits]
+    logits = build.clone(scores.nodes, {**counting, **given})[scores.logits]
     by_head = build.reshape(logits, (int(np.prod(dims(logits)[:-1])), view.slot_count))
     rows = view.head_rows[0, 0][head_order]
     if not np.array_equal(rows, np.arange(dims(by_head)[0])):
         by_head = shapes.op("Gather", by_head, rows, axis=0)
-    bias = Step((Input(position, Role.START),), (by_head,), source.opsets, arguments=(scores.columns,))
-    return shrink_slots(bias, {scores.columns: 1}, view.slot_count)[0].copy()
+    bias = Step((Input(position, Role.START),), (by_head,), source.opsets, arguments=(columns,))
+    return shrink_slots(bias, {columns: 1}, view.slot_count)[0].copy()
 
 
 class MaskReader:
-    """`span` is the number of positions that the source works for."""
+    """`span` is the number of positions that the source works for, and `lengths` are those of all its caches."""
 
-    def __init__(self, view: View, slots: Slots, head_order: Array, span: int) -> None:
+    def __init__(self, view: View, slots: Slots, head_order: Array, span: int, lengths: Collection[int]) -> None:
         self.view, self.slots, self.head_order = view, slots, head_order
+        self.proof = MaskProof(view, slots, head_order, lengths)
         self.last_start = span - view.tokens
         self.steepest = 0.0
-        slopes = self._slopes(1)
-        self.steepest = float(np.abs(slopes).max())
+        self.steepest = float(np.abs(self._slopes(1)).max())
 
-    def measure(self, *, is_endless: bool) -> tuple[Visibility, str | None]:
-        """The visibility, and why it holds only inside the exported cache, if it does.
+    def measure(self, *, is_endless: bool, takes_prompts: bool) -> tuple[Visibility, str | None]:
+        """Return the visibility, and why it holds only inside the exported cache, if it does.
 
         `is_endless` says that the source works past its span too, since all its caches roll.
         """
-        softmax, visibility = self.view.scores.softmax, self._closed_form()
-        inside = [(start, 0) for start in self._starts(visibility.horizon)]
-        if is_endless:
-            inside += [(start, 0) for start in self._affordable(self.view.scores.telling_positions)]
-        misfit = self._first_misfit(visibility, inside)
-        late = (
-            None if self.slots.rolls or misfit is not None else self._first_misfit(visibility, self._beyond(visibility))
-        )
-        if misfit is None and late is None:
-            return visibility, None
-        try:
-            return self._kept(), None
-        except Unsupported:
-            # What happens past the exported cache does not matter while the cache keeps its length.
-            if (visibility.horizon or 0) > self.last_start:
-                visibility = dataclasses.replace(visibility, window=None, chunk=None)
-                misfit = self._first_misfit(visibility, inside)
-            if misfit is not None:
-                reason = f"has a mask or a bias that is not causal, windowed, chunked or linear (at position {misfit})"
-                raise Unsupported(softmax, reason) from None
-        return visibility, f"the mask of {describe(softmax)} fits no known pattern at position {late}"
+        visibility, bound = self._without_inputs(is_endless=is_endless)
+        return self.proof.with_inputs(visibility, takes_prompts=takes_prompts), bound
 
-    def _closed_form(self) -> Visibility:
+    def _without_inputs(self, *, is_endless: bool) -> tuple[Visibility, str | None]:
+        softmax, proposed = self.view.scores.softmax, self._proposed()
+        with contextlib.suppress(Underived):
+            if self.proof.equals(proposed) or self._equals_beside_a_table(proposed):
+                return proposed, None
+            # A run shows no edge past the cache if rows with nothing to see are unmasked.
+            if proposed.horizon is None and (horizon := self.proof.first_start_that_forgets()):
+                for each in (replace(proposed, window=horizon), replace(proposed, chunk=horizon)):
+                    if self.proof.equals(each):
+                        return each, None
+        if self.slots.policy is Policy.PLAIN:
+            with contextlib.suppress(Unsupported):
+                if self.proof.is_causal():
+                    return Visibility(kept=KeptBias(self.view, self.head_order)), None
+        # What happens past the exported cache does not matter while the cache keeps its length.
+        if (proposed.horizon or 0) > self.last_start:
+            proposed = replace(proposed, window=None, chunk=None)
+        if (misfit := self._first_misfit(proposed)) is not None or is_endless:
+            where = "" if misfit is None else f" (at position {misfit})"
+            raise Unsupported(softmax, f"has a mask or a bias that is not causal, windowed, chunked or linear{where}")
+        return proposed, f"the mask of {describe(softmax)} fits no known pattern past the exported cache"
+
+    def _equals_beside_a_table(self, visibility: Visibility) -> bool:
+        """Whether a stored pattern is the closed form in all its rows, and what is computed adds nothing to that."""
+        formulas = self.proof.formulas
+        if not formulas.has_stored_pattern or self._first_misfit(visibility) is not None:
+            return False
+        near = replace(visibility, window=None, chunk=None)
+        computed = dict.fromkeys(
+            replace(each, slopes=own) for each in (visibility, near) for own in (each.slopes, None)
+        )
+        formulas.overlooks_stored_patterns = True
+        try:
+            return any(map(self.proof.equals, computed))
+        finally:
+            formulas.overlooks_stored_patterns = False
+
+    def _proposed(self) -> Visibility:
         horizon = self._first_start_that_forgets()
         window, chunk = (horizon, None) if horizon is None or self._sees(horizon, 1) else (None, horizon)
         slopes = self._slopes(min(self.last_start + self.view.tokens, horizon or FARTHEST) - 1)
@@ -108,51 +135,12 @@ class MaskReader:
         has_sinks = first.shape[-1] == self.slots.count + 1
         return Visibility(window, chunk, own_slopes, tuple(sinks.tolist()) if has_sinks else None)
 
-    def _kept(self) -> Visibility:
-        """The source's own nodes, if each query sees itself and nothing later, whatever its place in a call."""
-        softmax, tokens = self.view.scores.softmax, self.view.tokens
-        if self.slots.policy is not Policy.PLAIN:
-            raise Unsupported(softmax, "masks a cache that rolls")
-        bias = KeptBias(self.view, self.head_order)
-        for start, column in [*((start, 0) for start in self._starts(None)), *self._beyond(Visibility())]:
-            logits, held = self._logits(start, column), column + self._held(start)
-            later = held > start + np.arange(tokens)[:, None, None]
-            visible = logits > -HIDDEN
-            hides_own = (~visible & (held == start + np.arange(tokens)[:, None, None])).any()
-            firsts = [self._logits(start + token, column)[0, 0] for token in range(1, tokens)]
-            is_wrong = (visible & later).any() or hides_own
-            if is_wrong or not np.array_equal(logits, np.broadcast_to([logits[0, 0], *firsts], logits.shape)):
-                raise Unsupported(softmax, "has a mask that is not causal")
-        return Visibility(kept=bias)
+    def _first_misfit(self, visibility: Visibility) -> int | None:
+        """Run the mask at every start that the source works for."""
+        return next((start for start in range(self.last_start + 1) if not self._fits(visibility, start)), None)
 
-    def _beyond(self, visibility: Visibility) -> Iterator[tuple[int, int]]:
-        """Starts past the exported cache, each with the slot that the scores' first column is to stand for."""
-        scores, count, horizon = self.view.scores, self.slots.count, visibility.horizon or 0
-        around_horizon = [horizon - 1, horizon, horizon + 1, horizon + count // 2, horizon + count - 2, 2 * horizon]
-        starts = sorted({count, count + 1, *around_horizon, *self._affordable(scores.telling_positions)})
-        marks = [mark for mark in {horizon, *scores.landmarks[-3:]} if mark > count // 2]
-        for start in (start for start in starts if start >= count):
-            # A mask changes near the query, near a landmark, and a landmark's distance before the query or its block.
-            centres = {start, *(each for mark in marks for each in (mark, start - mark, start // mark * mark))}
-            columns = (
-                {0} if scores.reads_table else {0, *(max(0, each - count // 2) for each in centres if each <= start)}
-            )
-            yield from ((start, column) for column in sorted(columns))
-
-    def _first_misfit(self, visibility: Visibility, probes: Iterable[tuple[int, int]]) -> int | None:
-        last = self._logits(self.last_start)[:, -1]
-        for start, column in probes:
-            # Past its last row a table says nothing new.
-            if not self._fits(visibility, start, column) and not (
-                start > self.last_start
-                and self.view.scores.reads_table
-                and np.array_equal(self._logits(start)[:, -1], last)
-            ):
-                return start
-        return None
-
-    def _logits(self, start: int, first_column: int = 0) -> Array:
-        return self.view.logits(start, first_column=first_column)[:, :, self.head_order].astype(np.float64)
+    def _logits(self, start: int) -> Array:
+        return self.view.logits(start)[:, :, self.head_order].astype(np.float64)
 
     def _held(self, start: int) -> Array:
         return self.slots.held(start + self.view.tokens - 1)
@@ -165,25 +153,10 @@ class MaskReader:
         visible = self._visible(self._logits(start)[0, 0], start)
         return bool(visible[:, self._held(start) == position].any())
 
-    def _far_starts(self) -> list[int]:
-        doublings = [1 << power for power in range(FARTHEST.bit_length())]
-        return sorted({*doublings, *(mark + step for mark in self.view.scores.landmarks for step in (0, 1))})
-
-    @property
-    def _budget(self) -> int:
-        return min(MAX_PROBES, max(MIN_PROBES, PROBED_ELEMENTS // max(1, self.view.scores.region.elements)))
-
-    def _affordable(self, positions: list[int]) -> list[int]:
-        """All of `positions`, or for a large layer the landmarks and an even share of the others."""
-        stride = -(-4 * len(positions) // self._budget)
-        return sorted(
-            {*positions[::stride], *(mark + step for mark in self.view.scores.landmarks for step in (-1, 0, 1))}
-        )
-
     def _first_start_that_forgets(self) -> int | None:
         """The first position that no longer sees position 0: probe geometrically, then bisect."""
         low = 0
-        for high in self._far_starts():
+        for high in (1 << power for power in range(FARTHEST.bit_length())):
             if not self._sees(high, 0):
                 return low + bisect_left(range(low, high), True, lo=1, key=lambda start: not self._sees(start, 0))
             low = high
@@ -202,17 +175,8 @@ class MaskReader:
         slopes: Array = (own - logits[:, oldest]) / (newest - held[oldest])
         return slopes
 
-    def _starts(self, horizon: int | None) -> list[int]:
-        """Every start, if that is affordable. Each one shows all distances, so a sample misses little."""
-        if self.last_start < self._budget:
-            return list(range(self.last_start + 1))
-        marks = [0, self.last_start, horizon or 0, self.slots.count, *self._far_starts()]
-        spread = np.random.default_rng(0).integers(self.last_start, size=self._budget).tolist()
-        starts = {*spread, *(mark + step for mark in marks for step in (-1, 0, 1))}
-        return sorted(start for start in starts if 0 <= start <= self.last_start)
-
-    def _fits(self, visibility: Visibility, start: int, first_column: int) -> bool:
-        logits, held = self._logits(start, first_column), first_column + self._held(start)
+    def _fits(self, visibility: Visibility, start: int) -> bool:
+        logits, held = self._logits(start), self._held(start)
         if logits.shape[-1] != self.slots.count + (visibility.sinks is not None):
             return False
         for token in range(self.view.tokens):

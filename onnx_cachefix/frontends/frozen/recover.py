@@ -1,5 +1,6 @@
 """Turn `step(inputs, frozen).outputs`, which is what an export holds, back into the step function."""
 
+import contextlib
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 
@@ -50,6 +51,8 @@ from onnx_cachefix.step.stepper import Rollout, Stepper
 from onnx_cachefix.step.uses import Uses
 
 PROMPT_TOKENS = 8
+# The first at which the export is a valid graph shows which nodes reach across tokens.
+LONG_CALLS = (251, 61, 11)
 
 
 def frozen_witnesses(untouched: Step, step: Step, *, takes_prompts: bool) -> Iterator[Witness]:
@@ -115,8 +118,9 @@ def recover_frozen(model: Model, hints: Hints, signature: Signature | None = Non
         account_for_constants(step, signature if is_witness else None, hints.constants)
         account_for_rotations(step, hints.constants)
     several = _for_several_tokens(untouched, recovered, signature, hints)
-    if several is not None:
-        step = replace(step, last_token_outputs=account_for_tokens(step, several))
+    longer = () if several is None else (several, *_for_a_prompt(untouched, recovered))
+    if longer:
+        step = replace(step, last_token_outputs=account_for_tokens(step, longer[0], longer[-1]))
     skipped = lost_layers(model, step, signature) if signature else []
     positions = {each.name for each in step.with_roles(POSITION_ROLES - {Role.START})} - hints.roles.keys()
     positions &= {each.name for each in untouched.inputs}
@@ -128,6 +132,7 @@ def recover_frozen(model: Model, hints: Hints, signature: Signature | None = Non
         is_accounted=is_witness and not skipped,
         free_contexts=[each.name for each in free_contexts(untouched)],
         with_long_context=_for_long_context(untouched, recovered, signature, hints),
+        with_more_tokens=longer,
         possible_starts=frozenset(positions if step.count == 1 and not several else ()),
         diagnosis=position_folded_away(untouched) if recovered.had_folded_counter else None,
         lost_layers=skipped,
@@ -203,6 +208,16 @@ def _for_several_tokens(untouched: Step, one: _Recovered, signature: Signature |
         return _recover(untouched, signature, hints, replace(one.extents, tokens=SEVERAL_TOKENS)).step
     except InvalidNode:
         return None
+
+
+def _for_a_prompt(untouched: Step, one: _Recovered) -> list[Step]:
+    """The export at a long call's shapes, if it has any. No reach across tokens comes out empty in that."""
+    for count in LONG_CALLS:
+        with contextlib.suppress(InvalidNode):
+            step = at_extents(_with_slot_input(untouched)[0], replace(one.extents, tokens=count))
+            step.fold()
+            return [step]
+    return []
 
 
 def _for_long_context(untouched: Step, short: _Recovered, signature: Signature | None, hints: Hints) -> Step | None:

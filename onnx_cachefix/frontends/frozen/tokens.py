@@ -9,11 +9,13 @@ import numpy as np
 import onnx_ir as ir
 
 from onnx_cachefix.errors import refusal
-from onnx_cachefix.graph.nodes import describe, kind, made_by, operands, read_by
+from onnx_cachefix.graph.nodes import describe, kind, made_by, operand, operands, read_by, upstream
+from onnx_cachefix.graph.paths import before_casts, is_reshape
 from onnx_cachefix.graph.values import Dims, dims, is_static, size
+from onnx_cachefix.operators.axes import Use
 from onnx_cachefix.operators.follow import picks_last
-from onnx_cachefix.operators.table import TABLE, operator
-from onnx_cachefix.step.function import Dependence, Step
+from onnx_cachefix.operators.table import GATHERS, SCATTERS, TABLE, operator
+from onnx_cachefix.step.function import Dependence, Kind, Step
 from onnx_cachefix.step.samples import Samples
 from onnx_cachefix.step.stepper import Rollout, Stepper
 
@@ -21,23 +23,68 @@ from onnx_cachefix.step.stepper import Rollout, Stepper
 TOLERANCE = 2e-3
 
 
-def account_for_tokens(one: Step, several: Step) -> frozenset[int]:
+def account_for_tokens(one: Step, several: Step, prompt: Step) -> frozenset[int]:
     """Refuse a step whose tokens meet outside its states. Returns the outputs that hold the last token alone."""
     pairs = enumerate(zip(one.outputs, several.outputs, strict=True))
     last_only = frozenset(index for index, (single, many) in pairs if is_static(single) and single.shape == many.shape)
-    # Shapes show most nodes to be harmless. Only if some are left must the whole model be run.
-    suspect = _first_suspect(one, several)
-    if suspect is not None and not _agree(one, several, last_only):
+    mixer = _first_mixer(one, prompt)
+    # Shapes show most other nodes to be harmless. Only if some are left must the whole model be run.
+    if mixer is None and (suspect := _first_suspect(one, several)) and not _agree(one, several, last_only):
+        mixer = suspect
+    if mixer is not None:
         raise refusal(
-            f"{describe(suspect)} lets the tokens of one call meet, and the model keeps no state for that between calls"
+            f"{describe(mixer)} lets the tokens of one call meet, and the model keeps no state for that between calls"
         )
     return last_only
 
 
+def _first_mixer(one: Step, prompt: Step) -> ir.Node | None:
+    """The first node whose axes show that it mixes tokens, however rarely a run would show it."""
+    if one.states_of(Kind.RECURRENT):  # an update may be computed for a chunk at a time
+        return None
+    single, dependence, found = _shapes(one), Dependence.of(prompt), None
+    written = {each.name for state in one.states for each in (state.written, state.next)}
+    beside_writes = upstream(prompt.outputs, {each for each in made_by(prompt.nodes()) if each.name in written})
+    for node in beside_writes:
+        if kind(node) not in TABLE or not all(map(is_static, (*operands(node), node.outputs[0]))):
+            continue
+        data = {index: value for index, value in enumerate(node.inputs) if value in dependence.token}
+        axes = {index: _token_axis(value, single, prompt.count) for index, value in data.items() if value}
+        # An operand with no axis for the tokens is a state, or their scores.
+        if None in axes.values() or any(
+            each.name in {state.past.name for state in one.states} for each in operands(node)
+        ):
+            continue
+        uses = {
+            use
+            for index, axis in axes.items()
+            if axis is not None
+            for use in operator(node).axes(node).uses(index, axis)
+        }
+        if uses <= {Use.ALIKE} or picks_last(node, axes.get(0) or 0) or _is_harmless(node, dependence):
+            continue
+        if kind(node) == "TopK" and dims(node.outputs[0]) == dims(operand(node, 0)):
+            return None  # experts sort the tokens, count them, and put them back
+        found = found or node
+    return found
+
+
+def _is_harmless(node: ir.Node, dependence: Dependence) -> bool:
+    """Whether it takes all tokens as they are, routes them, or only finds their range or an overflow."""
+    if is_reshape(node) or kind(node) == "DynamicQuantizeLinear":
+        return True
+    if kind(node) in GATHERS | SCATTERS and operand(node, 1) in dependence.token:
+        return True
+    return kind(before_casts(operand(node, 0)).producer()) in ("IsInf", "IsNaN")
+
+
+def _shapes(step: Step) -> dict[str, Dims]:
+    return {v.name: dims(v) for v in (*read_by(step.nodes()), *made_by(step.nodes())) if v.name and is_static(v)}
+
+
 def _first_suspect(one: Step, several: Step) -> ir.Node | None:
     """The first node that is not seen to do for several tokens what it does for each."""
-    single = {v.name: dims(v) for v in (*read_by(one.nodes()), *made_by(one.nodes())) if v.name and is_static(v)}
-    dependence = Dependence.of(several)
+    single, dependence = _shapes(one), Dependence.of(several)
     # Values with no token axis: the caches, the last token's, and the scale of a dynamic quantiser.
     shared = {value for state in several.states for value in (state.written, state.next)}
     for node in several.nodes():

@@ -1,21 +1,24 @@
 """The whole numbers that place a token in its text, and arithmetic on them that stays as simple as it can."""
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
+import z3
 
 from onnx_cachefix.frontends.whole.picks import Index
 from onnx_cachefix.graph import build
-from onnx_cachefix.graph.nodes import Opsets, kind, operands, upstream
+from onnx_cachefix.graph.nodes import Opsets, kind, operands
 from onnx_cachefix.graph.paths import leaves
 from onnx_cachefix.graph.region import EvaluationError, Region
 from onnx_cachefix.graph.shapes import PARAMETER_ELEMENTS, Shapes, attributes_key
 from onnx_cachefix.graph.tensors import HALF, INDEX_TYPES, INT64, Array, raw_bytes
 from onnx_cachefix.graph.values import constant, dims, dtype, is_static, size
-from onnx_cachefix.operators.table import COMPARISONS, TABLE_READS
-from onnx_cachefix.step.positions import FARTHEST, telling_positions
+from onnx_cachefix.operators.derive import derive
+from onnx_cachefix.operators.formulas import NO_SLOT, Formulas, Underived
+from onnx_cachefix.operators.meanings import Formula, numeral, sort_of
+from onnx_cachefix.operators.table import COMPARISONS
 
 # A value as `slope * last + intercept`.
 Line = tuple[Array, Array]
@@ -33,6 +36,17 @@ class PositionAlgebra:
         self.position = build.variable(INT64, (1,), "position")
         self.last = self.position if is_last else build.variable(INT64, (1,), "last")
         self.slots = build.variable(INT64, (slot_count,), "slots")
+        self.formulas = formulas = Formulas(opsets, [slot_count])
+        self.at_position = formulas.whole("position")
+        self.at_last = self.at_position if is_last else formulas.whole("last")
+        formulas.facts += [self.at_position >= 0, self.at_position <= self.at_last, self.at_last < end]
+        formulas.telling_slots = [self.at_position]
+        # The formulas of the three vectors.
+        self.symbols = {
+            self.position: formulas.tensor([1], lambda _: self.at_position),
+            self.last: formulas.tensor([1], lambda _: self.at_last),
+            self.slots: formulas.tensor([slot_count], lambda slot: slot, 0),
+        }
         self._of_last = {self.last}
         self._simplest: dict[Hashable, ir.Value] = {}
         self._lines: dict[tuple[ir.Value, int], Line | None] = {}
@@ -56,10 +70,10 @@ class PositionAlgebra:
 
     def _decided(self, comparison: ir.Value) -> ir.Value:
         """A comparison as a constant if it holds alike at every position, as `position >= 0` does."""
-        if leaves(comparison) != {self.position} or any(kind(node) in TABLE_READS for node in upstream([comparison])):
+        if leaves(comparison) != {self.position}:
             return comparison
-        runs = [found for _, _, found in self.runs(comparison)]
-        return build.literal(runs[0]) if runs and (np.array(runs) == runs[0]).all() else comparison
+        first = self.at_start(comparison)
+        return build.literal(first) if first is not None and self.follows(comparison, first) else comparison
 
     def from_line(self, slope: Array, intercept: Array) -> ir.Value:
         if not slope.any():
@@ -83,26 +97,45 @@ class PositionAlgebra:
         return self._lines[value, first]
 
     def _fit(self, value: ir.Value, first: int) -> Line | None:
-        lasts = sorted(
-            {
-                first,
-                first + 1,
-                min(self.end, FARTHEST // 2) - 1,
-                *(each for each in telling_positions(upstream([value])) if first < each < self.end),
-            }
-        )
+        one, following = (self.at_start(value, last) for last in (first, first + 1))
+        if one is None or following is None:
+            return None
+        slope = np.asarray(following - one) if value.dtype in INDEX_TYPES else np.zeros_like(one)
+        intercept = np.asarray(one - slope * first) if slope.any() else one
+        holds = self.follows(value, intercept, slope, self.at_last, self.at_last >= first)
+        return (slope, intercept) if holds else None
+
+    def at_start(self, value: ir.Value, last: int = 0) -> Array | None:
+        """Return the value for the first token that a call can have, in a text up to `last`, if it can be computed."""
         try:
-            region = Region([self.last], [value], self.shapes.opsets)
-            found = [region(np.array([last]))[0] for last in lasts]
+            position = last if self.last is self.position else 0
+            return self.region([value])(np.array([position]), np.arange(size(self.slots)), np.array([last]))[0]
         except EvaluationError:
             return None
-        slope = np.asarray(found[1] - found[0]) if value.dtype in INDEX_TYPES else np.zeros_like(found[0])
-        intercept = np.asarray(found[0] - slope * first) if slope.any() else found[0]
-        fits = (
-            np.array_equal(array, intercept + slope * last if slope.any() else intercept)
-            for array, last in zip(found, lasts, strict=True)
-        )
-        return (slope, intercept) if all(fits) else None
+
+    def follows(
+        self, value: ir.Value, intercept: Array, slope: Array | int = 0, symbol: Formula = 0, *assumed: Formula
+    ) -> bool:
+        """Whether each element was proved to be `intercept + slope * symbol`, in every text."""
+        try:
+            found = self.formulas.elements(derive(self.formulas, value, self.symbols))
+        except Underived:
+            return False
+        sort, claims = sort_of(dtype(value), self.formulas.context), []
+        for element, start, step in zip(
+            found, intercept.flat, np.broadcast_to(slope, intercept.shape).flat, strict=True
+        ):
+            claims.append(element == (numeral(start, sort) + int(step) * symbol if step else numeral(start, sort)))
+        return self.formulas.hold(z3.And(*claims, self.formulas.context), *assumed)
+
+    def is_alike_along(self, value: ir.Value, axis: int, first: Array) -> bool:
+        """Whether each vector along the slots was proved to hold only its element of `first`, in every text."""
+        try:
+            vectors, which = self.formulas.vectors(derive(self.formulas, value, self.symbols), axis)
+        except Underived:
+            return False
+        pairs = set(zip(which.flat, first.flat, strict=True))
+        return all(self.formulas.hold(vectors[n] == numeral(own, vectors[n].sort())) for n, own in pairs)
 
     def value_of(self, index: Index) -> ir.Value:
         return self.op("Add", index.base, [index.offset]) if index.offset else index.base
@@ -117,27 +150,28 @@ class PositionAlgebra:
     def resolved(self, indices: ir.Value) -> tuple[Index, Array]:
         """An index, and the place in it of each of `indices`. It is the position or the slots wherever they will do."""
         flat = build.cast(build.reshape(indices, (size(indices),)), INT64)
-        runs = list(self.runs(flat)) if self.alone_decide(flat) else []
-        if runs and len(offsets := np.unique([found - position for position, _, found in runs])) == 1:
-            return Index(self.position, int(offsets[0])), np.zeros(dims(indices), np.int64)
-        places = np.unique([found - slots[0] for _, slots, found in runs], axis=0)
-        if len(places) == 1 and places.min() >= 0 and places.max() < size(self.slots):
+        places = self.at_start(flat) if self.alone_decide(flat) else None
+        if (
+            places is not None
+            and self.position in leaves(flat)
+            and np.ptp(places) == 0
+            and self.follows(flat, places, 1, self.at_position)
+        ):
+            return Index(self.position, int(places[0])), np.zeros(dims(indices), np.int64)
+        if places is not None and self._moves_with_slots(flat, places):
             return Index(self.slots), places.reshape(dims(indices))
         return Index(flat), np.arange(size(flat)).reshape(dims(indices))
 
-    def runs(self, value: ir.Value) -> Iterator[tuple[int, Array, Array]]:
-        """A position, some slots and the value there, wherever it may change its course. It stops at a table's end."""
-        region, marks = self.region([value]), telling_positions(upstream([value]))
-        for number, position in enumerate(marks):
-            # The three must vary apart, or a value that follows one would pass for following another. So the slots
-            # start at a mark that lags behind, and the text ends at the position or a far mark or two after it.
-            slots = marks[number // 2] + np.arange(size(self.slots))
-            last = position + number % 3 * marks[-number]
-            try:
-                (found,) = region(np.array([position]), slots, np.array([last]))
-            except EvaluationError:
-                return
-            yield position, slots, found
+    def _moves_with_slots(self, flat: ir.Value, places: Array) -> bool:
+        """Whether the indices were proved to be the slots at `places`, however far those count."""
+        try:
+            found = derive(self.formulas, flat, self.symbols)
+        except Underived:
+            return False
+        is_inside = places.min() >= 0 and places.max() < size(self.slots) and (found.slots != NO_SLOT).all()
+        shifts = set(zip(found.numbers.tolist(), (places - found.slots).tolist(), strict=True))
+        claims = (self.formulas[number] == self.formulas.slot + shift for number, shift in shifts)
+        return bool(is_inside) and all(map(self.formulas.hold, claims))
 
     def region(self, outputs: Sequence[ir.Value], *others: ir.Value) -> Region:
         """The part that computes `outputs`. It takes `others`, then the position, the slots and the last position."""

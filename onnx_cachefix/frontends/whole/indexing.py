@@ -83,8 +83,8 @@ def cumulative(reader: Reader, node: ir.Node, picks: Picks) -> ir.Value | None:
     if not algebra.alone_decide(addends):
         sums = reader.clone(node, over_slots, {0: addends})[0]
         return sums if places is algebra.slots else reader.op("Gather", sums, places, axis=axis)
-    runs = [found for _, _, found in algebra.runs(addends)]
-    if not runs or (np.array(runs) != (each := np.take(runs[0], [0], axis))).any():
+    first = algebra.at_start(addends)
+    if first is None or not algebra.is_alike_along(addends, axis, each := np.take(first, [0], axis)):
         raise Unsupported(node, "sums numbers that change along the text, and that no mask holds")
     counts = algebra.value_of(pick.index + (0 if attribute(node, "exclusive") else 1))
     by_place = algebra.along(counts, source, axis)

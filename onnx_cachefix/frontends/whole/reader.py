@@ -58,7 +58,9 @@ class Reader:
         return self._parts[value, picks]
 
     def _compute(self, value: ir.Value, picks: Picks) -> ir.Value:
-        if not self.study.varies(value):
+        # At a fixed length, a mask for all pairs of tokens varies with nothing, and would be computed in every call.
+        is_square = self.study.is_fixed and len(picks) > 1 and unfolded(value).producer() is not None
+        if not self.study.varies(value) and not is_square:
             return self.from_table(value, picks)
         origin = unfolded(value)
         if (node := origin.producer()) is None:
@@ -68,7 +70,7 @@ class Reader:
         except Unsupported:
             if not self.study.is_fixed or not picks:
                 raise
-            return self.from_table(self.read(value), picks)
+            return self.from_table(self.read(value) if self.study.varies(value) else value, picks)
 
     def rebuild(self, node: ir.Node, picks: Picks) -> Sequence[ir.Value]:
         """The picked part of each of the node's results. A pick on a product's sum says which terms count."""

@@ -13,7 +13,6 @@ from onnx_cachefix.frontends.layouts import find_layouts, with_usual_layouts
 from onnx_cachefix.frontends.roles import Undecided, data_inputs, text_roles
 from onnx_cachefix.frontends.sizes import Extents, guesses, has_symbol
 from onnx_cachefix.frontends.source import Hints, Source
-from onnx_cachefix.frontends.whole.causality import visible
 from onnx_cachefix.frontends.whole.step import SLOTS, Rewritten, first_valid
 from onnx_cachefix.frontends.whole.study import LENGTHS, Folded
 from onnx_cachefix.frontends.whole.witnesses import KEEP, text_stepper, whole_texts
@@ -26,6 +25,7 @@ from onnx_cachefix.graph.values import Dims, dims, is_static
 from onnx_cachefix.operators.table import PRODUCTS, SCATTERS
 from onnx_cachefix.step.function import Step
 from onnx_cachefix.step.inputs import CACHE, TokenLayout
+from onnx_cachefix.step.ops.attention import HIDDEN
 from onnx_cachefix.step.uses import Uses
 
 
@@ -142,7 +142,7 @@ def _measure(step: Step) -> dict[ir.Node, bool]:
             region(*(np.zeros(dims(v)) if v in products else fill(dims(v)) for v in given))
             for fill in (np.ones, _counts)
         )
-        found[node] = any(_hides_a_next_token(visible(run[0][..., :count])) for run in runs)
+        found[node] = any(_hides_a_next_token(run[0][..., :count]) for run in runs)
     return found
 
 
@@ -150,6 +150,7 @@ def _counts(shape: Dims) -> Array:
     return np.broadcast_to(np.arange(shape[-1]), shape) if shape else np.array(0)
 
 
-def _hides_a_next_token(seen: Array) -> bool:
+def _hides_a_next_token(logits: Array) -> bool:
+    seen = logits > logits.max(axis=-1, keepdims=True) - HIDDEN
     back, ahead = (np.diagonal(seen, offset, -2, -1) for offset in (-1, 1))
     return bool((back & ~ahead).any())

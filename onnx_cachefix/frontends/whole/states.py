@@ -73,7 +73,10 @@ def convolve(parts: TokenParts, reader: Reader, node: ir.Node, picks: Picks) -> 
         raise Unsupported(node, LOOKS_AHEAD if newest.offset > 0 and parts.is_in_step(source) else MIXES)
     new = reader.read(source, frozenset([along(source, 2, newest)]))
     latest = history(parts, new, dims(new)[0], reach) if reach else new
-    (result,) = build.like(node, latest, *(value and reader.read(value) for value in node.inputs[1:]), pads=[0, 0])
+    unpadded = {"auto_pad": "NOTSET"} if "auto_pad" in node.attributes else {}  # onnxruntime refuses both at once
+    (result,) = build.like(
+        node, latest, *(value and reader.read(value) for value in node.inputs[1:]), pads=[0, 0], **unpadded
+    )
     return build.typed(result, dtype(node.outputs[0]), picked_dims(node.outputs[0], picks))
 
 

@@ -60,7 +60,7 @@ class Inputs:
         """The picked part of an input, for the sake of `node`."""
         given, kept, algebra = self.given[value], self.picks[value], self._algebra
         if given.role in (Role.POSITIONS, Role.START) or (in_mask and given.role in POSITION_ROLES):
-            return self._counted(value, picks)
+            return self._counted(node, value, picks)
         if picks == kept:
             return given.value
         if given.role in MASK_ROLES:
@@ -74,18 +74,24 @@ class Inputs:
                     return algebra.op("Gather", given.value, algebra.value_of(pick.index), axis=slots)
         raise Unsupported(node, f"depends on what '{given.name}' holds for other tokens")
 
-    def _counted(self, value: ir.Value, picks: Picks) -> ir.Value:
-        """Positions that are taken to be the slots."""
+    def _counted(self, node: ir.Node, value: ir.Value, picks: Picks) -> ir.Value:
+        """Return positions that count up with the slots. Those that are not the slots keep their lead over them."""
         given, algebra = self.given[value], self._algebra
-        if given.role not in (Role.POSITIONS, Role.START):
-            self.counting[given.name] = None
         pick, shape = on_axis(picks, len(dims(value)) - 1), picked_dims(value, picks)
         if pick is not None:
             places = algebra.value_of(pick.index)
         else:
             places = build.literal(np.arange(shape[-1])) if self.picks[value] else algebra.position
         places = build.cast(places, dtype(value))
-        return build.reshape(places, shape) if size(places) == np.prod(shape) else algebra.op("Expand", places, shape)
+        counted = (
+            build.reshape(places, shape) if size(places) == np.prod(shape) else algebra.op("Expand", places, shape)
+        )
+        if given.role in (Role.POSITIONS, Role.START):
+            return counted
+        if any(each is not pick for each in picks):
+            raise Unsupported(node, f"depends on what '{given.name}' holds for other rows")
+        self.counting[given.name] = None
+        return algebra.op("Add", counted, algebra.op("Sub", given.value, build.cast(algebra.position, dtype(value))))
 
     def decide_causality(self, scores: ir.Value) -> bool:
         """Whether the scores take a mask with a row for each token, which is honoured as it is given."""
