@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from onnxruntime.quantization import quantize_dynamic
 from support import CHUNKS, HAS_BATCHED_CHUNKS, needs_batched_chunks, open_session, save, write_configuration
 from synthetic import Effect, Spec
-from texts import FLOAT, TABLE, Form, count_of
+from texts import FLOAT, INT64, TABLE, Form, count_of
 
 import onnx_cachefix
 from onnx_cachefix import NoCacheError, UnfixableError
@@ -186,14 +186,6 @@ def test_the_source_is_the_evidence(name, evidence, out):
     ]
 
 
-def test_a_growing_source_that_disagrees_with_its_own_prompt_is_refused(out):
-    spec = replace(SPEC, effects=(on_x(lambda g, x: g.Add(x, g.ReduceMean(x, [1]))),))
-
-    with pytest.raises(UnfixableError, match="Given a whole text in one call"):
-        fix(out, spec, Form("growing", positions="table"))
-    assert not out.exists()
-
-
 def test_presents_that_are_more_than_a_longer_past_are_refused(out):
     model, g = texts.build(SPEC, Form("growing", positions="table")), synthetic.Graph("swap")
     model.graph.output[1].name = g.Gather("keys0", [1, 0], axis=1)
@@ -314,6 +306,10 @@ REFUSED = {
     "next token": (with_effect(on_x(lambda g, x: g.Pad(x, [0, -1, 0, 0, 1, 0]))), "Pad.*on a later token"),
     "centred convolution": (with_effect(convolved(pads=(1, 1))), "Conv.*on a later token"),
     "crop": (with_effect(on_x(lambda g, x: g.Slice(x, [-512], [END], [1]))), "Slice.*cuts the text short"),
+    "late tokens": (
+        with_effect(on_x(lambda g, x: g.Add(x, g.ReduceSum(g.Slice(x, [512], [END], [1]), [1])))),
+        "Slice.*cuts the text short",
+    ),
     "length": (with_effect(on_x(lambda g, x: g.Div(x, length_of(g)))), "Div.*on the length"),
     "long texts": (with_effect(on_x(lambda g, x: g.Div(x, g.Max(length_of(g), 4096.0)))), "Div.*on the length"),
     "scale of long texts": (
@@ -330,6 +326,106 @@ def test_a_dependence_on_later_tokens_or_the_length_is_refused_with_its_node(nam
     with pytest.raises(UnfixableError, match=words):
         fix(out, replace(SPEC, **changes), verify=False)
     assert not out.exists()
+
+
+def in_call(g):
+    """[tokens, 1]: each token's number in its call."""
+    return g.Unsqueeze(g.Range(0, count_of(g, "ids"), 1), [1])
+
+
+def added(number):
+    return with_effect(on_x(lambda g, x: g.Add(x, g.Cast(number(g), to=FLOAT))))
+
+
+def count_of_ids_above(g, least):
+    return g.Unsqueeze(g.CumSum(g.Cast(g.Greater("ids", least), to=INT64), 1), [2])
+
+
+def window_in_call(g, seen, queries):
+    return g.And(seen, g.Less(g.Sub(in_call(g), g.Range(0, count_of(g, seen), 1)), 300))
+
+
+HIDDEN_BY_ONE_TOKEN = {
+    **{name: REFUSED[name] for name in ("prefix", "mean", "running sum", "first token", "next token", "length")},
+    "capacity": (added(lambda g: g.Greater(count_of_ids_above(g, 3), 64)), "CumSum.*combines the tokens"),
+    "positions that skip an id": (added(lambda g: count_of_ids_above(g, 0)), "CumSum.*combines the tokens"),
+    "shift": (with_effect(HISTORIES["shift"]), "no past keeps it"),
+    "positions in the call": (added(in_call), "Add.*otherwise than the same token after a past, at position 1"),
+    "length of the past": (added(lambda g: count_of(g, "past_keys0", 2)), "Add.*otherwise than the same token"),
+    "window in the call": ({"mask": window_in_call}, "Softmax.*otherwise than the same token"),
+}
+
+
+@pytest.mark.parametrize("name", HIDDEN_BY_ONE_TOKEN)
+def test_a_growing_source_whose_prompt_differs_from_its_steps_is_refused(name, out):
+    changes, words = HIDDEN_BY_ONE_TOKEN[name]
+
+    with pytest.raises(UnfixableError, match=words):
+        fix(out, replace(SPEC, **changes), Form("growing"), verify=False)
+    assert not out.exists()
+
+
+def test_a_growing_source_that_was_traced_for_one_token_is_held_to_its_steps_alone(out):
+    def traced(g, x):
+        return g.Reshape(g.CumSum(x, 1), g.Concat(g.Shape(x, end=1), [1, SPEC.width], axis=0))
+
+    spec = replace(SPEC, effects=(on_x(traced, lambda x: x),))
+    fix(out, spec, Form("growing"), verify=False)
+
+    assert_equals_whole_run(out, spec)
+
+
+def highest_position(g):
+    return g.Add(g.ReduceMax("positions", keepdims=0), 1)
+
+
+def total_length(g):
+    return g.Add(count_of(g, "past_keys0", 2), count_of(g, "ids"))
+
+
+SWITCHES = {
+    "by the positions": lambda g: g.Where(g.Greater(highest_position(g), TABLE), 2.0, 1.0),
+    "by the length": lambda g: g.Where(g.LessOrEqual(total_length(g), TABLE), 1.0, 2.0),
+    "stretching": lambda g: g.Div(g.Max(g.Cast(highest_position(g), to=FLOAT), float(TABLE)), float(TABLE)),
+}
+
+
+@pytest.mark.parametrize("name", SWITCHES)
+def test_the_length_at_which_a_growing_source_switches_is_its_limit(name, out):
+    spec = replace(SPEC, effects=(on_x(lambda g, x: g.Mul(x, SWITCHES[name](g)), lambda x: x),))
+    report = fix(out, spec, Form("growing", positions="input"), verify=False)
+    again = onnx_cachefix.fix(out, out.with_name("again.onnx"), batch_size=1, verify=False)
+
+    assert report["max_positions"] == again["max_positions"] == TABLE
+    assert_equals_whole_run(out, spec)
+
+
+def test_a_choice_by_a_tokens_own_position_is_no_limit(out):
+    spec = replace(SPEC, **added(lambda g: g.Greater(g.Unsqueeze("positions", [2]), 20)))
+
+    assert fix(out, spec, Form("growing", positions="input"), verify=False)["max_positions"] is None
+
+
+@pytest.mark.parametrize("name", ["whole", "growing"])
+@pytest.mark.parametrize("shape", [["rows"], [1], []], ids=str)
+def test_the_length_of_a_prefix_is_no_position(name, shape, out):
+    spec = replace(SPEC, **also_seen(lambda g, _, keys: g.Less(keys, g.Reshape("prefix", [-1, 1, 1, 1]))))
+    model = texts.build(spec, Form(name))
+    model.graph.input.append(onnx.helper.make_tensor_value_info("prefix", INT64, shape))
+
+    with pytest.raises(UnfixableError, match="does not show what the input 'prefix' holds"):
+        fix(out, model=model, verify=False)
+
+
+@pytest.mark.parametrize("name", ["whole", "growing"])
+def test_a_part_of_no_width_is_freed(name, out):
+    def joined(g, x):
+        return g.Concat(x, g.Neg(g.Slice(x, [SPEC.width], [END], [2])), axis=2)
+
+    spec = replace(SPEC, effects=(on_x(joined, lambda x: x),))
+    fix(out, spec, Form(name), verify=False)
+
+    assert_equals_whole_run(out, spec)
 
 
 def test_attention_that_is_nowhere_causal_has_no_cache(out):

@@ -54,6 +54,12 @@ def test_an_adapters_number_is_no_position(shape, out):
     assert_last_logits(Decoder(out, batch_size=3, context={"adapter": np.reshape([2, 0, 1], [3, *shape[1:]])}), spec)
 
 
+def test_the_length_of_a_prefix_is_no_second_position(out):
+    spec = Spec(mask=lambda g, seen, _: g.Or(seen, g.Less(g.Range(0, g.Gather(g.Shape(seen), -1), 1), "prefix")))
+
+    assert_refused(run(exported(out, spec, prefix=(TensorProto.INT64, [1])), "-o", out), 4, "--role prefix=context")
+
+
 def test_all_unclear_roles_are_asked_for_at_once(out):
     def add(g, x, _):
         return g.Add(g.Add(x, g.Gather(SPEAKERS, "speaker")), g.Gather(SPEAKERS[:2], "segment"))

@@ -28,7 +28,7 @@ from onnx_cachefix.step.inputs import CACHE, MASK_ROLES, Role
 from onnx_cachefix.step.ops.attention import Attend
 from onnx_cachefix.step.ops.op import placed
 from onnx_cachefix.step.ops.stages import show_stage
-from onnx_cachefix.step.positions import position_limits, replace_counting
+from onnx_cachefix.step.positions import PositionLimit, position_limits, replace_counting
 from onnx_cachefix.step.shrink import shrink, shrink_context
 
 
@@ -54,7 +54,17 @@ def fall_back(source: Source, reason: str) -> Fallback:
         raise no_cache(source.model.path)
     length = min((layer[0].shape[2] for layer in caches), default=None)
     stored = slots_of_fallback(source.cache_contents, source.step, caches)
-    return Fallback(source=source, length=length, caches=caches, reason=reason, stored_slots=stored)
+    limit = min(_declared_limits(source), key=lambda limit: limit.count, default=None)
+    return Fallback(source=source, length=length, limit=limit, caches=caches, reason=reason, stored_slots=stored)
+
+
+def _declared_limits(source: Source) -> list[PositionLimit]:
+    """Those that the step does not show: a front end's, and the one that a file of ours records."""
+    recorded = source.inherited.max_positions
+    inherited = (
+        PositionLimit(recorded, "this file records that limit of its export", silent=False) if recorded else None
+    )
+    return [limit for limit in (source.limit, inherited) if limit]
 
 
 def _understand(source: Source) -> Program:
@@ -92,7 +102,7 @@ def _understand_step(source: Source, *, frees_context: bool) -> Program:
         _refuse_guessed_context(source, "no cross-attention reads it")
     show_stage("one-token", step)
     exported = exported_length([layer.slots for layer in layers])
-    limits = position_limits(step, exported or 0)
+    limits = [*position_limits(step, exported or 0), *_declared_limits(source)]
     counts, rolls = {each.slots.count for each in layers}, any(each.slots.rolls for each in layers)
     limits += call_limits(source.step, source.with_more_tokens, counts, rolls=rolls) if source.with_more_tokens else ()
     take_out_slot_work(step)

@@ -6,6 +6,7 @@ import onnx_ir as ir
 
 from onnx_cachefix.errors import UnfixableError, UsageError
 from onnx_cachefix.graph.nodes import kind
+from onnx_cachefix.graph.paths import reached
 from onnx_cachefix.graph.tensors import FLOATS, INDEX_TYPES
 from onnx_cachefix.graph.values import declared_shape
 from onnx_cachefix.operators.table import GATHERS, TABLE_READS
@@ -51,11 +52,19 @@ class NoTokens(Undecided):
         )
 
 
-def find_roles(uses: Uses, given: Mapping[str, Role]) -> tuple[Input, ...]:
-    """The inputs in their order. `given` holds the roles that the user named."""
+def find_roles(uses: Uses, given: Mapping[str, Role], *, shapes_count: bool = False) -> tuple[Input, ...]:
+    """The inputs in their order. `given` holds the roles that the user named.
+
+    With `shapes_count`, the graph knows where the tokens lie from the length of a text or a past.
+    """
     roles = _data_roles(uses, given)
     main = next(value for value, role in roles.items() if role in DATA_ROLES)
     choices = {value: _other_roles(value, main, uses) for value in uses.inputs if value not in roles}
+    known = roles | {value: possible[0] for value, possible in choices.items() if len(possible) == 1}
+    placing = [value for value, role in known.items() if role in (Role.POSITIONS, Role.START)]
+    bounds = [value for value in placing if value in choices and _may_bound_a_mask(value, main, uses)]
+    if shapes_count or len(placing) > 1:
+        choices |= {value: [*choices[value], Role.CONTEXT] for value in bounds}
     if unclear := {value: possible for value, possible in choices.items() if len(possible) != 1}:
         raise Undecided(unclear)
     return tuple(Input(value, roles.get(value) or choices[value][0]) for value in uses.inputs)
@@ -191,6 +200,19 @@ def _whole_number_roles(value: ir.Value, position: Role, main: ir.Value, uses: U
     return [*roles, Role.CONTEXT] if is_single or not roles else roles
 
 
+def _may_bound_a_mask(value: ir.Value, main: ir.Value, uses: Uses) -> bool:
+    """Whether an input could be a prefix's length: no write, angle or table reads it, and it has no token axis."""
+    (rows, count, *_), shape = declared_shape(main), declared_shape(value)
+    if shape and count != 1 and _may_equal(shape[0], count) and shape[0] != rows:
+        return False
+
+    def passes(node: ir.Node) -> bool:
+        return kind(node) not in ("Shape", "Size") and node not in attentions
+
+    attentions = set(uses.attentions_masked_by(value))
+    return not uses.tables(value) and reached(uses.nodes, [value], passes).isdisjoint(uses.outputs)
+
+
 def _places_tokens(value: ir.Value, slots: int, uses: Uses) -> bool:
     """Whether an input already gives the tokens their position embedding."""
     return uses.gives_angles(value) or any(
@@ -226,7 +248,7 @@ def text_roles(uses: Uses, given: Mapping[str, Role]) -> tuple[Input, ...]:
                 decided[str(value.name)] = Role.SLOT_MASK if keys <= queries else Role.CONTEXT_MASK
             elif embedders.isdisjoint(TABLE_READS | GATHERS) and fits(value, Role.ROW_POSITIONS):
                 decided[str(value.name)] = Role.ROW_POSITIONS
-    return find_roles(uses, {**decided, **given})
+    return find_roles(uses, {**decided, **given}, shapes_count=True)
 
 
 def _embedders(value: ir.Value, uses: Uses) -> set[str]:

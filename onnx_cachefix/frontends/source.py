@@ -12,6 +12,7 @@ from onnx_cachefix.options import SourceOptions, VerifyOptions, choose
 from onnx_cachefix.run.metadata import Metadata
 from onnx_cachefix.step.function import Step, main_input
 from onnx_cachefix.step.inputs import Role, TokenLayout
+from onnx_cachefix.step.positions import PositionLimit
 from onnx_cachefix.step.samples import vocabulary
 from onnx_cachefix.step.uses import OutputRole
 
@@ -54,6 +55,8 @@ class Source:
     with_long_context: Step | None = None
     # The step for a few tokens and for many, if it was studied for one and takes more.
     with_more_tokens: Sequence[Step] = ()
+    # The length of a text past which the source does what the step does not.
+    limit: PositionLimit | None = None
     # The inputs of positions that a caller may mean as a start: an export for one token cannot show it.
     possible_starts: frozenset[str] = frozenset()
     # The likely cause, if attention turns out not to work as it is.

@@ -93,9 +93,13 @@ def fold(
                 results[key] = _evaluate(node, opsets)
             arrays = results[key]
         for value, array in zip(node.outputs, arrays or (), strict=False):
-            folded = build.literal(array, name=value.name)
-            folded.meta[build.FOLDED_FROM] = value
-            build.replace(value, folded)
+            _replace_with_constant(value, array)
+
+
+def _replace_with_constant(value: ir.Value, array: Array) -> None:
+    folded = build.literal(array, name=value.name)
+    folded.meta[build.FOLDED_FROM] = value
+    build.replace(value, folded)
 
 
 def take_branch(node: ir.Node, condition: bool) -> list[ir.Node]:
@@ -132,7 +136,7 @@ def _drop_empty(node: ir.Node) -> bool:
         return True
     empty = [value for value in node.outputs if _is_empty(value) and value.dtype is not None]
     for value in empty:
-        build.replace(value, build.literal(np.zeros(dims(value)), value.dtype, value.name))
+        _replace_with_constant(value, np.zeros(dims(value), dtype(value).numpy()))
     return len(empty) == len(node.outputs)
 
 

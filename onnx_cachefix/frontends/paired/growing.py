@@ -3,15 +3,17 @@
 import contextlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import onnx_ir as ir
 
 from onnx_cachefix.errors import refusal
+from onnx_cachefix.frontends.paired.prompts import require_prompts_like_steps
 from onnx_cachefix.frontends.roles import text_roles
 from onnx_cachefix.frontends.sizes import SEVERAL_TOKENS, Extents, guesses, has_symbol
 from onnx_cachefix.frontends.source import Hints, Source
 from onnx_cachefix.frontends.whole.recover import require_no_buffers, rewrite_whole
-from onnx_cachefix.frontends.whole.step import NOT_BY_TOKEN, Rewritten, first_valid
+from onnx_cachefix.frontends.whole.step import NOT_BY_TOKEN, Followed, Rewritten, first_valid
 from onnx_cachefix.frontends.whole.study import LENGTHS, Folded
 from onnx_cachefix.frontends.whole.witnesses import KEEP, own_past, shares_a_scale, text_stepper, whole_texts
 from onnx_cachefix.graph import build
@@ -25,6 +27,7 @@ from onnx_cachefix.operators.follow import before_views
 from onnx_cachefix.operators.table import MOVES
 from onnx_cachefix.step.function import State, Step
 from onnx_cachefix.step.inputs import CACHE, CACHE_RANK, Input, Role
+from onnx_cachefix.step.positions import PositionLimit
 from onnx_cachefix.step.stepper import Stepper
 from onnx_cachefix.step.uses import Uses
 
@@ -202,17 +205,32 @@ def _without_presents(model: Model, pasts: Sequence[Past], roles: Mapping[str, R
     return Step((*inputs, *(Input(past.value, Role.UNUSED) for past in pasts)), outputs, model.opsets)
 
 
+def _for_several_tokens(export: Step, extents: Extents) -> Sequence[ir.Value] | None:
+    """The outputs of a call with several tokens after a past, unless the export or its tracing has fixed one."""
+    with contextlib.suppress(InvalidNode):
+        if has_symbol(export.tokens, 1):
+            return Folded.at(export, extents.of_text(LENGTHS[0], SEVERAL_TOKENS)).step.outputs
+    return None
+
+
+def _check_prompts(export: Step, extents: Extents, stepped: Followed) -> PositionLimit | None:
+    try:
+        return require_prompts_like_steps(export, extents, stepped)
+    except InvalidNode as problem:
+        if _for_several_tokens(export, extents) is None:
+            return None
+        raise Unsupported(None, f"The export takes several tokens after a past, but no prompt: {problem}") from problem
+
+
 def _rewrite_growing(export: Step, axes: Mapping[str, int]) -> tuple[Rewritten, bool]:
     """The rewrite, and whether the export takes several tokens in a call."""
     tried = guesses(export, Extents(pasts=axes, unexplained=CACHE))
     rows, count = tried[0].rows, tried[0].tokens
     if count > 1:
         raise refusal(f"The export takes exactly {count} tokens in each call", "Export it again with a dynamic length")
-    rewritten = first_valid(export, ((each, LENGTHS) for each in tried if (each.rows, each.tokens) == (rows, 1)))
-    step, several = rewritten.step, None
-    if has_symbol(export.tokens, 1):
-        with contextlib.suppress(InvalidNode):  # tracing may have fixed it
-            several = Folded.at(export, rewritten.extents.of_text(LENGTHS[0], SEVERAL_TOKENS)).step.outputs
+    sizes = ((each, LENGTHS) for each in tried if (each.rows, each.tokens) == (rows, 1))
+    rewritten = first_valid(export, sizes, partial(_check_prompts, export) if has_symbol(export.tokens, 1) else None)
+    step, several = rewritten.step, _for_several_tokens(export, rewritten.extents)
     last_only = set()
     for number, (index, one) in enumerate(zip(rewritten.kept, step.outputs, strict=True)):
         if not is_static(one) or (several is not None and not is_static(several[index])):

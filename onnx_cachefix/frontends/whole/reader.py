@@ -178,7 +178,7 @@ class Reader:
         """A constant that grows with the text is the count that spelling out a compound operator has left."""
         array, pick = constant(value), next(iter(picks), None)
         if array is None or pick is None or not np.array_equal(array.ravel(), np.arange(pick.extent)):
-            raise Unsupported(None, f"'{value.name}' is empty in a short text, and not in a longer one")
+            raise Unsupported(None, f"'{value.name}' grows with the text in a way that the graph does not show")
         return build.reshape(self.algebra.value_of(pick.index), picked_dims(value, picks))
 
 

@@ -1,6 +1,6 @@
 """Make the step for one token, with its states, out of an export that reads a whole text or a growing past."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -10,6 +10,7 @@ from onnx_cachefix.frontends.sizes import LONG_CONTEXT, Extents, free_contexts
 from onnx_cachefix.frontends.source import Source
 from onnx_cachefix.frontends.whole.causality import ON_LENGTH, require_causal
 from onnx_cachefix.frontends.whole.picks import ALL, Index, along
+from onnx_cachefix.frontends.whole.reader import Rule
 from onnx_cachefix.frontends.whole.study import Study
 from onnx_cachefix.frontends.whole.tokens import Tokens
 from onnx_cachefix.frontends.witness import FORGETFUL, Witness
@@ -22,11 +23,26 @@ from onnx_cachefix.operators.table import MOVES, passed_on
 from onnx_cachefix.step.function import Step
 from onnx_cachefix.step.inputs import CACHE_RANK, Role
 from onnx_cachefix.step.ops.stages import show_stage
+from onnx_cachefix.step.positions import PositionLimit
 from onnx_cachefix.step.uses import Uses
 
 # The length of the step's caches where the export sets none. No model has a dimension of this size.
 SLOTS = 67
 NOT_BY_TOKEN = "does not begin with an axis for the rows and one for the tokens"
+
+
+@dataclass(frozen=True)
+class Followed:
+    """The export's outputs for one token, while its position, its text's last and the slots are still variables."""
+
+    tokens: Tokens
+    outputs: tuple[ir.Value, ...]
+    # The export's outputs that they stand for, by their indices.
+    kept: Mapping[int, ir.Value]
+
+
+# Raises `Unsupported` for a rewrite that would be wrong, or returns the position from which it is.
+Check = Callable[[Extents, Followed], PositionLimit | None]
 
 
 @dataclass(frozen=True)
@@ -43,6 +59,7 @@ class Rewritten:
     # The contexts that the export takes at any length, and the step for a long one.
     free_contexts: Sequence[str] = ()
     with_long_context: Step | None = None
+    limit: PositionLimit | None = None
 
     def source(self, form: str, model: Model, witnesses: Sequence[Witness]) -> Source:
         show_stage("step", self.step)
@@ -53,6 +70,7 @@ class Rewritten:
             witnesses=(*witnesses, FORGETFUL),
             free_contexts=self.free_contexts,
             with_long_context=self.with_long_context,
+            limit=self.limit,
             warnings=tuple(
                 f"the source's mask reads '{name}', which the fixed file's takes to count up by one: "
                 "do not pack several texts into one row"
@@ -61,30 +79,37 @@ class Rewritten:
         )
 
 
-def first_valid(export: Step, sizes: Iterable[tuple[Extents, Sequence[int]]]) -> Rewritten:
+def first_valid(export: Step, sizes: Iterable[tuple[Extents, Sequence[int]]], check: Check | None = None) -> Rewritten:
     """Return the rewrite at the first extents and lengths at which the export is a valid graph."""
     problems: list[Exception] = []
     for extents, lengths in sizes:
         try:
-            return rewrite(export, extents, lengths)
+            return rewrite(export, extents, lengths, check)
         except InvalidNode as problem:
             problems.append(problem)
     raise problems[0] if problems else Unsupported(None, "The export takes a single token")
 
 
-def rewrite(export: Step, extents: Extents, lengths: Sequence[int]) -> Rewritten:
+def rewrite(export: Step, extents: Extents, lengths: Sequence[int], check: Check | None) -> Rewritten:
     """The export for one token, from a study at `lengths`. Raises `Unsupported` where no state would do."""
-    own = _rewrite(Study(export, extents, lengths), extents)
+
+    def follow_at(sizes: Extents) -> Followed:
+        return follow_tokens(Study(export, [sizes.of_text(length) for length in lengths]), sizes.pasts)
+
+    followed = follow_at(extents)
+    limit = check(extents, followed) if check else None
+    own = replace(_assemble(followed, extents), limit=limit)
     if not (free := [each.name for each in free_contexts(export)]):
         return own
     long = replace(extents, context=LONG_CONTEXT)
-    return replace(own, free_contexts=free, with_long_context=_rewrite(Study(export, long, lengths), long).step)
+    return replace(own, free_contexts=free, with_long_context=_assemble(follow_at(long), long).step)
 
 
-def _rewrite(study: Study, extents: Extents) -> Rewritten:
-    tokens = Tokens(study, study.length if study.is_fixed else min(SLOTS, study.end), extents.pasts)
+def follow_tokens(study: Study, pasts: Collection[str] = (), rules: Mapping[str, Rule] | None = None) -> Followed:
+    """Return the study's outputs for one token. Raises `Unsupported` where they depend on later ones or the length."""
+    tokens = Tokens(study, study.length if study.is_fixed else min(SLOTS, study.end), pasts, rules or {})
     if (stored := min(tokens.mask_reader.table_ends, default=0)) > SLOTS:  # all of a stored mask must be looked at
-        tokens = Tokens(study, stored, extents.pasts)
+        tokens = Tokens(study, stored, pasts, rules or {})
     if not tokens.scores:
         raise Unsupported(None, "No attention runs over the tokens")
     for node in study.decided:
@@ -93,7 +118,11 @@ def _rewrite(study: Study, extents: Extents) -> Rewritten:
     kept = {n: value for n, value in enumerate(study.step.outputs) if not (n and _is_present(value, tokens))}
     outputs = tuple(_output(value, tokens) for value in kept.values())
     require_causal(tokens, outputs)
+    return Followed(tokens, outputs, kept)
 
+
+def _assemble(followed: Followed, extents: Extents) -> Rewritten:
+    tokens, outputs, kept, study = followed.tokens, followed.outputs, followed.kept, followed.tokens.parts.study
     inputs, position = tokens.inputs.of_step()
     build.replace(tokens.algebra.position, position)
     build.replace(tokens.algebra.last, position)

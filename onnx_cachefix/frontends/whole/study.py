@@ -3,13 +3,14 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import onnx_ir as ir
 
 from onnx_cachefix.frontends.sizes import Extents, at_extents
 from onnx_cachefix.graph import build
 from onnx_cachefix.graph.fold import fold
 from onnx_cachefix.graph.nodes import RESHAPES, Unsupported, attribute, kind, operand, operands, optional, subgraphs
-from onnx_cachefix.graph.values import constant, dims, is_static
+from onnx_cachefix.graph.values import constant, dims, is_static, size
 from onnx_cachefix.operators.table import expand_compounds
 from onnx_cachefix.step.function import Step
 from onnx_cachefix.step.positions import FARTHEST
@@ -29,6 +30,8 @@ class Folded:
     @classmethod
     def at(cls, export: Step, extents: Extents) -> "Folded":
         step = at_extents(export, extents)
+        for past in (each.value for each in step.inputs if each.name in extents.pasts and not size(each.value)):
+            build.replace(past, build.literal(np.zeros(dims(past)), past.dtype, past.name))
         nodes = step.nodes()
         nodes += [inner for node in nodes for graph in subgraphs(node) for inner in graph.all_nodes()]
         fold(step.outputs, step.opsets, {})
@@ -49,8 +52,9 @@ def unfolded(value: ir.Value) -> ir.Value:
 class Study:
     """`step` is the export for `length` tokens. One of a fixed length is compared with itself, so nothing grows."""
 
-    def __init__(self, export: Step, extents: Extents, lengths: Sequence[int]) -> None:
-        own, *others = (Folded.at(export, extents.of_text(length)) for length in lengths)
+    def __init__(self, export: Step, calls: Sequence[Extents]) -> None:
+        own, *others = (Folded.at(export, extents) for extents in calls)
+        lengths = [extents.slots for extents in calls]
         self.step, self.decided, self.length, self.is_fixed = own.step, own.decided, lengths[0], not others
         self._distance = lengths[-1] - lengths[0]
         self._growth: dict[ir.Value, list[int]] = {}

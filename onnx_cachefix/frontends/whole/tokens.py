@@ -1,6 +1,6 @@
 """Follow the tokens through an export, and rebuild each node on their way for one token."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -100,9 +100,14 @@ class Inputs:
 
 
 class Tokens:
-    """`pasts` names the inputs that hold earlier keys and values. With any, the study has one token in a call."""
+    """`pasts` names the inputs that hold earlier keys and values. With any, the study has one token in a call.
 
-    def __init__(self, study: Study, slot_count: int, pasts: Collection[str] = ()) -> None:
+    `outside_scores` are further rules, for all but what is added to the scores.
+    """
+
+    def __init__(
+        self, study: Study, slot_count: int, pasts: Collection[str], outside_scores: Mapping[str, Rule]
+    ) -> None:
         self.algebra = PositionAlgebra(study.step.opsets, slot_count, study.end, is_last=bool(pasts))
         self.parts = TokenParts(study, self.algebra)
         self.inputs = Inputs(study, self.algebra, [each for each in study.step.inputs if each.name not in pasts])
@@ -111,7 +116,7 @@ class Tokens:
         self.cached: list[ir.Value] = []
         self.last_only: set[ir.Value] = set()
         rules: dict[str, Rule] = {**layout.RULES, **indexing.RULES, "Conv": partial(states.convolve, self.parts)}
-        self.reader = Reader(study, self.algebra, _Answers(self, in_mask=False), rules)
+        self.reader = Reader(study, self.algebra, _Answers(self, in_mask=False), {**rules, **outside_scores})
         self.mask_reader = Reader(study, self.algebra, _Answers(self, in_mask=True), rules)
         self._old = {each.value for each in study.step.inputs if each.name in pasts}
         nodes = study.step.nodes()

@@ -1,0 +1,145 @@
+"""Hold a growing export to what it does with a whole text and an empty past.
+
+One token in a call hides whatever mixes a call's tokens, or counts from the first of them. Both readings keep
+the export's nodes on the tokens' data, so they can differ only in what the position adds to those.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import product
+
+import numpy as np
+import onnx_ir as ir
+
+from onnx_cachefix.frontends.paired.switches import Switches
+from onnx_cachefix.frontends.sizes import Extents
+from onnx_cachefix.frontends.whole.step import Followed, follow_tokens
+from onnx_cachefix.frontends.whole.study import LENGTHS, Study
+from onnx_cachefix.graph.bounds import clone_clamped
+from onnx_cachefix.graph.nodes import Unsupported, kind, operands, read_by, upstream
+from onnx_cachefix.graph.paths import reached
+from onnx_cachefix.graph.tensors import FLOATS, Array
+from onnx_cachefix.graph.values import Dims, dims, size
+from onnx_cachefix.operators.table import PRODUCTS
+from onnx_cachefix.step.function import Kind, Step
+from onnx_cachefix.step.inputs import CONTROL_ROLES, DATA_ROLES, Placement
+from onnx_cachefix.step.positions import FARTHEST, PositionLimit, telling_positions
+
+DIFFERS = "treats a token in a prompt otherwise than the same token after a past"
+
+
+def require_prompts_like_steps(export: Step, extents: Extents, stepped: Followed) -> PositionLimit | None:
+    """Raise `Unsupported` unless a prompt gives what its tokens give one by one. Returns how long it may be."""
+    switches = Switches()
+    whole = follow_tokens(Study(export, [extents.of_text(length, length) for length in LENGTHS]), rules=switches.rules)
+    for state in (state for state in whole.tokens.parts.states if state.kind is Kind.HISTORY):
+        raise Unsupported(state.update.producer(), "is read by later tokens of its call, and no past keeps it")
+    ends = [each.tokens.algebra.end for each in (whole, stepped)] + ([switches.limit.count] if switches.limit else [])
+    _require_same_places(whole, stepped, min(ends))
+    return switches.limit
+
+
+@dataclass(frozen=True)
+class _Meeting:
+    """An operand of a node on the tokens' data, or the scores of a Softmax."""
+
+    node: ir.Node
+    value: ir.Value
+    # For scores, the axis of the slots.
+    axis: int | None = None
+
+
+class _Side:
+    def __init__(self, followed: Followed) -> None:
+        tokens, nodes = followed.tokens, upstream(followed.outputs)
+        self.algebra, given = tokens.algebra, tokens.inputs.given.values()
+        self.controls = [each for each in given if each.role in CONTROL_ROLES]
+        self.places = {self.algebra.position, self.algebra.slots, self.algebra.last, *(c.value for c in self.controls)}
+        self.placed = reached(nodes, self.places)
+        data = reached(nodes, (each.value for each in given if each.role in DATA_ROLES))
+        self.products = {value for value in data if kind(value.producer()) in PRODUCTS}
+        skipped = {*upstream([each.value for each in tokens.scores], self.products)}
+        skipped |= {state.write for state in tokens.parts.states}
+        skipped |= {node for each in tokens.scores for node in each.value.consumers()}
+        # By the name that a node has in the export. Those without one are paired in their order.
+        self.meetings: dict[object, list[_Meeting]] = defaultdict(list)
+        self.meetings["scores"] = [_Meeting(each.softmax, each.value, each.axis) for each in tokens.scores]
+        for node in (node for node in nodes if node.outputs[0] in data and node not in skipped):
+            for index, value in enumerate(operands(node)):
+                if value not in data and (node.outputs[0].name or value in self.placed):
+                    self.meetings[kind(node), node.outputs[0].name, index].append(_Meeting(node, value))
+
+
+class _MeetingProbe:
+    """Runs a meeting at any position, with noise for the data that it reads."""
+
+    def __init__(self, side: _Side, meeting: _Meeting) -> None:
+        self._side, self._axis, value = side, meeting.axis, meeting.value
+        self.nodes = upstream([value], side.products)
+        read = (each for each in dict.fromkeys([value, *read_by(self.nodes)]) if each not in side.places)
+        others = [each for each in read if each in side.products or not (each.producer() or each.const_value)]
+        self._noise = [_noise(dims(each)) * (each.dtype in FLOATS) for each in others]
+        clamped = clone_clamped(self.nodes, side.placed, {})[0].get(value, value)
+        self.region = side.algebra.region([clamped], *others, *(each.value for each in side.controls))
+
+    def __call__(self, position: int, first: int, count: int, padding: int) -> Array:
+        """The value for a token and `count` slots from `first` on, which begin with `padding`."""
+        slots, here = first + np.arange(size(self._side.algebra.slots)), np.array([position])
+        placement = Placement(here[None], here[None, None], (slots >= min(first + padding, position))[None], first)
+        controls = (each.control(placement) for each in self._side.controls)
+        (found,) = self.region(*self._noise, *controls, here, slots, here)
+        if self._axis is None:
+            return found.astype(np.float64)
+        return np.moveaxis(found, self._axis, -1)[..., : min(count, position + 1 - first)].astype(np.float64)
+
+
+def _require_same_places(one: Followed, other: Followed, end: int) -> None:
+    """Raise `Unsupported` where the two differ for the last token of a text, before the position `end`."""
+    sides, done = (_Side(one), _Side(other)), set()
+    count = min(size(side.algebra.slots) for side in sides)
+    for meetings in _pairs(*sides):
+        probes = [_MeetingProbe(*each) for each in zip(sides, meetings, strict=True)]
+        if (key := tuple(each.region.fingerprint for each in probes)) in done:
+            continue
+        done.add(key)
+        marks = {*range(count), *telling_positions(node for each in probes for node in each.nodes)}
+        agree = _are_equal if meetings[0].axis is None else _weigh_alike
+        for position in sorted(mark for mark in marks if mark < end):
+            for first, padding in product({0, max(0, position + 1 - count)}, (0, 2)):
+                if not agree(*(each(position, first, count, padding) for each in probes)):
+                    raise Unsupported(meetings[0].node, f"{DIFFERS}, at position {position}")
+
+
+def _pairs(one: _Side, other: _Side) -> Iterator[tuple[_Meeting, _Meeting]]:
+    for key in dict.fromkeys([*one.meetings, *other.meetings]):
+        own, others = one.meetings[key], other.meetings[key]
+        if placed := [each for each in (*own, *others) if each.value in one.placed or each.value in other.placed]:
+            if len(own) != len(others):
+                raise Unsupported(placed[0].node, DIFFERS)
+            yield from zip(own, others, strict=True)
+
+
+def _noise(shape: Dims) -> Array:
+    """Numbers that depend on an element's indices alone, since the two rewrites may differ in their slots' number."""
+    noise: Array = np.sin(np.tensordot(np.sqrt(np.arange(len(shape)) + 2.0), np.indices(shape), 1))
+    return noise
+
+
+def _weigh_alike(one: Array, other: Array) -> bool:
+    """Whether two rows of scores give the same weights, up to the rounding of their largest."""
+    with np.errstate(invalid="ignore"):
+        tops = [scores.max(axis=-1, keepdims=True) for scores in (one, other)]
+        gaps = np.nan_to_num(np.exp(one - tops[0])) - np.nan_to_num(np.exp(other - tops[1]))
+    # Where one hides every slot, the other must too.
+    if ((tops[0] < -FARTHEST) != (tops[1] < -FARTHEST)).any():
+        return False
+    return bool((np.abs(gaps) <= 1e-4 + 1e-6 * np.maximum(np.abs(tops[0]), np.abs(tops[1]))).all())
+
+
+def _are_equal(one: Array, other: Array) -> bool:
+    if one.size == other.size:
+        other = other.reshape(one.shape)
+    elif any(a != b and 1 not in (a, b) for a, b in zip(one.shape[::-1], other.shape[::-1], strict=False)):
+        return False
+    return bool(np.allclose(one, other, rtol=1e-4, atol=1e-6, equal_nan=True))

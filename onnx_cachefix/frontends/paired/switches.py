@@ -1,0 +1,63 @@
+"""Find the length at which a text changes all its tokens' angles, as with LongRoPE. A shorter one needs no choice."""
+
+from bisect import bisect_left
+
+import numpy as np
+import onnx_ir as ir
+
+from onnx_cachefix.frontends.whole import indexing
+from onnx_cachefix.frontends.whole.picks import Picks
+from onnx_cachefix.frontends.whole.reader import Reader, Rule
+from onnx_cachefix.frontends.whole.study import LENGTHS
+from onnx_cachefix.graph import build
+from onnx_cachefix.graph.nodes import RESHAPES, describe, kind, operand, operands
+from onnx_cachefix.graph.paths import behind, leaves
+from onnx_cachefix.graph.region import Region
+from onnx_cachefix.graph.values import dims, dtype, size
+from onnx_cachefix.step.inputs import POSITION_ROLES
+from onnx_cachefix.step.positions import PositionLimit
+
+# Given a constant and a line, these never come back to a result that they have left.
+MONOTONE = ("Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Max")
+
+
+class Switches:
+    """Rules that read each choice by the length as a short text makes it, and note how long that holds."""
+
+    def __init__(self) -> None:
+        self.limit: PositionLimit | None = None
+        self.rules: dict[str, Rule] = {"ReduceMax": _highest_position, **dict.fromkeys(MONOTONE, self._of_short_text)}
+
+    def _of_short_text(self, reader: Reader, node: ir.Node, picks: Picks) -> ir.Value | None:
+        if picks or size(node.outputs[0]) != 1 or any(map(reader.given.is_data, operands(node))):
+            return None
+        algebra, (result,) = reader.algebra, reader.clone(node, picks)
+        varying = [part for part in map(reader.read, operands(node)) if leaves(part)]
+        if leaves(result) != {algebra.last} or len(varying) != 1 or algebra.line(_before_views(varying[0])) is None:
+            return result
+        region = Region([algebra.last], [result], reader.study.step.opsets)
+        (short,) = region(np.array([0]))
+        count = bisect_left(range(algebra.end), True, key=lambda last: (region(np.array([last]))[0] != short).any())
+        if not LENGTHS[-1] < count < algebra.end:
+            return result
+        if self.limit is None or count < self.limit.count:
+            reason = f"in a longer text, {describe(node)} changes the result of every token in the call"
+            self.limit = PositionLimit(count, reason, silent=False)
+        return build.literal(short, dtype(result))
+
+
+def _highest_position(reader: Reader, node: ir.Node, picks: Picks) -> ir.Value | None:
+    """The highest of a call's positions stands for the text's last: a limit on the one is a limit on the other."""
+    positions, result = {each.value for each in reader.study.step.with_roles(POSITION_ROLES)}, node.outputs[0]
+    if picks or size(result) != 1 or _before_views(operand(node, 0)) not in positions:
+        return indexing.reduce(reader, node, picks)
+    algebra = reader.algebra
+    highest = algebra.simplified(build.reshape(algebra.last, dims(result)))
+    return algebra.op("Cast", highest, to=dtype(result).value)
+
+
+def _before_views(value: ir.Value) -> ir.Value:
+    def keeps_order(node: ir.Node) -> bool:
+        return kind(node) in RESHAPES or (kind(node) == "Cast" and dtype(node.outputs[0]).itemsize >= 4)
+
+    return behind(value, keeps_order)[-1]
