@@ -5,25 +5,31 @@ the export's nodes on the tokens' data, so they can differ only in what the posi
 """
 
 from collections import defaultdict
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from itertools import product
 
 import numpy as np
 import onnx_ir as ir
+import z3
 
 from onnx_cachefix.frontends.paired.switches import Switches
 from onnx_cachefix.frontends.sizes import Extents
+from onnx_cachefix.frontends.whole.causality import ROUNDING
 from onnx_cachefix.frontends.whole.step import Followed, follow_tokens
 from onnx_cachefix.frontends.whole.study import LENGTHS, Study
 from onnx_cachefix.graph.bounds import clone_clamped
 from onnx_cachefix.graph.nodes import Unsupported, kind, operands, read_by, upstream
 from onnx_cachefix.graph.paths import reached
 from onnx_cachefix.graph.tensors import FLOATS, Array
-from onnx_cachefix.graph.values import Dims, dims, size
+from onnx_cachefix.graph.values import Dims, dims, dtype, size
+from onnx_cachefix.operators.derive import derive
+from onnx_cachefix.operators.formulas import Formulas, Tensor, Underived
+from onnx_cachefix.operators.meanings import Formula, clamped, converted, magnitude, sort_of
 from onnx_cachefix.operators.table import PRODUCTS
 from onnx_cachefix.step.function import Kind, Step
-from onnx_cachefix.step.inputs import CONTROL_ROLES, DATA_ROLES, Placement
+from onnx_cachefix.step.inputs import CACHE, CONTROL_ROLES, DATA_ROLES, HIDDEN_SCORE, MASK_ROLES, Placement
+from onnx_cachefix.step.ops.attention import HIDDEN
 from onnx_cachefix.step.positions import FARTHEST, PositionLimit, telling_positions
 
 DIFFERS = "treats a token in a prompt otherwise than the same token after a past"
@@ -79,15 +85,37 @@ class _MeetingProbe:
         self.nodes = upstream([value], side.products)
         read = (each for each in dict.fromkeys([value, *read_by(self.nodes)]) if each not in side.places)
         others = [each for each in read if each in side.products or not (each.producer() or each.const_value)]
+        self._value, self._others = value, others
         self._noise = [_noise(dims(each)) * (each.dtype in FLOATS) for each in others]
-        clamped = clone_clamped(self.nodes, side.placed, {})[0].get(value, value)
-        self.region = side.algebra.region([clamped], *others, *(each.value for each in side.controls))
+        within_tables = clone_clamped(self.nodes, side.placed, {})[0].get(value, value)
+        self.region = side.algebra.region([within_tables], *others, *(each.value for each in side.controls))
+
+    def derived(self, formulas: Formulas, position: Formula) -> list[Formula]:
+        """Return the value's elements, or its rows of scores less the token's own, with no data and no padding."""
+        algebra = self._side.algebra
+        given: dict[ir.Value, Tensor] = {each: np.zeros(dims(each), np.float32) for each in self._others}
+        given |= {each: formulas.tensor([1], lambda _: position) for each in (algebra.position, algebra.last)}
+        given[algebra.slots] = formulas.tensor(dims(algebra.slots), lambda slot: slot, 0)
+        for each in self._side.controls:
+            is_mask = each.role in MASK_ROLES
+            element = converted(
+                formulas.slot <= position if is_mask else position, sort_of(dtype(each.value), formulas.context)
+            )
+            element = (1 - element) * HIDDEN_SCORE if is_mask and each.is_additive else element
+            given[each.value] = formulas.tensor(dims(each.value), lambda *_, x=element: x, each.axis(CACHE))
+        found = derive(formulas, self._value, given)
+        if self._axis is None:
+            return formulas.elements(found)
+        rows, which = formulas.vectors(found, self._axis)
+        return [clamped(rows[n] - formulas.at(rows[n], position), -HIDDEN) for n in which.flat]
 
     def __call__(self, position: int, first: int, count: int, padding: int) -> Array:
         """The value for a token and `count` slots from `first` on, which begin with `padding`."""
         slots, here = first + np.arange(size(self._side.algebra.slots)), np.array([position])
-        placement = Placement(here[None], here[None, None], (slots >= min(first + padding, position))[None], first)
-        controls = (each.control(placement) for each in self._side.controls)
+        placement = Placement(here[None], here[None, None], (slots >= min(first + padding, position))[None])
+        # A mask's first column stands for the slot `first`.
+        in_masks = replace(placement, slots=placement.slots - first)
+        controls = (each.control(in_masks if each.role in MASK_ROLES else placement) for each in self._side.controls)
         (found,) = self.region(*self._noise, *controls, here, slots, here)
         if self._axis is None:
             return found.astype(np.float64)
@@ -105,10 +133,27 @@ def _require_same_places(one: Followed, other: Followed, end: int) -> None:
         done.add(key)
         marks = {*range(count), *telling_positions(node for each in probes for node in each.nodes)}
         agree = _are_equal if meetings[0].axis is None else _weigh_alike
-        for position in sorted(mark for mark in marks if mark < end):
-            for first, padding in product({0, max(0, position + 1 - count)}, (0, 2)):
-                if not agree(*(each(position, first, count, padding) for each in probes)):
-                    raise Unsupported(meetings[0].node, f"{DIFFERS}, at position {position}")
+        places = {(mark, first) for mark in marks if mark < end for first in (0, max(0, mark + 1 - count))}
+        for (position, first), padding in product(sorted({*places, *_derived_difference(sides, probes, end)}), (0, 2)):
+            if not agree(*(each(position, first, count, padding) for each in probes)):
+                raise Unsupported(meetings[0].node, f"{DIFFERS}, at position {position}")
+
+
+def _derived_difference(sides: Sequence[_Side], probes: Sequence[_MeetingProbe], end: int) -> list[tuple[int, int]]:
+    """Return a position and a slot at which the formulas differ, if there is one."""
+    formulas = Formulas(sides[0].algebra.shapes.opsets, [size(side.algebra.slots) for side in sides])
+    formulas.telling_slots = [position := formulas.whole("position")]
+    try:
+        one, other = (each.derived(formulas, position) for each in probes)
+    except Underived:
+        return []
+    pairs = {(x.get_id(), y.get_id()): (x, y) for x, y in zip(one, other, strict=False) if not x.eq(y)}
+    differs = [x != y if z3.is_bool(x) else magnitude(x - y) > ROUNDING for x, y in pairs.values()]
+    _, example = formulas.solve(z3.Or(*differs, formulas.context), formulas.slot <= position, position < end)
+    if example is None:
+        return []
+    at, slot = (example.eval(each, model_completion=True).as_long() for each in (position, formulas.slot))
+    return [(at, max(0, slot - 1))]
 
 
 def _pairs(one: _Side, other: _Side) -> Iterator[tuple[_Meeting, _Meeting]]:
