@@ -63,6 +63,16 @@ class Expectation(Enum):
         return found.error > found.limit or len(found.trial.positions) <= found.trial.step.count
 
 
+@dataclass(frozen=True)
+class Prompts:
+    """The prompts that a source takes in one call."""
+
+    # Their number of tokens, if it takes no other.
+    length: int | None = None
+    # Whether they must fit into the source's own caches.
+    fills_caches: bool = False
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Witness:
     # With none, it is the oracle's.
@@ -79,6 +89,8 @@ class Witness:
     needs_counting: bool = False
     # How many positions the oracle must step for it to see any of them.
     least_positions: int = 0
+    # Given if the fixed file can be compared with its stepper on a long prompt. One witness of a source says so.
+    prompts: Prompts | None = None
 
     def may_vouch(self, is_fed_singly: bool) -> bool:
         """Return False if it is known beforehand that `judge` names no evidence."""
@@ -86,10 +98,13 @@ class Witness:
 
     def observe(self, stepper: Stepper, trial: Trial) -> Parts:
         """Return what its rollouts give on `stepper`, which is its own with the weights that the oracle has."""
+        return {at: each for one in self.rollouts(trial) for at, each in stepper.parts(trial.samples, one).items()}
+
+    def comparable(self, seen: Parts, trial: Trial) -> Parts:
+        """Return those of the parts that it observed which the oracle must match."""
         return {
             part: numbers
-            for rollout in self.rollouts(trial)
-            for part, numbers in stepper.parts(trial.samples, rollout).items()
+            for part, numbers in seen.items()
             if part.position in trial.positions and not (self.needs_counting and part.row % 2)
         }
 

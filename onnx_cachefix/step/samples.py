@@ -24,9 +24,11 @@ class Samples:
     tables: dict[str, Array]
     # The contexts with an axis for the rows. Any other, such as an adapter's matrix, is one for all.
     by_row: frozenset[str]
-    # Whether every second row has padding in its second slot, and positions that lag behind its slots.
-    padded: bool
-    shifted: bool
+    # The slots in which every second row has padding, and how far its positions lag behind its slots.
+    padding: range
+    lag: int
+    # Whether that padding holds other data.
+    other_padding: bool = False
 
     @classmethod
     def draw(cls, step: Step, rows: int, *, avoided: Sequence[int] = (), unpadded: bool = False) -> "Samples":
@@ -38,19 +40,21 @@ class Samples:
         writes_by_row = slot_input(step.inputs).role is Role.ROW_POSITIONS
         by_row = frozenset(each.name for each in step.with_roles(CONTEXT_ROLES) if _leads_with_rows(each, step))
         padded = not unpadded and bool(step.with_roles(MASK_ROLES))
-        return cls(tables, by_row, padded=padded, shifted=not unpadded and not writes_by_row)
+        return cls(tables, by_row, padding=range(1, 1 + padded), lag=int(not unpadded and not writes_by_row))
 
     def data(self, name: str, rows: Array, slots: Array) -> Array:
         """The tokens or the embeddings at `rows` and `slots`, which have one shape."""
         table = self.tables[name]
+        if self.other_padding:
+            slots = slots + (rows % 2 == 1) * np.isin(slots, self.padding)
         picked: Array = table[rows, slots % table.shape[1]]
         return picked
 
     def placement(self, rows: Array, slots: Array, length: int) -> Placement:
         """`rows` and `slots` are [rows, tokens]."""
         is_odd = rows % 2 == 1
-        is_token = ~(self.padded & is_odd[:, :1] & (np.arange(length) == 1))
-        lags = self.shifted * is_odd * (1 + np.arange(PARTS)[:, None, None])
+        is_token = ~(is_odd[:, :1] & np.isin(np.arange(length), self.padding))
+        lags = bool(self.lag) * is_odd * (self.lag + np.arange(PARTS)[:, None, None])
         return Placement(slots, np.maximum(slots - lags, 0), is_token)
 
     def value(self, given: Input, rows: Array, slots: Array, length: int) -> Array:

@@ -24,7 +24,15 @@ from onnx_cachefix.verification.arithmetic import overflowing, round_activations
 from onnx_cachefix.verification.oracle import Expected
 from onnx_cachefix.verification.plan import Chunk, Plan, Scenario, SourceFacts
 from onnx_cachefix.verification.schema import Check
-from onnx_cachefix.verification.tolerance import NARROW_ARITHMETIC, NOISE_MARGIN, Tolerance, failure, is_narrowed
+from onnx_cachefix.verification.summary import placement_of
+from onnx_cachefix.verification.tolerance import (
+    NARROW_ARITHMETIC,
+    NOISE_MARGIN,
+    ROUTED_QUANTILE,
+    Tolerance,
+    failure,
+    is_narrowed,
+)
 
 # A frozen cache may be off by no more than this, whatever it is at the few positions where it is measured.
 # So a model that 8-bit activations move further is as wrong as a frozen one.
@@ -72,13 +80,13 @@ class Comparison:
         results = []
         if rounds or not runs_natively or self.expected.scores:
             widened = overflowing(fixed) if is_narrowed(facts, fixed) else fixed
-            results.append(self._check(unpack_experts(widened), None, tolerance))
+            results.append(self._check(unpack_experts(widened), None, tolerance, is_strictest=True))
         if runs_natively:
             noise = self._activation_noise(fixed) if adds_rounding else 0.0
             narrow = replace(
                 NARROW_ARITHMETIC, limit=max(NARROW_ARITHMETIC.limit, tolerance.limit, NOISE_MARGIN * noise)
             )
-            results.append(self._check(fixed, backend, narrow if rounds else tolerance))
+            results.append(self._check(fixed, backend, narrow if rounds else tolerance, is_strictest=not rounds))
         return [check for check, _ in results], sorted({horizon for _, horizons in results for horizon in horizons})
 
     def could_tell(self, check: Check) -> bool:
@@ -94,7 +102,9 @@ class Comparison:
         check, _ = self._check(rounding, None, replace(NARROW_ARITHMETIC, limit=FROZEN_ERROR))
         return check["error"]
 
-    def _check(self, fixed: Bundle, backend: Backend | None, tolerance: Tolerance) -> tuple[Check, list[int]]:
+    def _check(
+        self, fixed: Bundle, backend: Backend | None, tolerance: Tolerance, *, is_strictest: bool = False
+    ) -> tuple[Check, list[int]]:
         """One run through the plan, and the far horizons that it reached. Without a backend, the file runs widened."""
         gc.collect()  # the previous model's session
         facts, runner = self.facts, backend or HOST
@@ -113,6 +123,8 @@ class Comparison:
                 errors = list(self._errors(fixed, engine, scenario, tolerance))
                 compared.update(part.output for part, _ in errors)
                 worst = max(worst, _within(tolerance, errors, f"{where} it", scenario.name))
+            if is_strictest:
+                worst = max([worst, *self._prompt_errors(fixed, engine, tolerance, where)])
             for index in sorted(set(range(len(facts.step.outputs))) - compared):
                 raise failure(f"its output '{fixed.results[index].name}' does not have the source's shape")
             horizons = far_horizons(facts, fixed) if tolerance.quantile == 1 else []
@@ -135,6 +147,20 @@ class Comparison:
             arithmetic_on_cpu=on_cpu,
         )
         return check, horizons
+
+    def _prompt_errors(self, fixed: Bundle, engine: Engine, tolerance: Tolerance, where: str) -> Iterator[float]:
+        """Yield the deciding error of each row of the long prompt, in which the untouched source is the oracle."""
+        if (prompted := self.expected.prompted) is None:
+            return
+        trial = replace(self.expected.trial, samples=prompted.samples)
+        comparison = replace(self, expected=replace(self.expected, trial=trial, parts=prompted.parts))
+        tolerance = replace(tolerance, quantile=ROUTED_QUANTILE) if self.facts.routes else tolerance
+        for done, scenario in enumerate(prompted.scenarios):
+            progress.advance(f"Checking a long prompt {where}", done / len(prompted.scenarios))
+            errors = list(comparison._errors(fixed, engine, scenario, tolerance))
+            for row in sorted({part.row for part, _ in errors}):
+                name = f"{scenario.name} with {placement_of(prompted.summary)}" if row else scenario.name
+                yield _within(tolerance, [each for each in errors if each[0].row == row], f"{where} it", name)
 
     def _errors(
         self, fixed: Bundle, engine: Engine, scenario: Scenario, tolerance: Tolerance

@@ -13,12 +13,14 @@ from onnx_cachefix.frontends.witness import Expectation, Trial, Witness
 from onnx_cachefix.graph.read import Model
 from onnx_cachefix.graph.region import EvaluationError
 from onnx_cachefix.graph.tensors import FLOATS, Array
+from onnx_cachefix.run.bundle import Bundle
 from onnx_cachefix.run.encoder import Encoder
 from onnx_cachefix.step.function import Step, main_input
 from onnx_cachefix.step.inputs import Role
 from onnx_cachefix.step.samples import Samples, is_setting
 from onnx_cachefix.step.stepper import Parts, Rollout, Stepper, scores_behind
 from onnx_cachefix.verification.plan import Plan, SourceFacts
+from onnx_cachefix.verification.prompt import Prompted, run_prompt
 
 STATE_NUDGE = 1.001
 # Edits a model, to hold the weights that the fixed file has rounded.
@@ -42,6 +44,8 @@ class Expected:
     seen: dict[Witness, Parts]
     # Where activations are quantised: the oracle again, with its states nudged just enough to flip some levels.
     nudged: Parts
+    # What the untouched source gave for a long prompt, if it takes one.
+    prompted: Prompted | None
 
     @property
     def samples(self) -> Samples:
@@ -59,15 +63,16 @@ class Expected:
         return {at: each for seen in controls for at, each in seen.items()}
 
 
-def run_oracle(facts: SourceFacts, plan: Plan, rounding: Rounding, *, unpadded: bool) -> Expected:
-    """Step the source through the plan. `unpadded` says that the fixed file's runtime builds masks and padding itself.
+def run_oracle(facts: SourceFacts, plan: Plan, fixed: Bundle, rounding: Rounding) -> Expected:
+    """Step the source through the plan.
 
-    Otherwise tokens that give NaN are left out, as a padding token does once an optimiser drops a tiny epsilon.
+    Tokens that give NaN are left out, as a padding token does once an optimiser drops a tiny epsilon. They cannot be
+    where the fixed file's runtime builds masks and padding itself.
     """
-    expected = _draw_and_step(facts, plan, rounding, [], unpadded)
+    expected = _draw_and_step(facts, plan, fixed, rounding, [])
     suspects = _first_nan_tokens(expected, facts.step)
-    if suspects and not unpadded and 2 * len(suspects) < facts.vocabulary:
-        expected = _draw_and_step(facts, plan, rounding, suspects, unpadded)
+    if suspects and fixed.padding is None and 2 * len(suspects) < facts.vocabulary:
+        expected = _draw_and_step(facts, plan, fixed, rounding, suspects)
         suspects = _first_nan_tokens(expected, facts.step)
     if any(np.isnan(part).any() for part in expected.parts.values()):
         where = f", as in a call with the token id {suspects[0]}" if suspects else ""
@@ -78,9 +83,9 @@ def run_oracle(facts: SourceFacts, plan: Plan, rounding: Rounding, *, unpadded: 
 
 
 def _draw_and_step(
-    facts: SourceFacts, plan: Plan, rounding: Rounding, avoided: Sequence[int], unpadded: bool
+    facts: SourceFacts, plan: Plan, fixed: Bundle, rounding: Rounding, avoided: Sequence[int]
 ) -> Expected:
-    witnesses = facts.source.witnesses
+    witnesses, unpadded = facts.source.witnesses, fixed.padding is not None
     steppers = _rounded_steppers(facts, rounding)
     oracle, step = steppers[None], steppers[None].step
     scores = {index: len(step.outputs) + number for number, index in enumerate(scores_behind(step.outputs))}
@@ -90,9 +95,12 @@ def _draw_and_step(
         if unpadded and facts.encoder and facts.encoder.mask is None:
             samples = without_context_padding(samples, step)
         trial = Trial(step, samples, plan.rows, plan.dense, plan.late_starts)
-        seen = dict.fromkeys(witnesses, Parts())
+        seen, prompted = dict.fromkeys(witnesses, Parts()), None
         for own, stepper in steppers.items():
-            seen |= {each: each.observe(stepper, trial) for each in witnesses if each.stepper is own}
+            for witness in (each for each in witnesses if each.stepper is own):
+                observed = witness.observe(stepper, trial)
+                seen[witness] = witness.comparable(observed, trial)
+                prompted = prompted or run_prompt(facts, fixed, witness, stepper, trial, observed)
             if stepper is not oracle:
                 stepper.release()  # one model is loaded at a time
         parts = {at: each for rollout in _rollouts(trial, plan) for at, each in oracle.parts(samples, rollout).items()}
@@ -105,7 +113,7 @@ def _draw_and_step(
         raise CannotVerifyError(
             f"The source does not run in onnxruntime here: {error}. Export it again, or fix with --no-verify."
         ) from error
-    return Expected(trial, avoided, scores, parts, seen, nudged)
+    return Expected(trial, avoided, scores, parts, seen, nudged, prompted)
 
 
 def _rounded_steppers(facts: SourceFacts, rounding: Rounding) -> dict[Stepper | None, Stepper]:

@@ -23,6 +23,7 @@ from onnx_cachefix.step.inputs import CONTEXT
 from onnx_cachefix.step.ops.attention import Attend
 
 QUANTISE_ACTIVATIONS = ("DynamicQuantizeLinear", "QuantizeLinear", "com.microsoft.DynamicQuantizeMatMul")
+ROUTING = ("TopK", "MoE", "QMoE")
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,14 @@ class SourceFacts:
     quantised_by: str | None
     # onnxruntime may run a product with such a weight in 8-bit arithmetic.
     dequantises_weights: bool
+    # The position from which a cache moves or overwrites earlier slots, if one does.
+    rolls_from: int | None
+    # Whether a layer's mask has no closed form, so that it may change anywhere.
+    has_unknown_mask: bool
+    # The most attention heads that a layer has.
+    heads: int
+    # Whether it picks among experts, where the last bit of a score can change a token's output.
+    routes: bool
     encoder: Encoder | None = None
 
     @property
@@ -77,6 +86,10 @@ def facts_of(analysis: Analysis) -> SourceFacts:
         skippable_until=0 if len(caches) < len(step.states) else analysis.skippable_until,
         quantised_by=next(iter(rounding), None),
         dequantises_weights=any(node.op_type == "DequantizeLinear" for node in nodes),
+        rolls_from=analysis.skippable_until,
+        has_unknown_mask=not layers or any(layer.record.visibility.kept for layer in layers),
+        heads=max((layer.record.heads for layer in layers), default=1),
+        routes=any(node.op_type in ROUTING for node in nodes),
     )
 
 
@@ -100,9 +113,20 @@ class Budget:
     rows: int
     # Whether the fixed file is also stepped token by token, and tried with a longer cache.
     thorough: bool
+    # The tokens of the long prompt: as a rule, and at most, to pass a window's edge or where a mask may change.
+    prompt: int
+    longest_prompt: int
+    # The most calls in which a file of a pinned sequence length is given it.
+    prompt_calls: int
 
 
-BUDGETS = (Budget(32 << 20, 64, 3, True), Budget(1 << 30, 10, 3, True), Budget(math.inf, 5, 2, False))
+BUDGETS = (
+    Budget(32 << 20, positions=64, rows=3, thorough=True, prompt=400, longest_prompt=1100, prompt_calls=400),
+    Budget(1 << 30, positions=10, rows=3, thorough=True, prompt=400, longest_prompt=1100, prompt_calls=80),
+    Budget(math.inf, positions=5, rows=2, thorough=False, prompt=200, longest_prompt=600, prompt_calls=20),
+)
+# A long prompt goes into the fixed file in chunks of this size, which no usual window or block divides.
+PROMPT_CHUNK = 149
 # Not the same when reversed or rotated, even with only two distinct rows.
 OTHER_ROWS = (1, 0, 2)
 
@@ -137,10 +161,14 @@ class Plan:
     scenarios: Sequence[Scenario]
 
 
+def budget_for(facts: SourceFacts) -> Budget:
+    weight_bytes = sum(tensor.nbytes for tensor in facts.weights)
+    return next(each for each in BUDGETS if weight_bytes <= each.weight_bytes)
+
+
 def make_plan(facts: SourceFacts, fixed: Bundle) -> Plan:
     unit = math.lcm(facts.step.count, fixed.sequence_length or 1)
-    weight_bytes = sum(tensor.nbytes for tensor in facts.weights)
-    budget = next(each for each in BUDGETS if weight_bytes <= each.weight_bytes)
+    budget = budget_for(facts)
     wanted = max(2 * unit, budget.positions, *(each.least_positions for each in facts.source.witnesses))
     limits = [limit for limit in (facts.length, fixed.cache_length) if limit]
     span = min(limits, default=max(wanted, *facts.horizons, 0) + 2 * unit)
@@ -183,6 +211,19 @@ def make_plan(facts: SourceFacts, fixed: Bundle) -> Plan:
         ragged = _padded if fixed.padding else _restarted
         scenarios.append(Scenario("ragged rows", short, True, ragged(fixed, other_rows, dense)))
     return Plan(rows, dense, jumps, dense[:: facts.step.count][-1 - budget.thorough :], scenarios)
+
+
+def prompt_scenarios(fixed: Bundle, rows: Sequence[int], length: int) -> list[Scenario]:
+    """Return the calls that give the file a long prompt in each of `rows`: chunks, and then the last token alone."""
+    size, batch = fixed.sequence_length, fixed.batch_size or len(rows)
+    if size:
+        parts = list(_split(range(length), [size]))
+    else:
+        chunk = PROMPT_CHUNK if batch == 1 or fixed.takes_batched_chunks else length
+        parts = [*_split(range(length - 1), [chunk]), range(length - 1, length)]
+    batches = (list(islice(cycle(rows), first, first + batch)) for first in range(0, len(rows), batch))
+    name = f"prompt of {length} tokens"
+    return [Scenario(name, length, False, [_chunk(each, [part] * batch) for part in parts]) for each in batches]
 
 
 def _with_second_call(facts: SourceFacts, fixed: Bundle, span: int) -> range:

@@ -47,12 +47,22 @@ class Loss(TypedDict):
     widened: bool
 
 
+class LongPrompt(TypedDict):
+    tokens: int
+    # Whether a second row began with padding, and had positions that differ from its slots.
+    left_padding: bool
+    shifted_positions: bool
+
+
 class Verification(TypedDict):
     provider: str
     # The strongest witness that no state was left frozen: "reference", "source", "signature" or "prompt".
     # Without one it is "assumed", on the user's word, or "none".
     evidence: str
+    # The first and the last of each run of positions that the source was stepped through.
     positions: list[list[int]]
+    # The prompt on which the file was compared with the untouched source, if there was one.
+    prompt: LongPrompt | None
     batch_sizes: list[int]
     sequence_lengths: list[int]
     cache_lengths: list[int]

@@ -6,7 +6,7 @@ from itertools import groupby
 from typing import cast
 
 from onnx_cachefix.run.purposes import PURPOSES
-from onnx_cachefix.verification.schema import AttentionLayer, Report, Tensor, Tensors, Verification
+from onnx_cachefix.verification.schema import AttentionLayer, LongPrompt, Report, Tensor, Tensors, Verification
 
 BFLOAT16_NOTE = "onnxruntime has no bfloat16 on a CPU: --dtype float32 makes the file run there"
 # From this many, numbered tensors are given by their first and their last.
@@ -131,12 +131,21 @@ def _numbers(values: Sequence[int]) -> str:
     return ", ".join(map(str, values))
 
 
+def placement_of(prompt: LongPrompt) -> str:
+    """Return what sets the prompt's second row apart. Without one, that is empty."""
+    traits = {"left padding": prompt["left_padding"], "shifted positions": prompt["shifted_positions"]}
+    return " and ".join(name for name, is_there in traits.items() if is_there)
+
+
 def _verification(found: Verification, *, was_frozen: bool) -> Iterator[tuple[str, str]]:
     positions = ", ".join(str(first) if first == last else f"{first}-{last}" for first, last in found["positions"])
     lengths = _numbers(found["cache_lengths"]) or "growing"
     sizes = f"batch size {_numbers(found['batch_sizes'])}; sequence length {_numbers(found['sequence_lengths'])}"
-    yield "checked", f"at positions {positions}"
+    yield "checked", f"at positions {positions}{', skipping those between' if len(found['positions']) > 1 else ''}"
     yield "", f"with {sizes}; cache length {lengths}"
+    if prompt := found["prompt"]:
+        also = f", also with {placement}" if (placement := placement_of(prompt)) else ""
+        yield "", f"and against the untouched source on a prompt of {prompt['tokens']} tokens{also}"
     yield "error", "the logits' difference from the export's, in units of their standard deviation:"
     for check in found["checks"]:
         how = "cast to" if check["widened"] else "in"

@@ -97,6 +97,9 @@ NOISE_MARGIN = 2
 # Half-precision or 8-bit arithmetic can send a token to another expert. The widened check has seen every token already.
 NARROW_ARITHMETIC = Tolerance("rms", 0.1, quantile=0.75)
 
+# Among the thousands of choices of experts in a long prompt, one may be so close that float32 decides it either way.
+ROUTED_QUANTILE = 0.9
+
 
 def strictest(facts: SourceFacts, fixed: Bundle, expected: Expected) -> Tolerance:
     """The tolerance for a run in float32."""

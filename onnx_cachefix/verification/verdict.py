@@ -99,7 +99,7 @@ class Verifier:
         if facts.encoder and fixed.encoder is None and fixed.padding is not None:
             raise UsageError(f"'{fixed.model.path}' was written without an encoder. Drop --encoder.")
         every_file = replace(fixed.model, outputs=tuple(value for model in fixed.models for value in model.outputs))
-        expected = run_oracle(facts, plan, partial(round_like, every_file), unpadded=fixed.padding is not None)
+        expected = run_oracle(facts, plan, fixed, partial(round_like, every_file))
         tolerance = strictest(facts, fixed, expected)
         heard, singly = [], is_fed_singly(fixed)
         for witness, seen in expected.seen.items():
@@ -135,6 +135,7 @@ class Verifier:
             provider=choice.backend.name,
             evidence=evidence,
             positions=_ranges([plan.dense, *plan.jumps]),
+            prompt=expected.prompted.summary if expected.prompted else None,
             batch_sizes=sorted({len(scenario.calls[0].rows) for scenario in plan.scenarios}),
             sequence_lengths=sorted({call.rows.shape[1] for scenario in plan.scenarios for call in scenario.calls}),
             cache_lengths=_cache_lengths(fixed, plan),
@@ -197,12 +198,14 @@ def _source_notes(
         yield f"{facts.quantised_by} rounds activations, so agreement is approximate and has its own tolerance"
     if reached:
         yield f"positions 0-{reached - 1} were compared with the reference"
-    if facts.length is not None and fixed.cache_length is None and reached <= facts.length:
-        reach = "cannot go past" if facts.source.form == "frozen" else "was stepped up to"
-        yield f"the source {reach} position {facts.length - 1}, so later ones were not compared"
+    prompt = expected.prompted.summary["tokens"] if expected.prompted else 0
+    end = max(prompt, 1 + max(part.position for part in expected.parts))
+    if reached <= end < (fixed.cache_length or facts.max_positions or math.inf):
+        reach = "cannot go past" if facts.source.form == "frozen" and end == facts.length else "was run up to"
+        yield f"the source {reach} position {end - 1}, so later ones were not compared"
     if expected.avoided:
         yield f"the source gives NaN in calls with these token ids, so they were left out: {list(expected.avoided)}"
-    for horizon in horizons:
+    for horizon in (each for each in horizons if each >= prompt):
         yield f"the window's edge at {horizon} was checked against the source's mask alone"
 
 

@@ -35,7 +35,7 @@ from onnx_cachefix.frontends.sizes import (
     has_symbol,
 )
 from onnx_cachefix.frontends.source import Hints, Source, no_cache
-from onnx_cachefix.frontends.witness import PROMPT, Expectation, Trial, Witness, control
+from onnx_cachefix.frontends.witness import PROMPT, Expectation, Prompts, Trial, Witness, control
 from onnx_cachefix.graph import build
 from onnx_cachefix.graph.nodes import describe, kind, operands
 from onnx_cachefix.graph.paths import reached
@@ -76,6 +76,7 @@ def frozen_witnesses(untouched: Step, step: Step, *, takes_prompts: bool) -> Ite
             stepper=stepper,
             rollouts=_prompt,
             evidence=PROMPT,
+            prompts=Prompts(fills_caches=True),
             complaint=lambda error: refusal(
                 f"Given several tokens in one call, the source is off by {error:.2g} standard deviations "
                 "from itself given them one by one, so they meet in a way that no state holds"

@@ -12,7 +12,7 @@ from onnx_cachefix.frontends.layouts import with_usual_layouts
 from onnx_cachefix.frontends.paired.spell import Speller, by_position, spell_experts, take_rotary_rows, write_slots
 from onnx_cachefix.frontends.sizes import Extents, at_extents
 from onnx_cachefix.frontends.source import Hints, Source
-from onnx_cachefix.frontends.witness import FORGETFUL, SOURCE, Trial, Witness
+from onnx_cachefix.frontends.witness import FORGETFUL, SOURCE, Prompts, Trial, Witness
 from onnx_cachefix.graph import build
 from onnx_cachefix.graph.build import op
 from onnx_cachefix.graph.nodes import Unsupported, attribute, kind, operand, operands, read_by, upstream
@@ -211,6 +211,7 @@ def _witness(fixed: Bundle, untouched: Step, step: Step) -> Witness:
         stepper=_InterfaceStepper(untouched, exported=step, fixed=fixed),
         rollouts=rollouts,
         evidence=SOURCE,
+        prompts=None if fixed.sequence_length else Prompts(fills_caches=bool(fixed.cache_length)),
         complaint=lambda error: refusal(
             f"Called as it is, the source is off by {error:.2g} standard deviations from what was read "
             "from it, so it was changed since it was written",

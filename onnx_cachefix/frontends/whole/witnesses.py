@@ -5,11 +5,13 @@ from dataclasses import replace
 from onnx_cachefix.errors import CacheFixError, refusal
 from onnx_cachefix.frontends.sizes import token_symbols
 from onnx_cachefix.frontends.whole.step import Rewritten
-from onnx_cachefix.frontends.witness import PROMPT, SOURCE, Trial, Witness
+from onnx_cachefix.frontends.witness import PROMPT, SOURCE, Prompts, Trial, Witness
 from onnx_cachefix.step.function import Step
 from onnx_cachefix.step.stepper import Rollout, Stepper
 
 KEEP = "Keep the model as it is"
+# A longer text costs seconds and gigabytes for each row.
+CHEAP_TOKENS = 1024
 
 
 def text_stepper(export: Step, rewritten: Rewritten, first: Step | None = None) -> Stepper:
@@ -28,13 +30,14 @@ def whole_texts(stepper: Stepper, rewritten: Rewritten) -> list[Witness]:
     length = rewritten.fixed_length
     longest = Witness(
         stepper=stepper,
-        rollouts=lambda trial: [Rollout(rows, [range(length or len(trial.positions))]) for rows in trial.batches],
+        rollouts=lambda trial: _long_texts(trial, length or len(trial.positions)),
         evidence=PROMPT,
         complaint=lambda error: _tokens_meet(error, is_quantised=shares_a_scale(stepper)),
         needs_counting=bool(rewritten.counting),
         least_positions=length if length and 0 in rewritten.step.last_token_outputs else 0,
+        prompts=Prompts(length),
     )
-    return [longest] if length else [longest, replace(longest, rollouts=_short_texts)]
+    return [longest] if length else [longest, replace(longest, rollouts=_short_texts, prompts=None)]
 
 
 def own_past(stepper: Stepper, rewritten: Rewritten) -> Witness:
@@ -56,6 +59,10 @@ def own_past(stepper: Stepper, rewritten: Rewritten) -> Witness:
 def shares_a_scale(stepper: Stepper) -> bool:
     """Whether activations are quantised with one scale for all tokens of a prompt, where the step has one for each."""
     return any(node.op_type.startswith("DynamicQuantize") for node in stepper.steps[0].nodes())
+
+
+def _long_texts(trial: Trial, length: int) -> list[Rollout]:
+    return [Rollout(rows, [range(length)]) for rows in trial.batches[: None if length <= CHEAP_TOKENS else 1]]
 
 
 def _short_texts(trial: Trial) -> list[Rollout]:
