@@ -63,8 +63,8 @@ def _first_mixer(one: Step, prompt: Step) -> ir.Node | None:
         }
         if uses <= {Use.ALIKE} or picks_last(node, axes.get(0) or 0) or _is_harmless(node, dependence):
             continue
-        if kind(node) == "TopK" and dims(node.outputs[0]) == dims(operand(node, 0)):
-            return None  # experts sort the tokens, count them, and put them back
+        if kind(node) in ("TopK", "Slice") and dims(node.outputs[0]) == dims(operand(node, 0)):
+            return None  # tokens that are sorted or reversed may be put back, as experts do
         found = found or node
     return found
 
