@@ -138,6 +138,13 @@ def test_what_mixes_the_tokens_of_a_call_is_refused(model):
     assert law.judge(Case(model)).kind == "refused"
 
 
+@pytest.mark.parametrize(
+    "model", [Model("whole", seed=3793, padding="both"), Model("growing", seed=858, padding="both")], ids=repr
+)
+def test_what_padding_itself_gives_is_not_verified(model):
+    assert law.judge(Case(model, {"verify": True})).kind == "right"
+
+
 def test_a_mask_that_reads_a_context_is_refused_by_name():
     case = Case(frozen(ahead="k < prefix"), {"role": {"prefix_length": "context"}})
 

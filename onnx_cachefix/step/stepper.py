@@ -66,12 +66,12 @@ class Stepper:
         self._regions.clear()
 
     def parts(self, samples: Samples, rollout: Rollout) -> Parts:
-        """Return what `outputs` gives, by token."""
+        """Return what `outputs` gives, by token. What padding gives means nothing, and is left out."""
         last_only, found = (self.exported or self.step).last_token_outputs, Parts()
         for call, outputs in self.outputs(samples, rollout):
             rows, slots = grid(rollout.rows, call)
             found.update(by_token(outputs, rows, slots, slots >= 0, last_only))
-        return found
+        return {at: each for at, each in found.items() if not (at.row % 2 and at.position in samples.padding)}
 
     def outputs(self, samples: Samples, rollout: Rollout) -> Iterator[tuple[range, list[Array]]]:
         """Yield each call with its outputs, and after those the scores behind each argmax."""

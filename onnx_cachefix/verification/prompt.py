@@ -147,15 +147,13 @@ class _Prompter:
         return self.stepper.parts(samples, Rollout(range(first, first + rows), [range(self.given)]))
 
     def _kept(self, parts: Parts, rows: Sequence[int]) -> Parts:
-        """Return copies of the parts to compare: those of real tokens, where the source gives numbers."""
+        """Return copies of the parts to compare: those where the source gives numbers."""
         own = {at: numbers for at, numbers in parts.items() if at.row in rows and at.position < self.length}
         positions = set(self._positions(own.values()))
         return {
             at: numbers.copy()
             for at, numbers in own.items()
-            if at.position in positions
-            and not (at.row and at.position in self.samples.padding)
-            and not np.isnan(numbers).any()
+            if at.position in positions and not np.isnan(numbers).any()
         }
 
     def _positions(self, outputs: Iterable[Array]) -> Iterator[int]:
