@@ -67,7 +67,7 @@ def fix(source: PathLike, output: PathLike, **flags: Any) -> Report:
     packager = target.packager(output, options)
     verifier = Verifier(given) if options.verify else None
     with _blaming_no_model():
-        analysis = _analysed(model, options)
+        analysis = _analysed(model, options, options.cache_length)
         require_runnable(analysis, options)
         built = build_model(analysis, target, options, packager.configuration)
         if verifier:
@@ -119,7 +119,7 @@ def verify(source: PathLike, fixed: PathLike, **flags: Any) -> Report:
     # Formats 1 and 2 hold an input's default as a weight.
     frozen = {name: model.defaults[name] for name in model.defaults.keys() - {each.name for each in opened.inputs}}
     with _blaming_no_model():
-        analysis = _analysed(model.with_constants(frozen), options)
+        analysis = _analysed(model.with_constants(frozen), options, opened.cache_length)
     report = make_report(analysis, opened) | {"output": str(opened.model.path)}
     require_witness(analysis.source, opened, options)
     verifier.require_machine(analysis, opened)
@@ -127,10 +127,10 @@ def verify(source: PathLike, fixed: PathLike, **flags: Any) -> Report:
     return report
 
 
-def _analysed(model: Model, options: SourceOptions) -> Analysis:
+def _analysed(model: Model, options: SourceOptions, cache_length: int | None = None) -> Analysis:
     source = recover(model, Hints.of(options))
     encoder = None if options.encoder is None else paired_encoder(Path(options.encoder), source)
-    return replace(analyse(source), encoder=encoder)
+    return replace(analyse(source, cache_length), encoder=encoder)
 
 
 def _calibration(analysis: Analysis, verifier: Verifier | None) -> Calibration:

@@ -145,6 +145,17 @@ def test_what_padding_itself_gives_is_not_verified(model):
     assert law.judge(Case(model, {"verify": True})).kind == "right"
 
 
+@pytest.mark.parametrize("form", ["whole", "growing"])
+@pytest.mark.parametrize(
+    "traits", [{"padding": "keys", "rule": "qc // 8 == kc // 8"}, {"positions": "input", "rule": "qp // 8 == kp // 8"}]
+)
+def test_chunks_that_an_input_places_need_a_cache_length(form, traits):
+    model = Model(form, **traits)
+
+    assert "--cache-length" in law.judge(Case(model)).detail
+    assert law.judge(Case(model, {"cache_length": 128, "verify": True})).kind == "right"
+
+
 def test_a_mask_that_reads_a_context_is_refused_by_name():
     case = Case(frozen(ahead="k < prefix"), {"role": {"prefix_length": "context"}})
 

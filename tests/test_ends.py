@@ -91,7 +91,7 @@ def test_fixing_again_does_not_freeze_the_end(source, out):
 
 
 def test_a_file_that_keeps_its_exported_sizes_is_guarded_too(out, monkeypatch):
-    monkeypatch.setattr("onnx_cachefix.api.analyse", lambda source: fall_back(source, "this is a test"))
+    monkeypatch.setattr("onnx_cachefix.api.analyse", lambda source, _: fall_back(source, "this is a test"))
     length = onnx_cachefix.fix(LLAMA.model, out, verify=False)["dimensions"]["cache_length"]
     driver = Driver(as_on_cuda(out), 1, length)
 

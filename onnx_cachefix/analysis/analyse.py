@@ -7,6 +7,7 @@ from onnx_cachefix.analysis.attention.find import find_attention
 from onnx_cachefix.analysis.attention.form import prefix_length, require_plain_writes, softmax_of, works_on_slots
 from onnx_cachefix.analysis.attention.layers import cut, describe_layers, exported_length, wire
 from onnx_cachefix.analysis.attention.probe import Probe, ScoreProbe
+from onnx_cachefix.analysis.attention.proof import CountsByInput
 from onnx_cachefix.analysis.attention.slot_work import take_out_slot_work, with_work_before_writes
 from onnx_cachefix.analysis.attention.spellings import (
     mask_instead_of_slicing,
@@ -32,10 +33,17 @@ from onnx_cachefix.step.positions import PositionLimit, position_limits, replace
 from onnx_cachefix.step.shrink import shrink, shrink_context
 
 
-def analyse(source: Source) -> Analysis:
+def analyse(source: Source, cache_length: int | None = None) -> Analysis:
+    """`cache_length` is for a fallback whose export sets none."""
     try:
         return _understand(source)
     except Unsupported as reason:
+        if source.with_cache_length and cache_length:
+            source = replace(source, step=source.with_cache_length(cache_length))
+        elif source.with_cache_length and isinstance(reason, CountsByInput):
+            raise UnfixableError(
+                f"{reason}, so no size can stay free. Pass --cache-length N to get a file for one token in each call."
+            ) from reason
         return fall_back(source, str(reason))
 
 

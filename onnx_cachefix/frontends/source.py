@@ -1,6 +1,6 @@
 """What a front end is told, and what it makes."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -55,6 +55,8 @@ class Source:
     with_long_context: Step | None = None
     # The step for a few tokens and for many, if it was studied for one and takes more.
     with_more_tokens: Sequence[Step] = ()
+    # Makes the step for a cache of any length, if the export sets none and `step` has one that only we chose.
+    with_cache_length: Callable[[int], Step] | None = None
     # The length of a text past which the source does what the step does not.
     limit: PositionLimit | None = None
     # The inputs of positions that a caller may mean as a start: an export for one token cannot show it.

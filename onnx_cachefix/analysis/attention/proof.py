@@ -25,6 +25,10 @@ ROUNDING = 1e-4
 MAX_SHIFT = 100
 
 
+class CountsByInput(Unsupported):
+    """A mask that an input does more to than hide slots, as where chunks begin at a row's first real token."""
+
+
 class _Query(NamedTuple):
     """One head of one token of one row, with its logit as a formula of the slot, and that of its sink."""
 
@@ -97,10 +101,10 @@ class MaskProof:
                 causal = self._is_causal_anyway(takes_prompts=takes_prompts)
                 return replace(visibility, masks=names, causal=causal, skips_padding=skips_padding)
         if positions := [each for each in others if each not in self._masks]:
-            raise Unsupported(
+            raise CountsByInput(
                 scores.softmax, f"is masked by '{positions[0].name}', which does not say where the tokens are written"
             )
-        raise Unsupported(scores.softmax, f"does more with '{others[0].name}' than hide or shift its scores")
+        raise CountsByInput(scores.softmax, f"does more with '{others[0].name}' than hide or shift its scores")
 
     def _only_masks(self, *, skips_padding: bool) -> bool:
         """Whether a mask acts on each slot by its own element alone, and positions that are no slots do nothing."""

@@ -60,6 +60,7 @@ class Rewritten:
     free_contexts: Sequence[str] = ()
     with_long_context: Step | None = None
     limit: PositionLimit | None = None
+    with_cache_length: Callable[[int], Step] | None = None
 
     def source(self, form: str, model: Model, witnesses: Sequence[Witness]) -> Source:
         show_stage("step", self.step)
@@ -71,6 +72,7 @@ class Rewritten:
             free_contexts=self.free_contexts,
             with_long_context=self.with_long_context,
             limit=self.limit,
+            with_cache_length=self.with_cache_length,
             warnings=tuple(
                 f"the source's mask reads '{name}', which the fixed file's takes to count up by one: "
                 "do not pack several texts into one row"
@@ -93,22 +95,26 @@ def first_valid(export: Step, sizes: Iterable[tuple[Extents, Sequence[int]]], ch
 def rewrite(export: Step, extents: Extents, lengths: Sequence[int], check: Check | None) -> Rewritten:
     """The export for one token, from a study at `lengths`. Raises `Unsupported` where no state would do."""
 
-    def follow_at(sizes: Extents) -> Followed:
-        return follow_tokens(Study(export, [sizes.of_text(length) for length in lengths]), sizes.pasts)
+    def follow_at(sizes: Extents, slots: int = SLOTS) -> Followed:
+        return follow_tokens(Study(export, [sizes.of_text(length) for length in lengths]), sizes.pasts, slots=slots)
 
     followed = follow_at(extents)
     limit = check(extents, followed) if check else None
     own = replace(_assemble(followed, extents), limit=limit)
+    if not own.fixed_length and size(followed.tokens.algebra.slots) == SLOTS:
+        own = replace(own, with_cache_length=lambda slots: _assemble(follow_at(extents, slots), extents).step)
     if not (free := [each.name for each in free_contexts(export)]):
         return own
     long = replace(extents, context=LONG_CONTEXT)
     return replace(own, free_contexts=free, with_long_context=_assemble(follow_at(long), long).step)
 
 
-def follow_tokens(study: Study, pasts: Collection[str] = (), rules: Mapping[str, Rule] | None = None) -> Followed:
+def follow_tokens(
+    study: Study, pasts: Collection[str] = (), rules: Mapping[str, Rule] | None = None, slots: int = SLOTS
+) -> Followed:
     """Return the study's outputs for one token. Raises `Unsupported` where they depend on later ones or the length."""
-    tokens = Tokens(study, study.length if study.is_fixed else min(SLOTS, study.end), pasts, rules or {})
-    if (stored := min(tokens.mask_reader.table_ends, default=0)) > SLOTS:  # all of a stored mask must be looked at
+    tokens = Tokens(study, study.length if study.is_fixed else min(slots, study.end), pasts, rules or {})
+    if (stored := min(tokens.mask_reader.table_ends, default=0)) > slots:  # all of a stored mask must be looked at
         tokens = Tokens(study, stored, pasts, rules or {})
     if not tokens.scores:
         raise Unsupported(None, "No attention runs over the tokens")
