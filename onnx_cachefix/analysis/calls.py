@@ -15,7 +15,7 @@ import z3
 from onnx_cachefix.errors import refusal
 from onnx_cachefix.graph.bounds import clone_clamped
 from onnx_cachefix.graph.nodes import describe, kind, operand, read_by, upstream
-from onnx_cachefix.graph.region import Region
+from onnx_cachefix.graph.region import EvaluationError, Region
 from onnx_cachefix.graph.tensors import Array
 from onnx_cachefix.graph.values import dims, dtype, is_static
 from onnx_cachefix.operators.derive import derive
@@ -153,7 +153,10 @@ class _Pair:
                 yield z3.And(magnitude(x - y) > ROUNDING, z3.Or(x > -HIDDEN, y > -HIDDEN))
 
     def _runs_differ(self, start: int, tokens: range) -> bool:
-        together = self._many.run(start)
+        try:
+            together = self._many.run(start)
+        except EvaluationError:  # the source takes no such call
+            return False
         return any(
             (np.abs(self._of_token(token, together) - self._single.run(start + token)) > ROUNDING).any()
             for token in tokens

@@ -40,6 +40,7 @@ from onnx_cachefix.graph import build
 from onnx_cachefix.graph.nodes import describe, kind, operands
 from onnx_cachefix.graph.paths import reached
 from onnx_cachefix.graph.read import Model
+from onnx_cachefix.graph.region import EvaluationError
 from onnx_cachefix.graph.shapes import InvalidNode
 from onnx_cachefix.graph.tensors import INT64, Array
 from onnx_cachefix.graph.values import declared_shape, dims, is_static, size
@@ -214,7 +215,7 @@ def _for_several_tokens(untouched: Step, one: _Recovered, signature: Signature |
 def _for_a_prompt(untouched: Step, one: _Recovered) -> list[Step]:
     """The export at a long call's shapes, if it has any. No reach across tokens comes out empty in that."""
     for count in LONG_CALLS:
-        with contextlib.suppress(InvalidNode):
+        with contextlib.suppress(InvalidNode, EvaluationError):
             step = at_extents(_with_slot_input(untouched)[0], replace(one.extents, tokens=count))
             step.fold()
             return [step]
