@@ -255,7 +255,7 @@ def test_padding_that_cannot_be_mapped_is_refused(tmp_path, out):
         decoder.reset({"data": data, "mask": SHOWN})
 
 
-def test_a_decoder_whose_mask_is_1_for_padding_is_refused(tmp_path, out):
+def test_a_decoder_whose_mask_is_1_for_padding_never_has_it_filled_in(tmp_path, out):
     model, name = onnx.load(DECODER), "encoder_attention_mask"
     for node in model.graph.node:
         node.input[:] = ["kept" if each == name else each for each in node.input]
@@ -267,6 +267,7 @@ def test_a_decoder_whose_mask_is_1_for_padding_is_refused(tmp_path, out):
 
     with pytest.raises(UnfixableError, match=f"'{name}' does not hide the states"):
         onnx_cachefix.fix(save(model, tmp_path / "decoder.onnx"), out, encoder=T5.encoder, verify=False)
+    assert onnx_cachefix.fix(tmp_path / "decoder.onnx", out)["roles"][name] == "context"
 
 
 @pytest.mark.parametrize("target", ["optimum", pytest.param("transformers-js", marks=thorough)])

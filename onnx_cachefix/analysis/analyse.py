@@ -22,6 +22,7 @@ from onnx_cachefix.analysis.cross import account_for_context_length, attended_in
 from onnx_cachefix.analysis.padding import count_instead_of_reading
 from onnx_cachefix.analysis.program import Analysis, Bound, Fallback, Program
 from onnx_cachefix.errors import UnfixableError, refusal
+from onnx_cachefix.frontends.encoder_padding import unusual_masks
 from onnx_cachefix.frontends.source import Source, no_cache
 from onnx_cachefix.graph.nodes import Unsupported, operands
 from onnx_cachefix.step.function import Dependence, Kind, Step
@@ -85,7 +86,17 @@ def _understand(source: Source) -> Program:
             raise
         # Over a context of one length, cross-attention is work on each token like any other.
         _refuse_guessed_context(source, str(reason))
+        source = replace(source, step=_with_odd_masks_as_contexts(source.step))
         return replace(_understand_step(source, frees_context=False), context_bound=str(reason))
+
+
+def _with_odd_masks_as_contexts(step: Step) -> Step:
+    """A context's mask may be left out and filled in for the caller, which is wrong if it means something else."""
+    if not (odd := set(step.with_roles([Role.CONTEXT_MASK]))):
+        return step
+    contexts = [each for each in step.with_roles([Role.CONTEXT]) if each.rank == 3]
+    odd = odd.intersection(*(unusual_masks(step, each) for each in contexts)) if contexts else set()
+    return replace(step, inputs=tuple(replace(e, role=Role.CONTEXT) if e in odd else e for e in step.inputs))
 
 
 def _understand_step(source: Source, *, frees_context: bool) -> Program:

@@ -4,9 +4,9 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from onnx_cachefix.errors import UsageError
+from onnx_cachefix.errors import UsageError, refusal
 from onnx_cachefix.frontends.encoder_lengths import usual_length
-from onnx_cachefix.frontends.encoder_padding import readings, require_usual_mask, with_measured_mask
+from onnx_cachefix.frontends.encoder_padding import readings, unusual_masks, with_measured_mask
 from onnx_cachefix.frontends.source import Source
 from onnx_cachefix.graph.region import EvaluationError
 from onnx_cachefix.graph.values import declared_shape, is_static
@@ -24,8 +24,11 @@ def paired_encoder(path: Path, source: Source) -> Encoder:
             f"'{each.name}' of the shape {_shown(each.shape)}" for each in source.step.with_roles([Role.CONTEXT])
         ]
         raise _misfit(encoder, " and ".join(contexts) or "no context")
-    if source.step.with_roles([Role.CONTEXT_MASK]):
-        require_usual_mask(source.step, context)
+    if source.step.with_roles([Role.CONTEXT_MASK]) and (masks := unusual_masks(source.step, context)):
+        raise refusal(
+            f"The decoder's '{masks[0].name}' does not hide the states that it marks as padding in the usual way",
+            "Export the decoder with a mask that is 1 for each state and 0 for padding",
+        )
     return with_measured_mask(encoder)
 
 

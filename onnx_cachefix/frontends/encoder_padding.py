@@ -65,12 +65,12 @@ def with_measured_mask(encoder: Encoder) -> Encoder:
     )
 
 
-def require_usual_mask(step: Step, context: Input) -> None:
-    """Refuse a decoder whose mask, as we fill it in, does not hide the padding of the encoder's states."""
+def unusual_masks(step: Step, context: Input) -> list[Input]:
+    """Return a decoder's masks if, as we fill them in, they do not hide the padding of the context."""
     feeds = dict(zip(step.inputs, Samples.draw(step, step.rows, unpadded=True).feeds(step, 0, 0), strict=True))
     states, length = feeds[context], feeds[context].shape[1]
     if not (masks := [each for each in step.with_roles([Role.CONTEXT_MASK]) if feeds[each].shape[-1] == length]):
-        return
+        return []
     region, (kept,) = step.whole(step.outputs[:1]), _leading([max(SHOWN, 1 / length)], length)
 
     def effect(shown: Array) -> float:
@@ -81,11 +81,7 @@ def require_usual_mask(step: Step, context: Input) -> None:
         )
         return float(np.abs(np.subtract(first, second, where=first != second, out=np.zeros(first.shape))).mean())
 
-    if effect(kept) > LEAK * effect(np.ones(length, bool)):
-        raise refusal(
-            f"The decoder's '{masks[0].name}' does not hide the states that it marks as padding in the usual way",
-            "Export the decoder with a mask that is 1 for each state and 0 for padding",
-        )
+    return masks if effect(kept) > LEAK * effect(np.ones(length, bool)) else []
 
 
 def _hidden_effect(encoder: Encoder, evaluate: Evaluate, factor: int, gap: float, is_mirrored: bool) -> Array | None:
