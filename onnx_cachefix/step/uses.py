@@ -139,6 +139,26 @@ class Uses:
                 return varying[1::-1]
         return []
 
+    def is_only_attended(self, value: ir.Value, tokens: ir.Value) -> bool:
+        """Whether the input meets the tokens' data only as the keys or values of attention, with none of theirs."""
+        own, weights = {value}, set[ir.Value]()
+        for node in self.nodes:
+            read = data_operands(node)
+            if node in self.attentions or (kind(node) not in PRODUCTS and not weights.isdisjoint(read)):
+                weights.update(node.outputs if not is_attention(node) else ())
+            if own.isdisjoint(read):
+                continue
+            if tokens not in self.sources(node.outputs[0]):
+                own.update(node.outputs)
+            elif is_attention(node):
+                if node.inputs[0] in own or any(tokens in self.sources(each) for each in node.inputs[1:3]):
+                    return False
+            elif kind(node) not in PRODUCTS or (
+                weights.isdisjoint(read) and all(own.isdisjoint(self.keys_of(each)) for each in self.attentions)
+            ):
+                return False
+        return True
+
     @cached_property
     def attentions(self) -> list[ir.Node]:
         """Each attention operator, and each Softmax that weighs a product of varying values, unlike a router's."""

@@ -25,7 +25,7 @@ from onnx_cachefix.graph.tensors import FLOATS
 from onnx_cachefix.graph.values import constant, declared_shape, dims, is_static
 from onnx_cachefix.operators.follow import before_views
 from onnx_cachefix.operators.table import MOVES
-from onnx_cachefix.step.function import State, Step
+from onnx_cachefix.step.function import State, Step, main_input
 from onnx_cachefix.step.inputs import CACHE, CACHE_RANK, Input, Role
 from onnx_cachefix.step.positions import PositionLimit
 from onnx_cachefix.step.stepper import Stepper
@@ -197,9 +197,9 @@ def _without_presents(model: Model, pasts: Sequence[Past], roles: Mapping[str, R
     inputs = text_roles(uses, roles)
     for each in (each for each in inputs if each.role is Role.CONTEXT and each.name not in roles):
         comes_back = any(each.value in uses.sources(v) and len(v.shape or ()) == each.rank for v in outputs[1:])
-        if each.rank >= CACHE_RANK or comes_back:
+        if comes_back or (each.rank >= CACHE_RANK and not uses.is_only_attended(each.value, main_input(inputs).value)):
             raise refusal(
-                f"The input '{each.name}' looks like a state that does not grow, or like a context's keys and values",
+                f"The input '{each.name}' looks like a state that does not grow",
                 f"{WITHOUT_PAST}, or pass --role {each.name}=context if it is the same in every call",
             )
     return Step((*inputs, *(Input(past.value, Role.UNUSED) for past in pasts)), outputs, model.opsets)
