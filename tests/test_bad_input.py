@@ -165,14 +165,14 @@ def test_real_files_to_refuse(name, status, word, tmp_path):
     assert_nothing_lost(tmp_path, FIXTURES / "refused" / name / "model.onnx", status, word)
 
 
-@pytest.mark.parametrize("keep_metadata", [True, False])
-def test_the_tools_own_output(keep_metadata, tmp_path):
+@pytest.mark.parametrize(("keep_metadata", "status", "word"), [(True, 3, "inputs already"), (False, 4, "length")])
+def test_the_tools_own_output(keep_metadata, status, word, tmp_path):
     onnx_cachefix.fix(LLAMA.model, tmp_path / "once.onnx", verify=False)
     model = onnx.load(tmp_path / "once.onnx")
     if not keep_metadata:
         del model.metadata_props[:]
 
-    assert_nothing_lost(tmp_path, save(model, tmp_path / "once.onnx"), 3, "inputs already")
+    assert_nothing_lost(tmp_path, save(model, tmp_path / "once.onnx"), status, word)
 
 
 @pytest.mark.parametrize("link", [None, os.symlink, os.link])

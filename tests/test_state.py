@@ -12,7 +12,7 @@ from support import FIXTURES, FUSED, Case, assert_refused, dimensions, open_sess
 from synthetic import Spec
 
 import onnx_cachefix
-from onnx_cachefix import Decoder, NoCacheError, UnfixableError, UsageError, VerificationError
+from onnx_cachefix import Decoder, UnfixableError, UsageError, VerificationError
 
 FORGET_GATE = Export("state", "forget-gate")
 FREED = [each for each in exports("state") if each != FORGET_GATE]
@@ -185,10 +185,11 @@ def test_without_a_signature_a_repair_needs_a_reference(out):
     assert_equals_pytorch(out, Export("cases", case.name))
 
 
-def test_caches_whose_sizes_are_free_already_need_no_repair(out):
+def test_caches_whose_length_was_only_relabelled_are_freed(out):
     model = onnx.load(Export("state", "own-static-cache-inputs").model)
     for value in (*model.graph.input[2:], *model.graph.output[1:]):
         value.type.tensor_type.shape.dim[3].dim_param = "length"
 
-    with pytest.raises(NoCacheError, match="inputs already"):
-        onnx_cachefix.fix(save(model, out.with_name("model.onnx")), out)
+    onnx_cachefix.fix(save(model, out.with_name("model.onnx")), out, strict=True)
+
+    assert_equals_pytorch(out, Export("state", "own-static-cache-inputs"))

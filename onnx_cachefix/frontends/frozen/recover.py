@@ -99,15 +99,15 @@ class _Recovered:
     contents: list[Array]
 
 
-def recover_frozen(model: Model, hints: Hints, signature: Signature | None = None) -> Source | None:
-    """A `signature` takes the place of the model's own."""
+def recover_frozen(model: Model, hints: Hints, signature: Signature | None = None, slots: int = 0) -> Source | None:
+    """A `signature` takes the place of the model's own, and `slots` that of the length which its attention declares."""
     uses, signature = Uses(model.inputs, model.outputs), signature or read_signature(model)
     _check_assumed(model, signature, hints.constants)
     if not model.inputs or not _may_hold_state(uses, signature):
         return None
     emptied, lost = with_empty_starts(model, uses) if hints.has_reference and not signature else (model, [])
     untouched, layouts = _as_step(emptied, signature, hints)
-    recovered = _at_exported_sizes(model, untouched, signature, hints)
+    recovered = _at_exported_sizes(model, untouched, signature, hints, slots)
     step = recovered.step
     show_stage("step", step)
 
@@ -192,9 +192,11 @@ def _refuse_guessed_updates(step: Step, signature: Signature | None) -> None:
         )
 
 
-def _at_exported_sizes(model: Model, untouched: Step, signature: Signature | None, hints: Hints) -> _Recovered:
+def _at_exported_sizes(
+    model: Model, untouched: Step, signature: Signature | None, hints: Hints, slots: int
+) -> _Recovered:
     problems = []
-    for extents in guesses(untouched, Extents(slots=exported_slots(untouched))):
+    for extents in guesses(untouched, Extents(slots=slots or exported_slots(untouched))):
         try:
             return _recover(untouched, signature, hints, extents)
         except InvalidNode as problem:

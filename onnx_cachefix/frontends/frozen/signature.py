@@ -33,6 +33,8 @@ class Signature:
     # The names of the module's parameters, and of its other tensors.
     parameters: frozenset[str] = frozenset()
     others: frozenset[str] = frozenset()
+    # The changes to an input that an output returns.
+    returned: frozenset[Mutation] = frozenset()
 
     @property
     def changed(self) -> set[str]:
@@ -54,4 +56,6 @@ def read_signature(model: Model) -> Signature | None:
     folded_from = {name: frozenset(re.findall(r"'([^']*)'", str(note))) for name, note in notes.items() if note}
     parameters, buffers = (frozenset(re.findall(rf"{kind} target='([^']*)'", text)) for kind in ("PARAMETER", "BUFFER"))
     mutations = tuple(Mutation(buffer, value) for value, buffer in changed)
-    return Signature(mutations, frozenset(attributes), folded_from, parameters, buffers.union(attributes))
+    inputs, outputs = (set(re.findall(rf"(\S+): USER_{side}\b", text)) for side in ("INPUT", "OUTPUT"))
+    returned = frozenset(each for each in mutations if each.buffer in inputs and each.value in outputs)
+    return Signature(mutations, frozenset(attributes), folded_from, parameters, buffers.union(attributes), returned)

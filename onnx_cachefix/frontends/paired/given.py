@@ -1,78 +1,282 @@
-"""Freeze the caches that are inputs already but have their sizes baked in, so that they are freed like any others."""
+"""Freeze the buffers that an export takes as inputs, so that they are understood and freed like any others."""
 
-from dataclasses import replace
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 
+import numpy as np
 import onnx_ir as ir
 
-from onnx_cachefix.errors import NoCacheError
+from onnx_cachefix.errors import refusal
 from onnx_cachefix.frontends.frozen.recover import recover_frozen
-from onnx_cachefix.frontends.frozen.signature import Mutation, read_signature
+from onnx_cachefix.frontends.frozen.signature import Mutation, Signature, read_signature
+from onnx_cachefix.frontends.frozen.tokens import TOLERANCE
+from onnx_cachefix.frontends.layouts import with_usual_layouts
+from onnx_cachefix.frontends.paired.buffers import (
+    Pairs,
+    Sizes,
+    buffer_sizes,
+    find_counters,
+    find_pairs,
+    holders,
+    is_cache,
+)
+from onnx_cachefix.frontends.paired.lengths import account_for_length
+from onnx_cachefix.frontends.roles import data_inputs, find_roles
+from onnx_cachefix.frontends.sizes import SEVERAL_TOKENS, Extents, at_extents, guesses
 from onnx_cachefix.frontends.source import Hints, Source
+from onnx_cachefix.frontends.whole.step import SLOTS
 from onnx_cachefix.frontends.witness import SOURCE, Witness
-from onnx_cachefix.graph.nodes import kind, operands
-from onnx_cachefix.graph.paths import reached
+from onnx_cachefix.graph import build
+from onnx_cachefix.graph.nodes import describe, kind, made_by, upstream
+from onnx_cachefix.graph.paths import behind
 from onnx_cachefix.graph.read import Model
-from onnx_cachefix.graph.tensors import FLOATS, zeros
-from onnx_cachefix.graph.values import dims, dtype, is_static
-from onnx_cachefix.operators.table import SCATTERS, VIEWS
-from onnx_cachefix.step.function import State, Step
-from onnx_cachefix.step.inputs import CACHE_RANK
+from onnx_cachefix.graph.region import Region
+from onnx_cachefix.graph.shapes import InvalidNode
+from onnx_cachefix.graph.tensors import INT64, zeros
+from onnx_cachefix.graph.values import declared_shape, dims, dtype, is_static
+from onnx_cachefix.operators.table import MOVES, SCATTERS, passed_on
+from onnx_cachefix.step.function import Kind, State, Step
+from onnx_cachefix.step.inputs import ADDED_INPUT, BATCH, CACHE, Input, Role
+from onnx_cachefix.step.samples import Samples
 from onnx_cachefix.step.stepper import Rollout, Stepper
-from onnx_cachefix.step.uses import Uses, is_attention
+from onnx_cachefix.step.uses import Uses, data_operands
+
+WRITTEN_IN_PLACE = "Export it again with each buffer returned as it was written, or with a past that grows"
 
 
 def recover_given(model: Model, hints: Hints) -> Source | None:
-    """Raises `NoCacheError` if the caches need no repair."""
-    uses, signature = Uses(model.inputs, model.outputs), read_signature(model)
-    caches = [value for value in model.inputs if _is_cache(value, uses)]
+    """Returns None if no input is a cache."""
+    uses = Uses(model.inputs, model.outputs)
+    pairs = find_pairs(model, uses)
+    caches = [value for value in model.inputs if is_cache(value, uses, pairs)]
     if not caches:
         return None
-    pairs = _pairs(model, uses)
-    if unpaired := [value for value in caches if value not in pairs and value.name not in model.defaults]:
-        raise NoCacheError(
-            f"The caches of '{model.path}' are inputs already ('{unpaired[0].name}' is one). Use it as it is."
-        )
-    outputs = tuple(value for value in model.outputs if value not in pairs.values())
-    buffers = {name: model.defaults[name] for value in caches if (name := str(value.name)) in model.defaults}
-    frozen = replace(model, outputs=outputs).with_constants(
-        buffers | {str(v.name): zeros(dtype(v), dims(v)) for v in pairs}
-    )
-    changed = (Mutation(str(past.name), str(present.name)) for past, present in pairs.items())
-    source = recover_frozen(frozen, hints, signature and replace(signature, mutations=(*signature.mutations, *changed)))
+    if lost := [value for value in caches if value not in pairs and value.name not in model.defaults]:
+        raise refusal(f"The input '{lost[0].name}' is used as a cache, but no output returns it", WRITTEN_IN_PLACE)
+    stored = {name: model.defaults[name] for value in caches if (name := str(value.name)) in model.defaults}
+    counters = find_counters(model, uses, hints.roles)
+    export = _Export.of(model, hints, pairs, counters, stored)
+    sizes, extents = export.valid_sizes()
+    source = export.recover(sizes, extents)
     if source is None:
         return None
-    # If the step has more states than that, some were frozen, and the file as it is has no memory of those.
-    if len(source.step.states) == len(pairs) and len(source.step.inputs) == len(frozen.inputs):
-        own = {value.name: value for value in model.inputs}
-        inputs = tuple(replace(each, value=own[each.name]) for each in source.step.inputs)
-        states = tuple(State.fed_back(past, new) for past, new in pairs.items())
-        # The outputs may be paired otherwise than by shape and order, so a difference is no complaint.
-        stepped = Witness(
-            stepper=Stepper(Step(inputs, outputs, model.opsets, states), exported=source.step),
-            rollouts=lambda trial: [Rollout.of(trial.step, trial.positions)],
-            evidence=SOURCE,
+    if any(CACHE in shape for shape in sizes.values()):
+        account_for_length(lambda length: export.at(sizes, replace(extents, slots=length)), extents.slots)
+
+        def with_cache_length(length: int) -> Step:
+            return (export.recover(sizes, replace(extents, slots=length)) or source).step
+
+        source = replace(source, with_cache_length=with_cache_length)
+    if not pairs:
+        return replace(source, form="given")
+    stepper = export.stepper(source, sizes, extents)
+    _account_for_presents(source.step, stepper, pairs, uses)
+    # A state that was frozen beside these has no memory in the file as it is, so a difference is no complaint.
+    stepped = Witness(
+        stepper=stepper, rollouts=lambda trial: [Rollout.of(trial.step, trial.positions)], evidence=SOURCE
+    )
+    return replace(source, form="given", witnesses=(stepped, *source.witnesses))
+
+
+@dataclass(frozen=True)
+class _Export:
+    model: Model
+    hints: Hints
+    pairs: Pairs
+    counters: Pairs
+    # The buffers that have a default in the file.
+    stored: Mapping[str, ir.TensorProtocol]
+    # The model without its presents, and with the position in the place of its counters.
+    driven: Model
+
+    @classmethod
+    def of(
+        cls, model: Model, hints: Hints, pairs: Pairs, counters: Pairs, stored: Mapping[str, ir.TensorProtocol]
+    ) -> "_Export":
+        returned = {*pairs.values(), *counters.values()}
+        driven = replace(model, outputs=tuple(value for value in model.outputs if value not in returned))
+        if counters:
+            driven, hints = _without_counters(driven, hints, counters, {*pairs, *counters})
+        return cls(model, hints, pairs, counters, stored, driven)
+
+    def valid_sizes(self) -> tuple[Sizes, Extents]:
+        """Return what the buffers' symbols mean, and the extents at which to study the export."""
+        if all(map(is_static, self.pairs)):
+            sizes = {str(past.name): declared_shape(past) for past in self.pairs}
+            if not self.counters:
+                return sizes, Extents(slots=0)
+        own = [value for value in self.driven.inputs if value not in self.pairs and value.name not in self.stored]
+        tokens = data_inputs(Uses(own, self.driven.outputs), self.hints.roles)[0]
+        bare = Step((Input(tokens, Role.TOKENS),), self.driven.outputs, self.model.opsets)
+        problems = []
+        readings = list(buffer_sizes(self.pairs, declared_shape(tokens)[0]))
+        # A length that was only relabelled is still fixed inside.
+        uses = Uses(self.driven.inputs, self.driven.outputs)
+        if traced := uses.slot_count(uses.attentions):
+            readings += [{k: [traced if n == CACHE else n for n in v] for k, v in each.items()} for each in readings]
+        for sizes in readings:
+            is_free = any(CACHE in shape for shape in sizes.values())
+            for extents in guesses(bare, Extents(slots=SLOTS if is_free else 0)):
+                try:
+                    self._require_valid(sizes, extents)
+                    return sizes, extents
+                except InvalidNode as problem:
+                    problems.append(problem)
+        raise refusal(f"No sizes of the buffers make a valid graph that returns them: {problems[0]}", WRITTEN_IN_PLACE)
+
+    def recover(self, sizes: Sizes, extents: Extents) -> Source | None:
+        return recover_frozen(self._frozen(sizes, extents), self.hints, self._signature(), extents.slots)
+
+    def at(self, sizes: Sizes, extents: Extents) -> Step:
+        """Return the export with static shapes, and with its buffers and counters as states."""
+        frozen = self._frozen(sizes, extents)
+        roles = find_roles(Uses(frozen.inputs, frozen.outputs), self.hints.roles)
+        step = self._fed_back(self.model, roles, sizes, extents)
+        symbolic = (each for each in step.inputs if each.axis(CACHE) is not None and not each.extent(CACHE))
+        if not extents.slots and any(symbolic):
+            uses = Uses(frozen.inputs, frozen.outputs)
+            extents = replace(extents, slots=uses.slot_count(uses.attentions) or 0)
+        return at_extents(step, extents)
+
+    def stepper(self, source: Source, sizes: Sizes, extents: Extents) -> Stepper:
+        """Return the untouched export, stepped with its own buffers and counters."""
+        step = self._fed_back(with_usual_layouts(self.model, source.layouts), source.step.inputs, sizes, extents)
+        return Stepper(step, exported=source.step)
+
+    def _fed_back(self, model: Model, roles: tuple[Input, ...], sizes: Sizes, extents: Extents) -> Step:
+        inputs, outputs = ({value.name: value for value in side} for side in (model.inputs, model.outputs))
+        returned = {inputs[x.name]: outputs[y.name] for x, y in {**self.pairs, **self.counters}.items()}
+        step = Step(
+            tuple(replace(each, value=inputs[each.name]) for each in roles if each.name in inputs),
+            tuple(value for value in model.outputs if value not in returned.values()),
+            model.opsets,
+            tuple(State.fed_back(past, present) for past, present in returned.items()),
+        ).copy()
+        unpaired = {name: tensor for name, tensor in self.stored.items() if name not in sizes}
+        for value in (value for node in step.nodes() for value in node.inputs if value and value.name in unpaired):
+            value.const_value = unpaired[str(value.name)]
+        for past in (state.past for state in step.states if state.past.name in sizes):
+            past.shape = ir.Shape(_shape(sizes[str(past.name)], extents))
+        return step
+
+    def _frozen(self, sizes: Sizes, extents: Extents) -> Model:
+        blank = {name: zeros(dtype(v), _shape(sizes[name], extents)) for v in self.pairs if (name := str(v.name))}
+        return self.driven.with_constants({**self.stored, **blank})
+
+    def _require_valid(self, sizes: Sizes, extents: Extents) -> None:
+        step = self.at(sizes, extents)
+        step.fold()
+        for state in step.states:
+            if is_static(state.next) and dims(state.next) != dims(state.past):
+                raise InvalidNode(f"'{state.past.name}' of shape {state.past.shape} comes back as {state.next.shape}")
+        _require_counting(step, self.counters)
+        if self.counters and not isinstance(declared_shape(self.driven.inputs[-1])[0], int):
+            try:
+                several = self.at(sizes, replace(extents, tokens=SEVERAL_TOKENS))
+                several.fold()
+            except InvalidNode:
+                return
+            _require_counting(several, self.counters)
+
+    def _signature(self) -> Signature | None:
+        """torch's list of changed buffers, with the pairs in the place of the inputs that it lists as returned."""
+        if (signature := read_signature(self.model)) is None:
+            return None
+        returned = signature.returned if len(signature.returned) <= len(self.pairs) + len(self.counters) else ()
+        others = (each for each in signature.mutations if each not in returned)
+        live = set(made_by(upstream(self.driven.outputs)))
+        named = {value.name for value in live}
+        own = (
+            Mutation(str(past.name), str(value.name))
+            for past, present in self.pairs.items()
+            for value in _writes_behind(present, named) or [present]
         )
-        source = replace(source, witnesses=(stepped, *source.witnesses))
-    return replace(source, form="given")
+        return replace(signature, mutations=(*others, *own))
 
 
-def _is_cache(value: ir.Value, uses: Uses) -> bool:
-    """Whether the input is extended or written to, as a cache is and an image or a mask is not."""
-    if len(value.shape or ()) < CACHE_RANK or not uses.is_read(value) or uses.attentions_masked_by(value):
-        return False
-    views = reached(uses.nodes, [value], lambda node: kind(node) in (*VIEWS, "Cast"))
-    for node in (node for node in uses.nodes if not views.isdisjoint(operands(node))):
-        if kind(node) in (*SCATTERS, "Concat") or (is_attention(node) and views.isdisjoint(node.inputs[:3])):
-            return True
-    return any(output.shape == value.shape for output in uses.outputs)
+def _shape(sizes: list[int | str], extents: Extents) -> list[int]:
+    return [n if isinstance(n, int) else {BATCH: extents.rows, CACHE: extents.slots}[n] for n in sizes]
 
 
-def _pairs(model: Model, uses: Uses) -> dict[ir.Value, ir.Value]:
-    """Each input of a static shape with the first output of that shape, after the logits, that depends on it."""
-    pairs: dict[ir.Value, ir.Value] = {}
-    for value in (value for value in model.inputs if is_static(value) and len(dims(value)) > 2):
-        free = (output for output in model.outputs[1:] if output not in pairs.values() and output.dtype == value.dtype)
-        found = next((each for each in free if each.shape == value.shape and value in uses.sources(each)), None)
-        if found is not None and (value.dtype in FLOATS or len(dims(value)) >= CACHE_RANK):
-            pairs[value] = found
-    return pairs
+def _writes_behind(present: ir.Value, live: set[str | None]) -> list[ir.Value]:
+    """The scatters that a present is put together from, if the logits read them and not it. Otherwise none."""
+    found, pending = [], [] if present.name in live else [present]
+    while pending:
+        node = (value := pending.pop()).producer()
+        if kind(node) in SCATTERS and value.name in live:
+            found.append(value)
+        elif node is not None and kind(node) in MOVES:
+            pending += passed_on(node)
+        else:
+            return []
+    return found
+
+
+def _without_counters(model: Model, hints: Hints, counters: Pairs, states: set[ir.Value]) -> tuple[Model, Hints]:
+    """The model with the first position for each counter. If no input has that, one is added."""
+    own = [value for value in model.inputs if value not in states]
+    inputs = find_roles(Uses(own, model.outputs), hints.roles)
+    position = next((each.value for each in inputs if each.role in (Role.POSITIONS, Role.START)), None)
+    kept = [value for value in model.inputs if value not in counters]
+    if position is None:
+        tokens = data_inputs(Uses(own, model.outputs), hints.roles)[0]
+        kept = [value for value in kept if value.name != ADDED_INPUT or Uses(own, model.outputs).is_read(value)]
+        kept.append(position := build.variable(INT64, declared_shape(tokens)[1:2], ADDED_INPUT))
+        hints = replace(hints, roles={**hints.roles, ADDED_INPUT: Role.POSITIONS})
+    first = build.op(
+        "Gather", build.op("Reshape", position, [-1]) if len(declared_shape(position)) != 1 else position, 0
+    )
+    driven = {}
+    for value in counters:
+        number = build.op("Cast", first, to=dtype(value).value)
+        driven[value] = build.op("Reshape", number, list(dims(value))) if dims(value) else number
+    copies = build.clone(upstream(model.outputs), driven)
+    return replace(model, inputs=tuple(kept), outputs=tuple(copies.get(each, each) for each in model.outputs)), hints
+
+
+def _require_counting(step: Step, counters: Pairs) -> None:
+    names = {value.name for value in counters}
+    for state in (state for state in step.states if state.past.name in names):
+        if (Region([state.past], [state.next], step.opsets)(state.blank())[0] != step.count).any():
+            raise refusal(
+                f"The input '{state.past.name}' comes back raised by something else than the number of tokens",
+                f"Pass --role {state.past.name}=start if it is the first token's position",
+            )
+
+
+def _account_for_presents(step: Step, stepper: Stepper, pairs: Pairs, uses: Uses) -> None:
+    """Refuse unless the export hands on what the step does. Only a present that is more than a write is run."""
+    if len(step.states_of(Kind.SLOTS)) < len(step.states):
+        return
+    held = {value.name for past in pairs for value in holders(past, uses)}
+    written = {state.written.name for state in step.states}
+    doubtful = [present for present in pairs.values() if not any(each.name in written for each in _views(present))]
+    for node in _after_writes(doubtful, written):
+        if kind(node) not in MOVES or any(map(uses.sources, set(data_operands(node)) - set(passed_on(node)))):
+            raise refusal(f"{describe(node)} changes a buffer after its write, for the next call", WRITTEN_IN_PLACE)
+    if doubtful and written <= held and not _agree(step, stepper):
+        raise refusal(f"'{doubtful[0].name}' does not return the slots where they were written", WRITTEN_IN_PLACE)
+
+
+def _views(value: ir.Value) -> list[ir.Value]:
+    return behind(value, lambda node: kind(node) in ("Identity", "Transpose", "Reshape", "Squeeze", "Unsqueeze"))
+
+
+def _after_writes(presents: list[ir.Value], written: set[str | None]) -> Iterator[ir.Node]:
+    pending, seen = list(presents), set()
+    while pending:
+        node = (value := pending.pop()).producer()
+        if node is not None and node not in seen and value.name not in written:
+            seen.add(node)
+            yield node
+            pending += passed_on(node)
+
+
+def _agree(step: Step, stepper: Stepper) -> bool:
+    samples, rollout = (
+        Samples.draw(step, step.rows, unpadded=True),
+        Rollout.of(step, range(SEVERAL_TOKENS * step.count)),
+    )
+    found, expected = (each.parts(samples, rollout) for each in (stepper, Stepper(step)))
+    stepper.release()
+    return all(np.allclose(found[at], x, 0, TOLERANCE * x.std(), equal_nan=True) for at, x in expected.items())
