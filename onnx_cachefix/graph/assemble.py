@@ -38,10 +38,12 @@ def merge_repeats(nodes: Sequence[ir.Node], kept: Collection[ir.Value]) -> None:
     """Make the readers of each repeated node or small constant read its first copy."""
     constants: dict[Hashable, ir.Value] = {}
     computed: dict[Hashable, ir.Node] = {}
+    # A CPU packs a quantised product's constants on loading, and gets float16 scales wrong that two products share.
+    packed = {value for node in nodes if node.op_type == "MatMulNBits" for value in node.inputs[1:]}
     for node in nodes:
         for value in operands(node):
             tensor = value.const_value
-            if tensor is not None and tensor.nbytes <= MERGED_BYTES:
+            if tensor is not None and tensor.nbytes <= MERGED_BYTES and value not in packed:
                 first = constants.setdefault((tensor.dtype, str(tensor.shape), raw_bytes(tensor)), value)
                 if first is not value:
                     build.replace(value, first)
