@@ -67,6 +67,8 @@ class Source:
     lost_layers: Sequence[str] = ()
     # What each of the step's buffers of slots holds in the file, unless all are blank.
     cache_contents: Sequence[Array] = ()
+    # Why its witnesses run its expansion into plain operators, if they do not run the file's own.
+    expanded_because: str | None = None
     warnings: tuple[str, ...] = ()
     # By name, each input and output of the model that does not begin with the rows and the tokens, as the step's do.
     layouts: Mapping[str, TokenLayout] = field(default_factory=dict)

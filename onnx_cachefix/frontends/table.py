@@ -5,17 +5,18 @@ from dataclasses import replace
 
 from onnx_cachefix.errors import UsageError
 from onnx_cachefix.frontends.frozen.recover import recover_frozen
+from onnx_cachefix.frontends.fused import Expansion
 from onnx_cachefix.frontends.paired.given import recover_given
 from onnx_cachefix.frontends.paired.growing import recover_growing
 from onnx_cachefix.frontends.paired.own import recover_own
 from onnx_cachefix.frontends.source import Hints, Source, no_cache
 from onnx_cachefix.frontends.whole.recover import recover_whole
 from onnx_cachefix.graph.read import Model
+from onnx_cachefix.operators.fused import is_fused_decoder
 from onnx_cachefix.step.uses import logits_first
 
 # Each returns None for a model of another form.
 FRONT_ENDS: list[Callable[[Model, Hints], Source | None]] = [
-    recover_own,
     recover_growing,
     recover_whole,
     recover_given,
@@ -29,7 +30,19 @@ def recover(model: Model, hints: Hints) -> Source:
     if len(hints.logits) > 1 or not set(hints.logits) <= set(names):
         raise UsageError(f"--role NAME=logits takes one output. The outputs are: {', '.join(names)}.")
     ordered = replace(model, outputs=logits_first(model.inputs, model.outputs, *hints.logits))
+    source = recover_own(ordered, hints) or _recover_export(ordered, hints)
+    return replace(source, model=replace(source.model, inputs=model.inputs, outputs=model.outputs))
+
+
+def _recover_export(model: Model, hints: Hints) -> Source:
+    if not is_fused_decoder(model.outputs):
+        return _ask_front_ends(model, hints)
+    expansion = Expansion.of(model, hints)
+    return expansion.witnessed(_ask_front_ends(expansion.plain, hints))
+
+
+def _ask_front_ends(model: Model, hints: Hints) -> Source:
     for front_end in FRONT_ENDS:
-        if source := front_end(ordered, hints):
-            return replace(source, model=replace(source.model, inputs=model.inputs, outputs=model.outputs))
+        if source := front_end(model, hints):
+            return source
     raise no_cache(model.path)

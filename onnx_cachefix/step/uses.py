@@ -125,7 +125,7 @@ class Uses:
     def keys_of(self, attention: ir.Node) -> list[ir.Value]:
         """The sides of the product of two varying values that an attention operator or a Softmax weighs: keys first."""
         if is_attention(attention):
-            return [operand(attention, 1), operand(attention, 0)]
+            return [optional(attention, 1) or operand(attention, 0), operand(attention, 0)]  # they may be packed
         pending, seen = operands(attention), set()
         while pending:
             node = pending.pop().producer()

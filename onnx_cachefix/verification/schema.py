@@ -59,6 +59,8 @@ class Verification(TypedDict):
     # The strongest witness that no state was left frozen: "reference", "source", "signature" or "prompt".
     # Without one it is "assumed", on the user's word, or "none".
     evidence: str
+    # Whether the source's fused operators were spelled out for that, since the CPU cannot run them.
+    expanded: bool
     # The first and the last of each run of positions that the source was stepped through.
     positions: list[list[int]]
     # The prompt on which the file was compared with the untouched source, if there was one.

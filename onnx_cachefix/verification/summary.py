@@ -145,7 +145,8 @@ def _verification(found: Verification, *, was_frozen: bool) -> Iterator[tuple[st
     yield "", f"with {sizes}; cache length {lengths}"
     if prompt := found["prompt"]:
         also = f", also with {placement}" if (placement := placement_of(prompt)) else ""
-        yield "", f"and against the untouched source on a prompt of {prompt['tokens']} tokens{also}"
+        source = "the source's expansion" if found["expanded"] else "the untouched source"
+        yield "", f"and against {source} on a prompt of {prompt['tokens']} tokens{also}"
     yield "error", "the logits' difference from the export's, in units of their standard deviation:"
     for check in found["checks"]:
         how = "cast to" if check["widened"] else "in"
@@ -159,7 +160,8 @@ def _verification(found: Verification, *, was_frozen: bool) -> Iterator[tuple[st
     control = "if the cache were left frozen" if was_frozen else "for a model with no memory"
     yield "", f"{found['frozen_error']:.1e} {control}"
     if found["evidence"] in EVIDENCE:
-        yield "evidence", EVIDENCE[found["evidence"]]
+        shown = EVIDENCE[found["evidence"]]
+        yield "evidence", shown.replace("the source as it is", "the source's expansion") if found["expanded"] else shown
         if found["evidence"] != "reference":
             yield "", BEYOND_EVIDENCE
     if loss := found["loss"]:

@@ -134,6 +134,7 @@ class Verifier:
         found = Verification(
             provider=choice.backend.name,
             evidence=evidence,
+            expanded=facts.source.expanded_because is not None,
             positions=_ranges([plan.dense, *plan.jumps]),
             prompt=expected.prompted.summary if expected.prompted else None,
             batch_sizes=sorted({len(scenario.calls[0].rows) for scenario in plan.scenarios}),
@@ -194,6 +195,8 @@ def _machine_notes(fixed: Bundle, choice: Choice, checks: Sequence[Check]) -> It
 def _source_notes(
     facts: SourceFacts, fixed: Bundle, expected: Expected, horizons: Sequence[int], reached: int
 ) -> Iterator[str]:
+    if reason := facts.source.expanded_because:
+        yield f"the source was verified through its expansion into plain operators, since {reason}"
     if facts.quantised_by:
         yield f"{facts.quantised_by} rounds activations, so agreement is approximate and has its own tolerance"
     if reached:

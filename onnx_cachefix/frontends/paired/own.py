@@ -19,12 +19,12 @@ from onnx_cachefix.graph.nodes import Unsupported, attribute, kind, operand, ope
 from onnx_cachefix.graph.paths import before_reshapes, permutation, readers
 from onnx_cachefix.graph.read import Model
 from onnx_cachefix.graph.shapes import InvalidNode
-from onnx_cachefix.graph.tensors import INT64, Array, transposed, zeros
+from onnx_cachefix.graph.tensors import Array, transposed, zeros
 from onnx_cachefix.graph.values import Dims, constant, declared_shape, dims, dtype
 from onnx_cachefix.run.bundle import Bundle, as_fixed
 from onnx_cachefix.run.conversation import Conversation
 from onnx_cachefix.run.engines import WidenedEngine
-from onnx_cachefix.run.metadata import PREFIX, Metadata, marks_fixed_file
+from onnx_cachefix.run.metadata import PREFIX, marks_fixed_file
 from onnx_cachefix.run.ports import Padding
 from onnx_cachefix.step.function import Kind, State, Step
 from onnx_cachefix.step.inputs import (
@@ -38,7 +38,6 @@ from onnx_cachefix.step.inputs import (
     SEQUENCE,
     Role,
 )
-from onnx_cachefix.step.ops.attention import GQA
 from onnx_cachefix.step.ops.guard import remove_guards
 from onnx_cachefix.step.ops.op import PortKind
 from onnx_cachefix.step.ops.stages import show_stage
@@ -51,10 +50,9 @@ STUDIED_LENGTH = 67
 
 
 def recover_own(model: Model, hints: Hints) -> Source | None:
-    is_ours = marks_fixed_file(model.metadata)
-    if not is_ours and not _is_builders(model):
+    if not marks_fixed_file(model.metadata):
         return None
-    given = as_fixed(model if is_ours else _as_ours(model))
+    given = as_fixed(model)
     if given.padding is Padding.NONE or (given.padding and given.has_other_state):
         what = "a hybrid model" if given.has_other_state else "an encoder-decoder"
         raise UnfixableError(f"The folder of {what} cannot be read back. Start from the original export.")
@@ -83,28 +81,9 @@ def recover_own(model: Model, hints: Hints) -> Source | None:
         free_contexts=[each.name for each in fixed.inputs if CONTEXT in each.shape],
         possible_starts=frozenset(starts - hints.roles.keys()),
         inherited=fixed.metadata,
-        inherited_doubt=fixed.metadata.doubt if is_ours else None,
+        inherited_doubt=fixed.metadata.doubt,
         layouts=given.layouts,
     )
-
-
-def _is_builders(model: Model) -> bool:
-    names = {value.name for value in model.inputs}
-    has_interface = {"input_ids", "attention_mask", "past_key_values.0.key"} <= names
-    return has_interface and any(kind(node) == GQA for node in upstream(model.outputs))
-
-
-def _as_ours(model: Model) -> Model:
-    """The builder's model with the interface of our own folder for that runtime. It may lack only the positions."""
-    # It leaves the head size a symbol.
-    for node in (node for node in upstream(model.outputs) if kind(node) == GQA):
-        if isinstance(width := (declared_shape(node.outputs[0]) or [""])[-1], int):
-            presents = (value for value in model.outputs if before_reshapes(value) in node.outputs[1:3])
-            for value in (*filter(None, node.inputs[3:5]), *presents):
-                value.shape = ir.Shape([*declared_shape(value)[:3], width // attribute(node, "num_heads")])
-    positions = build.variable(INT64, [BATCH, SEQUENCE], "position_ids")
-    added = () if any(value.name == positions.name for value in model.inputs) else (positions,)
-    return replace(model, inputs=(*model.inputs, *added), metadata=Metadata(target="genai").to_props())
 
 
 def _in_usual_layouts(fixed: Bundle) -> Bundle:

@@ -14,6 +14,7 @@ from onnx_cachefix.graph.paths import behind, permutation, readers
 from onnx_cachefix.graph.shapes import Shapes
 from onnx_cachefix.graph.tensors import END, FLOAT, INT64
 from onnx_cachefix.graph.values import dims, dtype, size
+from onnx_cachefix.operators.fused import rms_norm
 from onnx_cachefix.operators.table import expand_compounds
 from onnx_cachefix.step.function import Step, slot_input
 from onnx_cachefix.step.inputs import ADDED_INPUT, Input, Role
@@ -230,10 +231,7 @@ class Speller:
 
 
 def _rms_norm(node: ir.Node, x: ir.Value, weight: ir.Value) -> ir.Value:
-    wide, epsilon = build.cast(x, FLOAT), build.literal(attribute(node, "epsilon", 1e-5), FLOAT)
-    mean = op("ReduceMean", op("Pow", wide, build.literal(2, FLOAT)), [-1])
-    unit = build.typed(op("Div", wide, op("Sqrt", op("Add", mean, epsilon))), FLOAT, None)
-    return op("Mul", build.cast(unit, dtype(weight)), weight)
+    return rms_norm(x, weight, attribute(node, "epsilon", 1e-5), dtype(weight))
 
 
 def _keys_on_the_right(node: ir.Node) -> list[ir.Value]:

@@ -1,0 +1,113 @@
+"""Other people's files, whose past lies inside a fused operator: each is spelled out, and is its own witness."""
+
+import numpy as np
+import onnx
+import pytest
+from contract import Export, assert_equals_pytorch, exports
+from onnx import TensorProto, helper, numpy_helper
+from support import needs_batched_chunks, operators, save
+
+import onnx_cachefix
+from onnx_cachefix import UnfixableError
+
+thorough = pytest.mark.thorough
+QUICK = {"genai-qwen3-int4-cuda", "ort-gpt2-attention"}
+LLAMA = Export("fused", "genai-llama-int4-webgpu")
+
+
+@pytest.mark.parametrize(
+    "export", [pytest.param(each, marks=() if each.name in QUICK else thorough) for each in exports("fused")], ids=str
+)
+def test_a_fused_source_is_freed(export, out):
+    found = onnx_cachefix.fix(export.model, out, strict=True)["verification"]
+
+    assert found["evidence"] == "source"
+    assert found["expanded"] == any("expansion" in note for note in found["notes"]) == ("cuda" in export.name)
+    assert_equals_pytorch(out, export, padding=3 * ("slot_mask" in export.roles.values()))
+
+
+def test_packed_products_share_no_scales(out):
+    """All scales of this model are equal, and a CPU gets float16 ones wrong that two products share."""
+    onnx_cachefix.fix(LLAMA.model, out, verify=False)
+
+    assert_equals_pytorch(out, LLAMA)
+
+
+def edited(out, *, inputs=(), **attributes):
+    """The Llama with other attributes for each GroupQueryAttention, and with constants for some of its inputs."""
+    model = onnx.load(LLAMA.model)
+    for index, array in dict(inputs).items():
+        model.graph.initializer.append(numpy_helper.from_array(array, f"input_{index}"))
+    for node in (node for node in model.graph.node if node.op_type == "GroupQueryAttention"):
+        kept = [each for each in node.attribute if each.name not in attributes]
+        node.ClearField("attribute")
+        node.attribute.extend([*kept, *(helper.make_attribute(*each) for each in attributes.items())])
+        for index in dict(inputs):
+            node.input[index] = f"input_{index}"
+    return save(model, out.with_name("model.onnx"))
+
+
+@thorough
+@needs_batched_chunks
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"local_window_size": 9, "softcap": 2.0, "rotary_interleaved": 1},
+        {"inputs": {11: np.arange(4, dtype=np.float16)}, "scale": 0.0},
+        {"do_rotary": 0},
+    ],
+)
+def test_each_form_of_grouped_attention_stays_fused(changes, out):
+    found = onnx_cachefix.fix(edited(out, **changes), out, target="onnxruntime", strict=True)["verification"]
+
+    assert found["evidence"] == "source" and not found["expanded"]
+    assert operators(out)["GroupQueryAttention"] == 2 and not operators(out)["RotaryEmbedding"]
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"smooth_softmax": 1}, "smooth_softmax=1"),
+        ({"inputs": {5: np.array([2], np.int32)}}, "Reshape"),
+        ({"inputs": {6: np.array(64, np.int32)}}, "Reshape"),
+    ],
+)
+def test_what_is_not_spelled_out_is_refused(changes, words, out):
+    with pytest.raises(UnfixableError, match=words):
+        onnx_cachefix.fix(edited(out, **changes), out, verify=False)
+
+
+@thorough
+@pytest.mark.parametrize("has_past", [True, False])
+def test_multi_head_attention(has_past, out):
+    rng, pasts = np.random.default_rng(0), ["keys", "values"] * has_past
+    shapes = {"table": (96, 16), "q": (16, 16), "k": (16, 16), "v": (16, 16), "bias": (48,), "head": (16, 96)}
+    weights = [numpy_helper.from_array(rng.standard_normal(s, np.float32) / 2, name) for name, s in shapes.items()]
+    nodes = [
+        helper.make_node("Gather", ["table", "ids"], ["x"]),
+        *(helper.make_node("MatMul", ["x", name], [f"x{name}"]) for name in "qkv"),
+        helper.make_node(
+            "MultiHeadAttention",
+            ["xq", "xk", "xv", "bias", "mask", "", *pasts],
+            ["y", *(f"new_{name}" for name in pasts)],
+            domain="com.microsoft",
+            num_heads=2,
+            unidirectional=1,
+        ),
+        helper.make_node("MatMul", ["y", "head"], ["logits"]),
+    ]
+    declare, floats = helper.make_tensor_value_info, TensorProto.FLOAT
+    inputs = [declare("ids", TensorProto.INT64, ["b", "s"]), declare("mask", TensorProto.INT32, ["b", "t"])]
+    inputs += [declare(name, floats, ["b", 2, "p", 8]) for name in pasts]
+    outputs = [
+        declare("logits", floats, ["b", "s", 96]),
+        *(declare(f"new_{n}", floats, ["b", 2, "t", 8]) for n in pasts),
+    ]
+    opsets = [helper.make_opsetid("", 18), helper.make_opsetid("com.microsoft", 1)]
+    model = helper.make_model(
+        helper.make_graph(nodes, "g", inputs, outputs, weights), opset_imports=opsets, ir_version=10
+    )
+
+    found = onnx_cachefix.fix(save(model, out.with_name("model.onnx")), out, strict=True)["verification"]
+
+    assert found["evidence"] == ("source" if has_past else "prompt") and not found["expanded"]
