@@ -34,6 +34,8 @@ class Extents:
     context: int = SHORT_CONTEXT
     # For each input that holds a past, by its name, the axis of the tokens before the call's.
     pasts: Mapping[str, int] = field(default_factory=dict)
+    # How many of the latest tokens the pasts keep, if not all.
+    kept: int | None = None
     # The dimension that a symbol stands for if no role explains it. With none, it is 1.
     unexplained: str | None = None
 

@@ -1,5 +1,6 @@
 """Read a model without its weights, in one plain form whatever wrote it."""
 
+import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -104,6 +105,11 @@ def _deserialize(proto: onnx.ModelProto) -> ir.Model:
     for node in all_nodes(proto):
         del node.metadata_props[:]  # stack traces, which are most of a graph's bytes
         node.ClearField("doc_string")
+    for value in (*proto.graph.input, *proto.graph.output, *proto.graph.value_info):
+        for dim in value.type.tensor_type.shape.dim:
+            # An exporter may write a size that it has found to be fixed as a symbol with that number for its name.
+            if re.fullmatch("[1-9][0-9]{0,8}", dim.dim_param):
+                dim.dim_value = int(dim.dim_param)
     try:
         return ir.serde.deserialize_model(onnx.inliner.inline_local_functions(proto) if proto.functions else proto)
     except (ir.serde.SerdeError, onnx.checker.ValidationError, ValueError, TypeError, RuntimeError) as error:

@@ -2,12 +2,21 @@
 
 import contextlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 
 import onnx_ir as ir
 
-from onnx_cachefix.errors import refusal
+from onnx_cachefix.errors import UnfixableError, refusal
+from onnx_cachefix.frontends.paired.callers import fed_back, with_padded_masks
+from onnx_cachefix.frontends.paired.pairs import (
+    Past,
+    find_pasts,
+    find_recurrences,
+    history,
+    is_tail,
+    without_idle_pairs,
+)
 from onnx_cachefix.frontends.paired.prompts import require_prompts_like_steps
 from onnx_cachefix.frontends.roles import text_roles
 from onnx_cachefix.frontends.sizes import SEVERAL_TOKENS, Extents, guesses, has_symbol
@@ -18,15 +27,13 @@ from onnx_cachefix.frontends.whole.study import LENGTHS, Folded
 from onnx_cachefix.frontends.whole.witnesses import KEEP, own_past, shares_a_scale, text_stepper, whole_texts
 from onnx_cachefix.graph import build
 from onnx_cachefix.graph.fold import take_branch
-from onnx_cachefix.graph.nodes import Unsupported, attribute, describe, kind, operand, optional, upstream
+from onnx_cachefix.graph.nodes import Unsupported, describe, kind, operand, upstream
 from onnx_cachefix.graph.read import Model
 from onnx_cachefix.graph.shapes import InvalidNode
-from onnx_cachefix.graph.tensors import FLOATS
-from onnx_cachefix.graph.values import constant, declared_shape, dims, is_static
+from onnx_cachefix.graph.values import declared_shape, dims, is_static
 from onnx_cachefix.operators.follow import before_views
-from onnx_cachefix.operators.table import MOVES
-from onnx_cachefix.step.function import State, Step, main_input
-from onnx_cachefix.step.inputs import CACHE, CACHE_RANK, Input, Role
+from onnx_cachefix.step.function import Kind, State, Step, main_input
+from onnx_cachefix.step.inputs import CACHE, CACHE_RANK, MASK_ROLES, Input, Role
 from onnx_cachefix.step.positions import PositionLimit
 from onnx_cachefix.step.stepper import Stepper
 from onnx_cachefix.step.uses import Uses
@@ -58,72 +65,43 @@ def _taken(model: Model, condition: bool) -> Model:
     return replace(model, inputs=tuple(value for value in model.inputs if value is not flag))
 
 
-@dataclass(frozen=True)
-class Past:
-    value: ir.Value
-    present: ir.Value
-    # The axis of its tokens, or None if no size of it is free.
-    axis: int | None
-    # A node that drops the oldest tokens from the present.
-    cut: ir.Node | None
-
-
-def find_pasts(model: Model) -> list[Past]:
-    """The pasts that attention reads, in the order of the inputs."""
-    uses = Uses(model.inputs, model.outputs)
-    attended = {value for node in uses.attentions for value in uses.sources(uses.keys_of(node)[0])}
-    candidates = {value for value in model.inputs if value.dtype in FLOATS and len(value.shape or ()) > 2}
-    # For each value that is only moved from a candidate: which, by which Concat it was extended, and where it was cut.
-    moved: dict[ir.Value, tuple[ir.Value, ir.Node | None, ir.Node | None]] = {v: (v, None, None) for v in candidates}
-    for node in upstream(model.outputs):
-        source = optional(node, 0) if kind(node) in MOVES else None
-        if source is not None and source in moved:
-            value, join, cut = moved[source]
-            join = join or (node if kind(node) == "Concat" else None)
-            drops = kind(node) == "Slice" and ((starts := constant(optional(node, 1))) is None or starts.any())
-            moved.update(dict.fromkeys(node.outputs, (value, join, cut or (node if join and drops else None))))
-    found = {
-        value: Past(value, output, _axis(value, join), cut)
-        for output, (value, join, cut) in ((each, moved[each]) for each in model.outputs if each in moved)
-        if join is not None
-    }
-    return [] if attended.isdisjoint(found) else [found[value] for value in model.inputs if value in found]
-
-
-def _axis(past: ir.Value, join: ir.Node) -> int | None:
-    free = [axis for axis, dim in enumerate(declared_shape(past)) if not isinstance(dim, int)]
-    if join.inputs[0] is past:
-        return axis if (axis := attribute(join, "axis") % len(declared_shape(past))) in free else None
-    return max(free, default=0) or None
-
-
 def recover_growing(model: Model, hints: Hints) -> Source | None:
-    """Returns None if the export has no past that grows."""
+    """Returns None if the export has no past that grows, or that is padded."""
     found = sorted(((branch, find_pasts(branch)) for branch in branches(model)), key=lambda each: len(each[1]))
     (first, own), (later, pasts) = found[0], found[-1]
-    # A past that is cut back to its own size is a buffer, which the front end for given state takes.
-    if not pasts or all(past.axis is None and past.cut for past in pasts):
+    # A past that is cut back to its own size may be a buffer, which the front end for given state takes.
+    may_be_buffers = all(past.cut and (past.axis is None or past.mask) for past in pasts)
+    if may_be_buffers and not any(past.mask for past in pasts):
         return None
-    _require_growing(pasts)
-    require_no_buffers(model, hints)
+    if all(past.axis is None for past in pasts):
+        raise _has_fixed_length(pasts[0])
     try:
+        require_no_buffers(model, hints)
         return _from_past(model, later, pasts, hints) if own else _from_both(model, first, later, pasts, hints)
-    except Unsupported as problem:
+    except (Unsupported, UnfixableError) as problem:
+        if may_be_buffers:
+            return None
+        if isinstance(problem, UnfixableError):
+            raise
         raise refusal(str(problem), KEEP) from problem
 
 
-def _from_past(model: Model, later: Model, pasts: Sequence[Past], hints: Hints) -> Source:
-    export = _without_presents(later, pasts, hints.roles)
-    rewritten, takes_prompts = _rewrite_growing(export, _axes(pasts))
+def _from_past(model: Model, later: Model, pairs: Sequence[Past], hints: Hints) -> Source:
+    pasts = [past for past in pairs if past.axis is not None]
+    export = _without_presents(without_idle_pairs(later), pairs, hints.roles)
     inputs = export.inputs[: -len(pasts)]
-    shown = _stepped(
-        later, inputs, [export.outputs[index] for index in rewritten.kept], {p.value: p.present for p in pasts}
-    )
+    extents = Extents(pasts=_axes(pasts), kept=_kept(pasts, inputs), unexplained=CACHE)
+    rewritten, takes_prompts = _rewrite_growing(export, extents, _padded_length(pasts))
+    outputs = tuple(export.outputs[index] for index in rewritten.kept)
+    states = (*map(fed_back, pasts), *(State.fed_back(state.past, state.next) for state in export.states))
+    shown = with_padded_masks(Step(inputs, outputs, later.opsets, states), pasts)
     return _source(model, text_stepper(shown, rewritten), rewritten, takes_prompts=takes_prompts)
 
 
 def _from_both(model: Model, first: Model, later: Model, pasts: Sequence[Past], hints: Hints) -> Source:
     """The branch with no past is a whole export, and alone shows how a context's keys and values are made."""
+    for past in (past for past in pasts if past.axis is None or past.mask or past.cut or past.is_kept_by_caller):
+        raise refusal(f"'{past.present.name}' is more than a longer past, in a merged decoder", WITHOUT_PAST)
     uses, grown = (
         Uses(first.inputs, first.outputs),
         {later.inputs.index(p.value): later.outputs.index(p.present) for p in pasts},
@@ -175,23 +153,48 @@ def _stepped(
     return Step(tuple(replace(each, value=named[each.name]) for each in inputs), tuple(outputs), branch.opsets, states)
 
 
-def _require_growing(pasts: Sequence[Past]) -> None:
-    for past in pasts:
-        if past.axis is None:
-            raise refusal(
-                f"The past '{past.value.name}' has a fixed length, so the file shows the model at one position only",
-                "Export it again with that length as a dynamic axis, or without a past",
-            )
-        if past.cut is not None:
-            raise refusal(
-                f"{describe(past.cut)} cuts the oldest tokens off '{past.present.name}', so its length is no position",
-                WITHOUT_PAST,
-            )
+def _has_fixed_length(past: Past) -> UnfixableError:
+    return refusal(
+        f"The past '{past.value.name}' has a fixed length, and no mask for its slots and one token shows its padding",
+        "Export it again with that length as a dynamic axis, or without a past",
+    )
 
 
-def _without_presents(model: Model, pasts: Sequence[Past], roles: Mapping[str, Role]) -> Step:
-    """The export with a role for each input. Refuses one that holds other state, which would pass for a context."""
+def _padded_length(pasts: Sequence[Past]) -> int | None:
+    """The number of slots that the mask of padded pasts has."""
+    lengths = {int(declared_shape(past.mask)[-1]) for past in pasts if past.mask}
+    if len(lengths) > 1:
+        raise Unsupported(None, "The padded pasts differ in their lengths")
+    return min(lengths, default=None)
+
+
+def _kept(pasts: Sequence[Past], inputs: Sequence[Input]) -> int | None:
+    """How many tokens the presents keep, if not all. Refuses where a past's length would have several meanings."""
+    if (first := next((past for past in pasts if past.cut), None)) is None:
+        return None
+    assert first.cut is not None
+    cuts = f"{describe(first.cut)} cuts the oldest tokens off '{first.present.name}'"
+    if first.kept is None or any(past.kept != first.kept for past in pasts):
+        raise refusal(f"{cuts}, and not every present keeps the same fixed number", WITHOUT_PAST)
+    for each in (each for each in inputs if not first.mask and each.role in {*MASK_ROLES, Role.POSITIONS, Role.START}):
+        raise refusal(f"{cuts}, so the graph does not show which slots '{each.name}' means", WITHOUT_PAST)
+    return first.kept
+
+
+def _without_presents(model: Model, pairs: Sequence[Past], roles: Mapping[str, Role]) -> Step:
+    """The export with a role for each input, and the states beside its pasts. Refuses any other that may be one."""
+    pasts = [past for past in pairs if past.axis is not None]
+    states = [state for past in pairs if past.axis is None and (state := history(past))]
     taken = {value for past in pasts for value in (past.value, past.present)}
+    taken |= {value for state in states for value in (state.past, state.next)}
+    states += find_recurrences(
+        [value for value in model.inputs if value not in taken and value.name not in roles],
+        [value for value in model.outputs[1:] if value not in taken],
+        Uses(model.inputs, model.outputs),
+    )
+    taken |= {value for state in states for value in (state.past, state.next)}
+    for past in (past for past in pairs if past.value not in taken):
+        raise _has_fixed_length(past)
     outputs = tuple(value for value in model.outputs if value not in taken)
     uses = Uses([value for value in model.inputs if value not in taken], outputs)
     inputs = text_roles(uses, roles)
@@ -202,7 +205,7 @@ def _without_presents(model: Model, pasts: Sequence[Past], roles: Mapping[str, R
                 f"The input '{each.name}' looks like a state that does not grow",
                 f"{WITHOUT_PAST}, or pass --role {each.name}=context if it is the same in every call",
             )
-    return Step((*inputs, *(Input(past.value, Role.UNUSED) for past in pasts)), outputs, model.opsets)
+    return Step((*inputs, *(Input(past.value, Role.UNUSED) for past in pasts)), outputs, model.opsets, tuple(states))
 
 
 def _for_several_tokens(export: Step, extents: Extents) -> Sequence[ir.Value] | None:
@@ -213,7 +216,21 @@ def _for_several_tokens(export: Step, extents: Extents) -> Sequence[ir.Value] | 
     return None
 
 
+def _shifts_by_one(state: State) -> bool:
+    """Whether a history's next value is counted from its start, which is right for one token in a call alone."""
+    return state.kind is Kind.HISTORY and not is_tail(state.next)
+
+
 def _check_prompts(export: Step, extents: Extents, stepped: Followed) -> PositionLimit | None:
+    recurrences = export.states_of(Kind.RECURRENT)
+    if (recurrences or any(map(_shifts_by_one, export.states))) and _for_several_tokens(export, extents) is not None:
+        name = (recurrences or [*filter(_shifts_by_one, export.states)])[0].past.name
+        raise refusal(
+            f"The graph does not show that several tokens change the state '{name}' as they do one by one",
+            "Export it again for one token in each call",
+        )
+    if recurrences:
+        return None
     try:
         return require_prompts_like_steps(export, extents, stepped)
     except InvalidNode as problem:
@@ -222,15 +239,18 @@ def _check_prompts(export: Step, extents: Extents, stepped: Followed) -> Positio
         raise Unsupported(None, f"The export takes several tokens after a past, but no prompt: {problem}") from problem
 
 
-def _rewrite_growing(export: Step, axes: Mapping[str, int]) -> tuple[Rewritten, bool]:
+def _rewrite_growing(export: Step, extents: Extents, padded_length: int | None) -> tuple[Rewritten, bool]:
     """The rewrite, and whether the export takes several tokens in a call."""
-    tried = guesses(export, Extents(pasts=axes, unexplained=CACHE))
+    tried = guesses(export, extents)
     rows, count = tried[0].rows, tried[0].tokens
     if count > 1:
         raise refusal(f"The export takes exactly {count} tokens in each call", "Export it again with a dynamic length")
-    sizes = ((each, LENGTHS) for each in tried if (each.rows, each.tokens) == (rows, 1))
-    rewritten = first_valid(export, sizes, partial(_check_prompts, export) if has_symbol(export.tokens, 1) else None)
-    step, several = rewritten.step, _for_several_tokens(export, rewritten.extents)
+    sizes = (
+        (each, [padded_length] if padded_length else LENGTHS) for each in tried if (each.rows, each.tokens) == (rows, 1)
+    )
+    may_take_prompts = has_symbol(export.tokens, 1) and not padded_length
+    rewritten = first_valid(export, sizes, partial(_check_prompts, export) if may_take_prompts else None)
+    step, several = rewritten.step, _for_several_tokens(export, rewritten.extents) if may_take_prompts else None
     last_only = set()
     for number, (index, one) in enumerate(zip(rewritten.kept, step.outputs, strict=True)):
         if not is_static(one) or (several is not None and not is_static(several[index])):

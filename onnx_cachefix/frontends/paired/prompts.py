@@ -18,15 +18,16 @@ from onnx_cachefix.frontends.sizes import Extents
 from onnx_cachefix.frontends.whole.causality import ROUNDING
 from onnx_cachefix.frontends.whole.step import Followed, follow_tokens
 from onnx_cachefix.frontends.whole.study import LENGTHS, Study
+from onnx_cachefix.frontends.whole.tokens import Tokens
 from onnx_cachefix.graph.bounds import clone_clamped
-from onnx_cachefix.graph.nodes import Unsupported, kind, operands, read_by, upstream
+from onnx_cachefix.graph.nodes import RESHAPES, Unsupported, attribute, kind, operands, read_by, upstream
 from onnx_cachefix.graph.paths import reached
 from onnx_cachefix.graph.tensors import FLOATS, Array
 from onnx_cachefix.graph.values import Dims, dims, dtype, size
 from onnx_cachefix.operators.derive import derive
 from onnx_cachefix.operators.formulas import Formulas, Tensor, Underived
 from onnx_cachefix.operators.meanings import Formula, clamped, converted, magnitude, sort_of
-from onnx_cachefix.operators.table import PRODUCTS
+from onnx_cachefix.operators.table import PRODUCTS, operator
 from onnx_cachefix.step.function import Kind, Step
 from onnx_cachefix.step.inputs import CACHE, CONTROL_ROLES, DATA_ROLES, HIDDEN_SCORE, MASK_ROLES, Placement
 from onnx_cachefix.step.ops.attention import HIDDEN
@@ -38,12 +39,32 @@ DIFFERS = "treats a token in a prompt otherwise than the same token after a past
 def require_prompts_like_steps(export: Step, extents: Extents, stepped: Followed) -> PositionLimit | None:
     """Raise `Unsupported` unless a prompt gives what its tokens give one by one. Returns how long it may be."""
     switches = Switches()
-    whole = follow_tokens(Study(export, [extents.of_text(length, length) for length in LENGTHS]), rules=switches.rules)
+    study = Study(export, [extents.of_text(length, length) for length in LENGTHS])
+    whole = follow_tokens(study, Extents(), rules=switches.rules)
     for state in (state for state in whole.tokens.parts.states if state.kind is Kind.HISTORY):
-        raise Unsupported(state.update.producer(), "is read by later tokens of its call, and no past keeps it")
+        if not export.states or _shifts_tokens(whole.tokens):
+            raise Unsupported(state.update.producer(), "is read by later tokens of its call, and no past keeps it")
     ends = [each.tokens.algebra.end for each in (whole, stepped)] + ([switches.limit.count] if switches.limit else [])
     _require_same_places(whole, stepped, min(ends))
     return switches.limit
+
+
+def _shifts_tokens(tokens: Tokens) -> bool:
+    """Whether anything but a given history puts something before the tokens of a call, or reorders them."""
+    parts, step = tokens.parts, tokens.parts.study.step
+    for node in set(step.nodes()) - {state.write for state in step.states}:
+        name, result = kind(node), node.outputs[0]
+        if not parts.picks.get(result) or name in RESHAPES | PRODUCTS - {"Conv"} or name == "Slice":
+            continue
+        is_plain = not any(attribute(node, "pads", ())) if name == "Conv" else name == "Concat"
+        if is_plain and (name == "Conv" or sum(size(value) > 0 for value in operands(node)) == 1):
+            continue
+        relation = operator(node).axes(node)
+        for index, value in enumerate(node.inputs):
+            own = parts.picks.get(value, ()) if value else ()
+            if any(parts.is_query(pick) and not relation.is_alike(index, pick.axis) for pick in own):
+                return True
+    return False
 
 
 @dataclass(frozen=True)

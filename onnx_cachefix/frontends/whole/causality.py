@@ -17,10 +17,12 @@ from onnx_cachefix.operators.derive import derive
 from onnx_cachefix.operators.formulas import Tensor
 from onnx_cachefix.operators.meanings import Formula, converted, magnitude, sort_of
 from onnx_cachefix.operators.table import PRODUCTS
+from onnx_cachefix.step.function import Kind
 from onnx_cachefix.step.inputs import CACHE, DATA_ROLES, HIDDEN_SCORE, MASK_ROLES, Input, Role
 from onnx_cachefix.step.ops.attention import HIDDEN
 
 ON_LENGTH = "makes a token's result depend on the length of the text"
+NO_POSITION = "takes the length of a trimmed past for a position"
 # How far two logits may lie apart that are meant to be one.
 ROUNDING = 1e-4
 
@@ -34,17 +36,24 @@ def require_causal(tokens: Tokens, outputs: Sequence[ir.Value]) -> None:
     data = reached(nodes, (each.value for each in tokens.inputs.given.values() if each.role in DATA_ROLES))
     products = {value for value in data if kind(value.producer()) in PRODUCTS}
     layers = [_Logits(scores, tokens, products, data) for scores in tokens.scores]
+    is_trimmed = tokens.kept is not None and not tokens.is_padded
     distinct: dict[bytes, _Logits] = {}
     for layer in (each for each in layers if distinct.setdefault(each.fingerprint, each) is each):
         layer.require_hiding_masks()
         if algebra.last is not algebra.position:
             layer.require_causal()
+        if is_trimmed:
+            layer.require_distances_alone(tokens.kept or 0)
     proved, of_length = {node for layer in layers for node in layer.nodes}, {algebra.last} - {algebra.position}
+    if is_trimmed:
+        of_length = {algebra.position}
+        proved |= {state.write for state in tokens.parts.states if state.kind is Kind.SLOTS}
+        proved |= {node for scores in tokens.scores for node in scores.value.consumers()}
     for node in (node for node in nodes if not of_length.isdisjoint(operands(node))):
         if node.outputs[0] not in data:
             of_length.update(node.outputs)
         elif node not in proved:
-            raise Unsupported(node, ON_LENGTH)
+            raise Unsupported(node, NO_POSITION if is_trimmed else ON_LENGTH)
 
 
 class _Logits:
@@ -87,6 +96,16 @@ class _Logits:
             is_same = z3.Or(magnitude(within - alone) <= ROUNDING, z3.And(within < -HIDDEN, alone < -HIDDEN))
             if not formulas.hold(is_same, slot <= position):
                 raise Unsupported(softmax, ON_LENGTH)
+
+    def require_distances_alone(self, kept: int) -> None:
+        """Once a past is trimmed, the source sees each token at the position `kept`, and the slots moved with it."""
+        formulas, slot, position = self._formulas, self._formulas.slot, self._algebra.at_position
+        for logit in self._derived(position, has_data=True):
+            within = logit - self._own(logit)
+            moved = z3.substitute(within, (slot, slot - position + kept), (position, z3.IntVal(kept, formulas.context)))
+            is_same = z3.Or(magnitude(within - moved) <= ROUNDING, z3.And(within < -HIDDEN, moved < -HIDDEN))
+            if not formulas.hold(is_same, position > kept, slot <= position, slot >= position - kept):
+                raise Unsupported(self._scores.softmax, NO_POSITION)
 
     def _own(self, logit: Formula) -> Formula:
         return self._formulas.at(logit, self._algebra.at_position)

@@ -37,6 +37,18 @@ def history(parts: TokenParts, new: ir.Value, rows: int, length: int) -> ir.Valu
     return written
 
 
+def shifted_in(parts: TokenParts, join: ir.Node) -> ir.Value:
+    """`Concat(earlier, new)`, where `earlier` holds the latest tokens' `new` and the call has one token."""
+    new, shape, rows = operand(join, 1), dims(join.outputs[0]), parts.study.step.rows
+    axis = attribute(join, "axis") % len(shape)
+    if parts.picks.get(new) != ALL or dims(new)[axis] != 1 or shape[0] != rows or not axis:
+        raise Unsupported(join, "adds more to a past of a fixed length than one token of each row")
+    latest = history(parts, parts.own_part(new), rows, shape[axis] - 1)
+    latest = build.reshape(latest, (*shape[:axis], *shape[axis + 1 :], shape[axis]))
+    order = [*range(axis), len(shape) - 1, *range(axis, len(shape) - 1)]
+    return latest if order == sorted(order) else parts.algebra.shapes.op("Transpose", latest, perm=order)
+
+
 def only_lays_out(node: ir.Node, parts: TokenParts, reader: Reader) -> bool:
     """Whether the node just moves, repeats, widens or scales heads, so that what it reads is the thing to cache."""
     source, result, name = operand(node, 0), node.outputs[0], kind(node)

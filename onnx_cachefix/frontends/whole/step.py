@@ -1,6 +1,6 @@
 """Make the step for one token, with its states, out of an export that reads a whole text or a growing past."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -20,7 +20,7 @@ from onnx_cachefix.graph.read import Model
 from onnx_cachefix.graph.shapes import InvalidNode
 from onnx_cachefix.graph.values import dims, dtype, is_static, size
 from onnx_cachefix.operators.table import MOVES, passed_on
-from onnx_cachefix.step.function import Step
+from onnx_cachefix.step.function import Kind, Step
 from onnx_cachefix.step.inputs import CACHE_RANK, Role
 from onnx_cachefix.step.ops.stages import show_stage
 from onnx_cachefix.step.positions import PositionLimit
@@ -96,7 +96,7 @@ def rewrite(export: Step, extents: Extents, lengths: Sequence[int], check: Check
     """The export for one token, from a study at `lengths`. Raises `Unsupported` where no state would do."""
 
     def follow_at(sizes: Extents, slots: int = SLOTS) -> Followed:
-        return follow_tokens(Study(export, [sizes.of_text(length) for length in lengths]), sizes.pasts, slots=slots)
+        return follow_tokens(Study(export, [sizes.of_text(length) for length in lengths]), sizes, slots=slots)
 
     followed = follow_at(extents)
     limit = check(extents, followed) if check else None
@@ -110,12 +110,12 @@ def rewrite(export: Step, extents: Extents, lengths: Sequence[int], check: Check
 
 
 def follow_tokens(
-    study: Study, pasts: Collection[str] = (), rules: Mapping[str, Rule] | None = None, slots: int = SLOTS
+    study: Study, extents: Extents, rules: Mapping[str, Rule] | None = None, slots: int = SLOTS
 ) -> Followed:
     """Return the study's outputs for one token. Raises `Unsupported` where they depend on later ones or the length."""
-    tokens = Tokens(study, study.length if study.is_fixed else min(slots, study.end), pasts, rules or {})
+    tokens = Tokens(study, study.length if study.is_fixed else min(slots, study.end), extents, rules or {})
     if (stored := min(tokens.mask_reader.table_ends, default=0)) > slots:  # all of a stored mask must be looked at
-        tokens = Tokens(study, stored, pasts, rules or {})
+        tokens = Tokens(study, stored, extents, rules or {})
     if not tokens.scores:
         raise Unsupported(None, "No attention runs over the tokens")
     for node in study.decided:
@@ -123,7 +123,7 @@ def follow_tokens(
             raise Unsupported(node, ON_LENGTH)
     kept = {n: value for n, value in enumerate(study.step.outputs) if not (n and _is_present(value, tokens))}
     outputs = tuple(_output(value, tokens) for value in kept.values())
-    require_causal(tokens, outputs)
+    require_causal(tokens, [*outputs, *_recurrences(tokens)])
     return Followed(tokens, outputs, kept)
 
 
@@ -133,12 +133,16 @@ def _assemble(followed: Followed, extents: Extents) -> Rewritten:
     build.replace(tokens.algebra.position, position)
     build.replace(tokens.algebra.last, position)
     build.replace(tokens.algebra.slots, build.literal(np.arange(size(tokens.algebra.slots))))
-    order = {node: number for number, node in enumerate(upstream(outputs))}
+    order = {node: number for number, node in enumerate(upstream([*outputs, *_recurrences(tokens)]))}
     states = sorted((each for each in tokens.parts.states if each.write in order), key=lambda each: order[each.write])
     last_only = frozenset(number for number, value in enumerate(kept.values()) if value in tokens.last_only)
     step = Step(inputs, outputs, study.step.opsets, tuple(states), last_only).copy()
     step.fold()
     return Rewritten(step, list(kept), list(tokens.inputs.counting), extents, study.length if study.is_fixed else None)
+
+
+def _recurrences(tokens: Tokens) -> list[ir.Value]:
+    return [state.next for state in tokens.parts.states if state.kind is Kind.RECURRENT]
 
 
 def _is_by_token(output: ir.Value, tokens: Tokens) -> bool:

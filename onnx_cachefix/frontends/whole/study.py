@@ -30,17 +30,18 @@ class Folded:
     @classmethod
     def at(cls, export: Step, extents: Extents) -> "Folded":
         step = at_extents(export, extents)
-        for past in (each.value for each in step.inputs if each.name in extents.pasts and not size(each.value)):
+        blank = [each.value for each in step.inputs if each.name in extents.pasts and not size(each.value)]
+        for past in (*blank, *(state.past for state in step.states if extents.tokens == extents.slots)):
             build.replace(past, build.literal(np.zeros(dims(past)), past.dtype, past.name))
         nodes = step.nodes()
         nodes += [inner for node in nodes for graph in subgraphs(node) for inner in graph.all_nodes()]
-        fold(step.outputs, step.opsets, {})
+        fold([*step.outputs, *(state.next for state in step.states)], step.opsets, {})
         expand_compounds(step.nodes(), step.opsets)
         return cls(step, [node for node in nodes if kind(node) == "If" and operands(node)[0].const_value is not None])
 
     @property
     def roots(self) -> list[ir.Value]:
-        return [*self.step.outputs, *(operands(node)[0] for node in self.decided)]
+        return [*self.step.outputs, *(s.next for s in self.step.states), *(operands(node)[0] for node in self.decided)]
 
 
 def unfolded(value: ir.Value) -> ir.Value:
@@ -58,7 +59,7 @@ class Study:
         self.step, self.decided, self.length, self.is_fixed = own.step, own.decided, lengths[0], not others
         self._distance = lengths[-1] - lengths[0]
         self._growth: dict[ir.Value, list[int]] = {}
-        self._varying = {each.value for each in own.step.inputs}
+        self._varying = {each.value for each in own.step.inputs} | {state.past for state in own.step.states}
         # How many rows each table has of which the export takes one for each token. It ends with the shortest.
         self.table_lengths: set[int] = set()
         other = others[0] if others else own

@@ -1,13 +1,14 @@
 """Follow the tokens through an export, and rebuild each node on their way for one token."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 import onnx_ir as ir
 
-from onnx_cachefix.frontends.whole import indexing, layout, states
+from onnx_cachefix.frontends.sizes import Extents
+from onnx_cachefix.frontends.whole import guards, indexing, layout, states
 from onnx_cachefix.frontends.whole.algebra import PositionAlgebra
 from onnx_cachefix.frontends.whole.parts import ScoreStage, TokenParts, follow
 from onnx_cachefix.frontends.whole.picks import ALL, Index, Picks, along, on_axis, picked_dims
@@ -15,11 +16,12 @@ from onnx_cachefix.frontends.whole.reader import LOOKS_AHEAD, MIXES, Reader, Rul
 from onnx_cachefix.frontends.whole.scores import LayerScores, before_normalising, note_stage, rebuild_along_slots
 from onnx_cachefix.frontends.whole.study import Study
 from onnx_cachefix.graph import build
-from onnx_cachefix.graph.nodes import Unsupported, attribute, kind, operand, operands
+from onnx_cachefix.graph.nodes import Unsupported, attribute, kind, operand, operands, read_by, upstream
 from onnx_cachefix.graph.paths import leaves
 from onnx_cachefix.graph.tensors import INT64
 from onnx_cachefix.graph.values import constant, dims, dtype, integers, is_static, require_static, size
 from onnx_cachefix.operators.table import PRODUCTS, VIEWS, operator
+from onnx_cachefix.step.function import Kind, State
 from onnx_cachefix.step.inputs import ADDED_INPUT, CACHE, DATA_ROLES, MASK_ROLES, POSITION_ROLES, SEQUENCE, Input, Role
 
 
@@ -63,7 +65,8 @@ class Inputs:
             return self._counted(node, value, picks)
         if picks == kept:
             return given.value
-        if given.role in MASK_ROLES:
+        # The mask of a padded past has its slots in another order than the step's.
+        if given.role in MASK_ROLES and not (self._study.is_fixed and algebra.last is algebra.position):
             slots = len(dims(value)) - 1
             pick = on_axis(picks, slots)
             looks_back = pick is not None and pick.index.base is algebra.position and pick.index.offset <= 0
@@ -100,14 +103,13 @@ class Inputs:
 
 
 class Tokens:
-    """`pasts` names the inputs that hold earlier keys and values. With any, the study has one token in a call.
+    """With `extents` that have pasts, the study has one token in a call. At a fixed length, they are padded.
 
     `outside_scores` are further rules, for all but what is added to the scores.
     """
 
-    def __init__(
-        self, study: Study, slot_count: int, pasts: Collection[str], outside_scores: Mapping[str, Rule]
-    ) -> None:
+    def __init__(self, study: Study, slot_count: int, extents: Extents, outside_scores: Mapping[str, Rule]) -> None:
+        pasts, self.kept, self.is_padded = extents.pasts, extents.kept, bool(extents.pasts) and study.is_fixed
         self.algebra = PositionAlgebra(study.step.opsets, slot_count, study.end, is_last=bool(pasts))
         self.parts = TokenParts(study, self.algebra)
         self.inputs = Inputs(study, self.algebra, [each for each in study.step.inputs if each.name not in pasts])
@@ -116,34 +118,53 @@ class Tokens:
         self.cached: list[ir.Value] = []
         self.last_only: set[ir.Value] = set()
         rules: dict[str, Rule] = {**layout.RULES, **indexing.RULES, "Conv": partial(states.convolve, self.parts)}
-        self.reader = Reader(study, self.algebra, _Answers(self, in_mask=False), {**rules, **outside_scores})
         self.mask_reader = Reader(study, self.algebra, _Answers(self, in_mask=True), rules)
+        rules = {**rules, "Where": partial(guards.unguarded, self.mask_reader, self.inputs.given.values())}
+        self.reader = Reader(study, self.algebra, _Answers(self, in_mask=False), {**rules, **outside_scores})
         self._old = {each.value for each in study.step.inputs if each.name in pasts}
         nodes = study.step.nodes()
         self._softmaxes = {before_normalising(node): node for node in nodes if kind(node) == "Softmax"}
         for value in (each.value for each in study.step.with_roles(DATA_ROLES)):
             self.parts.define(value, self.inputs.picks[value], self.inputs.given[value].value)
+        joins = {state.write for state in study.step.states_of(Kind.HISTORY) if pasts}
+        recurrent = study.step.states_of(Kind.RECURRENT) if pasts else []
+        for state in recurrent:
+            self.parts.define(state.past, ALL, build.twin(state.past))
         for node in nodes:
             self.node = node
-            if not self._old.isdisjoint(operands(node)):
+            if node in joins:
+                self.parts.define(node.outputs[0], ALL, states.shifted_in(self.parts, node))
+            elif not self._old.isdisjoint(operands(node)):
                 self._visit_past(node)
             elif any(value in self.parts.picks for value in operands(node)):
                 self._visit(node)
+        for state in recurrent:
+            if self.parts.picks[state.next] or dims(state.next) != dims(state.past):
+                raise Unsupported(None, f"The output '{state.next.name}' does not continue '{state.past.name}'")
+            self.parts.states.append(State.fed_back(*map(self.parts.own_part, (state.past, state.next))))
 
     def _visit_past(self, node: ir.Node) -> None:
         """`Concat(past, new)` becomes a write into a cache."""
         parts, (old, *rest), result = self.parts, operands(node), node.outputs[0]
-        has_one_text = sum(parts.study.growth(result)) == 1
-        if kind(node) == "Concat" and len(rest) == 1 and parts.picks.get(rest[0]) == ALL and has_one_text:
+        if kind(node) == "Concat" and len(rest) == 1 and parts.picks.get(rest[0]) == ALL:
             axis = attribute(node, "axis") % len(dims(result))
-            if self.reader.extent(result, axis) == (1, 1):
+            if self._text_axes(old, 1) == [axis] and axis in self._text_axes(result) and dims(rest[0])[axis] == 1:
                 picks = frozenset([along(result, axis, Index(self.algebra.slots))])
                 parts.define(result, picks, states.cache(parts, parts.own_part(rest[0]), axis))
                 return
-        is_cut = kind(node) == "Slice" and any(parts.study.growth(old)[axis] for axis in integers(node, 3) or [0])
-        if kind(node) not in {*VIEWS, "Cast"} or is_cut or not has_one_text:
+        cut = (integers(node, 3) or [0]) if kind(node) == "Slice" else []
+        cut = [attribute(node, "axis", 0)] if kind(node) == "Gather" else cut
+        is_cut = any(axis % len(dims(old)) in self._text_axes(old, 1) for axis in cut)
+        if kind(node) not in {*VIEWS, "Cast"} or is_cut or len(self._text_axes(result, 1)) != 1:
             raise Unsupported(node, "does more with a past than put the new token after it")
         self._old.update(node.outputs)
+
+    def _text_axes(self, value: ir.Value, lacking: int = 0) -> list[int]:
+        """The axes with a place for each token of the text but its last `lacking`, if nothing else grows."""
+        study = self.parts.study
+        wanted = (0, study.length - lacking) if study.is_fixed else (1, 1 - lacking)
+        axes = range(len(value.shape or ())) if sum(study.growth(value)) < 2 else ()
+        return [axis for axis in axes if self.reader.extent(value, axis) == wanted]
 
     def _visit(self, node: ir.Node) -> None:
         parts, inputs, result = self.parts, operands(node), node.outputs[0]
@@ -175,9 +196,26 @@ class Tokens:
         slots = self.parts.slots_in(value)
         if value not in self._softmaxes or self.parts.stages.get(value) is not ScoreStage.SCORES or slots is None:
             return part
+        if self.is_padded:
+            self._require_alike_slots(self._softmaxes[value], part)
+        if self.kept is not None:
+            op, algebra = self.algebra.op, self.algebra
+            is_kept = op("GreaterOrEqual", algebra.slots, op("Sub", algebra.position, [self.kept]))
+            part = op("Where", algebra.along(is_kept, part, slots.axis), part, build.literal(-np.inf, dtype(part)))
         self.scores.append(LayerScores(self._softmaxes[value], part, slots.axis))
         self.parts.stages[value] = ScoreStage.MASKED
         return part if self.inputs.decide_causality(part) else self.scores[-1].of_written_slots(self.algebra)
+
+    def _require_alike_slots(self, softmax: ir.Node, scores: ir.Value) -> None:
+        """A cache holds a padded past's tokens in other slots, so only a mask may tell one slot from another."""
+        caches = {state.written for state in self.parts.states}
+        products = {part for (value, _), part in self.parts.computed.items() if self._is_plain_product(value)}
+        read = set(read_by(upstream([scores], caches | products)))
+        if self.algebra.slots in read or not any(e.value in read for e in self.inputs.given.values() if e.axis(CACHE)):
+            raise Unsupported(softmax, "does not tell the slots of a past of a fixed length apart by their mask alone")
+
+    def _is_plain_product(self, value: ir.Value) -> bool:
+        return kind(value.producer()) in PRODUCTS and self.parts.slots_in(value) is None
 
     def _takes_last(self, node: ir.Node) -> bool:
         """Whether the node takes the text's last token, which the step's one token is."""
