@@ -12,17 +12,14 @@ from typing import Any, TypeVar
 from onnx_cachefix.analysis.analyse import analyse
 from onnx_cachefix.analysis.program import Analysis
 from onnx_cachefix.errors import CannotVerifyError, UnfixableError, UsageError, VerificationError
-from onnx_cachefix.frontends.encoder import paired_encoder
-from onnx_cachefix.frontends.source import Hints
-from onnx_cachefix.frontends.table import recover
+from onnx_cachefix.frontends.export import Export, open_export
 from onnx_cachefix.graph.nodes import Unknown
 from onnx_cachefix.graph.ort import ort
-from onnx_cachefix.graph.read import Model, read
 from onnx_cachefix.graph.region import EvaluationError
 from onnx_cachefix.graph.shapes import InvalidNode
 from onnx_cachefix.options import InspectOptions, Options, PathLike, SourceOptions, VerifyOptions
 from onnx_cachefix.run.backends import HOST
-from onnx_cachefix.run.bundle import Bundle, NotFixed, as_fixed, model_in, open_fixed
+from onnx_cachefix.run.bundle import Bundle, NotFixed, as_fixed, open_fixed
 from onnx_cachefix.run.choice import blame_machine, check_request
 from onnx_cachefix.run.configuration import Configuration
 from onnx_cachefix.run.metadata import marks_fixed_file
@@ -61,20 +58,22 @@ def fix(source: PathLike, output: PathLike, **flags: Any) -> Report:
     """
     options = given = Options(**flags)
     check_request(options.provider, options.device)
-    model = read(model_in(Path(source)))
-    target, options = choose_target(inherit(options, model), Path(source))
+    export = open_export(Path(source))
+    model = export.model
+    target, options = choose_target(export.completed(inherit(options, model)), export.contents.home)
     earlier_flags = undoable_flags(model)
     packager = target.packager(output, options)
+    packager.claim_output(export.contents)
     verifier = Verifier(given) if options.verify else None
     with _blaming_no_model():
-        analysis = _analysed(model, options, options.cache_length)
+        analysis = _analysed(export, options, options.cache_length)
         require_runnable(analysis, options)
         built = build_model(analysis, target, options, packager.configuration)
         if verifier:
             require_witness(analysis.source, built.fixed, options)
         calibration = partial(_calibration, analysis, verifier)
         fixed = with_encoder(store_weights(built, options, calibration), analysis.encoder, target, options)
-    report = make_report(analysis, fixed) | {"output": os.fspath(output)}
+    report = _report(export, analysis, fixed) | {"output": os.fspath(output)}
     report["warnings"] += undone_warnings(earlier_flags, fixed)
     if verifier:
         verifier.require_machine(analysis, fixed)
@@ -92,17 +91,18 @@ def fix(source: PathLike, output: PathLike, **flags: Any) -> Report:
 @_with_flags_of(InspectOptions)
 def inspect(source: PathLike, **flags: Any) -> Report:
     """What `fix` would find and free, or for a fixed file and no `target` what it offers. Writes nothing."""
-    asked, model = InspectOptions(**flags), read(model_in(Path(source)))
-    target, options = choose_target(Options(**vars(asked)))
+    asked, export = InspectOptions(**flags), open_export(Path(source))
+    model = export.model
+    target, options = choose_target(export.completed(Options(**vars(asked))))
     if marks_fixed_file(model.metadata) and asked == InspectOptions(
         role=asked.role, assume_constant=asked.assume_constant
     ):
         return make_report(None, as_fixed(model)) | {"output": str(model.path)}
     with _blaming_no_model():
-        analysis = _analysed(model, options)
+        analysis = _analysed(export, options)
         require_runnable(analysis, options)
         fixed = build_model(analysis, target, options, Configuration({})).fixed
-        report = make_report(analysis, with_encoder(fixed, analysis.encoder, target, options))
+        report = _report(export, analysis, with_encoder(fixed, analysis.encoder, target, options))
     report["warnings"] += witness_warnings(analysis.source, fixed)
     return report
 
@@ -111,7 +111,8 @@ def inspect(source: PathLike, **flags: Any) -> Report:
 def verify(source: PathLike, fixed: PathLike, **flags: Any) -> Report:
     """Check the fixed file or folder against the export that it was made from, on this machine."""
     options = VerifyOptions(**flags)
-    verifier, model = Verifier(options), read(model_in(Path(source)))
+    verifier, export = Verifier(options), open_export(Path(source))
+    model = export.model
     try:
         opened = open_fixed(Path(fixed))
     except NotFixed as error:
@@ -119,18 +120,26 @@ def verify(source: PathLike, fixed: PathLike, **flags: Any) -> Report:
     # Formats 1 and 2 hold an input's default as a weight.
     frozen = {name: model.defaults[name] for name in model.defaults.keys() - {each.name for each in opened.inputs}}
     with _blaming_no_model():
-        analysis = _analysed(model.with_constants(frozen), options, opened.cache_length)
-    report = make_report(analysis, opened) | {"output": str(opened.model.path)}
+        export = replace(export, model=model.with_constants(frozen))
+        analysis = _analysed(export, export.completed(options), opened.cache_length)
+    report = _report(export, analysis, opened) | {"output": str(opened.model.path)}
     require_witness(analysis.source, opened, options)
     verifier.require_machine(analysis, opened)
     _verify(report, verifier, analysis, opened)
     return report
 
 
-def _analysed(model: Model, options: SourceOptions, cache_length: int | None = None) -> Analysis:
-    source = recover(model, Hints.of(options))
-    encoder = None if options.encoder is None else paired_encoder(Path(options.encoder), source)
+def _analysed(export: Export, options: SourceOptions, cache_length: int | None = None) -> Analysis:
+    source, encoder = export.recovered(options)
     return replace(analyse(source, cache_length), encoder=encoder)
+
+
+def _report(export: Export, analysis: Analysis, fixed: Bundle) -> Report:
+    report = make_report(analysis, fixed)
+    report["passed_over"] = export.contents.passed_over(analysis.source.model.path)
+    if export.contents.encoder and not analysis.encoder and not marks_fixed_file(export.model.metadata):
+        report["warnings"].append(f"'{export.contents.encoder}' was left out: the decoder takes no encoder's states")
+    return report
 
 
 def _calibration(analysis: Analysis, verifier: Verifier | None) -> Calibration:

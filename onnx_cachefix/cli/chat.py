@@ -3,12 +3,17 @@
 import contextlib
 import json
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
+from typing import Any
 
+import onnx_cachefix
 from onnx_cachefix.cli.console import say
 from onnx_cachefix.errors import UsageError
+from onnx_cachefix.run.bundle import NotFixed, model_in
 from onnx_cachefix.run.configuration import as_text
 from onnx_cachefix.run.sampling import Sampling
 from onnx_cachefix.run.text import Chat, Generation
@@ -17,6 +22,12 @@ from onnx_cachefix.verification.summary import counted, printable
 
 STANDARD_INPUT = "-"
 CUE = "> "
+FOR_A_CHAT: dict[str, Any] = {
+    "target": "onnxruntime",
+    "batch_size": 1,
+    "last_token_logits": True,
+    "split_context": True,
+}
 
 
 def read_prompt(text: str | None, file: Path | None) -> str | None:
@@ -52,6 +63,30 @@ def uses_template(tokenizer: Tokenizer, *, chat: bool | None, has_system: bool, 
     if is_typed:
         raise UsageError(f"A chat needs the chat template, and {reason}. Pass --prompt TEXT.")
     return False
+
+
+@contextlib.contextmanager
+def chat_with(
+    path: Path, load: Callable[..., Chat], *, provider: str, device: int | None, quiet: bool
+) -> Iterator[Chat]:
+    """Yield a chat with the model. An exporter's folder that is no fixed model is fixed for this run alone."""
+    load, chat = partial(load, provider=provider, device=device), None
+    if not path.is_dir():
+        chat = load(path)
+    elif model_in(path).is_file():
+        with contextlib.suppress(NotFixed):
+            chat = load(path)
+    if chat is not None:
+        yield chat
+        return
+    if not quiet:
+        note = f"'{path}' is fixed first. To do that only once, run `onnx-cachefix {path} -o OUT --target genai`"
+        say(f"note: {printable(note)}", sys.stderr)
+    with tempfile.TemporaryDirectory(prefix="onnx-cachefix-", ignore_cleanup_errors=True) as folder:
+        fixed = Path(folder) / "fixed.onnx"
+        for warning in onnx_cachefix.fix(path, fixed, provider=provider, device=device, **FOR_A_CHAT)["warnings"]:
+            say(f"warning: {printable(warning)}", sys.stderr)
+        yield load(fixed)
 
 
 def typed_prompts(*, quiet: bool) -> Iterator[str]:

@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -19,7 +20,9 @@ from onnx_cachefix.options import Options, Precision, Provider, Quantization
 from onnx_cachefix.verification.summary import finding_of, verdict_of
 
 NAME = "onnx-cachefix"
-EPILOG = f"""\b
+EPILOG = f"""MODEL is an .onnx file, or a folder with its encoder, configuration and tokenizer.
+
+\b
 Targets:
   onnx             a file of standard operators, for any runtime (the default)
   onnxruntime      a faster file, with onnxruntime's own fused operators
@@ -215,27 +218,29 @@ def generate(
             raise UsageError("A fixed file has no tokenizer. Pass --tokenizer DIR_OR_ID.")
         if tokenizer is None and not fixed.is_dir():
             raise UsageError(f"There is no file or folder '{fixed}'. Check the path.")
-        from onnx_cachefix.cli.chat import converse, read_prompt, typed_prompts, uses_template
+        from onnx_cachefix.cli.chat import chat_with, converse, read_prompt, typed_prompts, uses_template
+        from onnx_cachefix.run.contents import contents_of
         from onnx_cachefix.run.sampling import Sampling
         from onnx_cachefix.run.text import checked_limits
         from onnx_cachefix.run.tokenizer import Tokenizer
 
         sampling, given = Sampling(temperature, top_k, top_p, seed), read_prompt(prompt, prompt_file)
         checked_limits(max_new_tokens, stop or ())
-        words = Tokenizer(tokenizer or str(fixed))
+        words = Tokenizer(tokenizer or str(contents_of(fixed).home))
         templated = uses_template(words, chat=chat, has_system=system is not None, is_typed=given is None)
-        model = onnx_cachefix.Chat(
-            fixed,
-            words,
-            system,
+        load = partial(
+            onnx_cachefix.Chat,
+            tokenizer=words,
+            system=system,
             template=templated,
             cache_length=cache_length,
-            provider=provider,
-            device=device,
             threads=threads,
         )
-        prompts = typed_prompts(quiet=quiet) if given is None else [given]
-        converse(model, prompts, sampling, max_new_tokens=max_new_tokens, stop=stop or (), as_json=as_json, quiet=quiet)
+        with chat_with(fixed, load, provider=provider, device=device, quiet=quiet or as_json) as model:
+            prompts = typed_prompts(quiet=quiet) if given is None else [given]
+            converse(
+                model, prompts, sampling, max_new_tokens=max_new_tokens, stop=stop or (), as_json=as_json, quiet=quiet
+            )
 
 
 # Each command by its word, with its operands.

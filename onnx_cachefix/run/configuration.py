@@ -11,6 +11,16 @@ from typing import Any
 
 from onnx_cachefix.errors import UsageError
 
+GENAI_CONFIG = "genai_config.json"
+# What transformers calls each setting of that file: those of its `model`, and those of the `decoder` in there.
+TOKEN_SETTINGS = ("bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id")
+GENAI_SETTINGS = {
+    "type": "model_type",
+    "context_length": "max_position_embeddings",
+    "head_size": "head_dim",
+    **{name: name for name in ("vocab_size", "hidden_size", "num_hidden_layers", "layer_types", *TOKEN_SETTINGS)},
+    **{name: name for name in ("num_attention_heads", "num_key_value_heads")},
+}
 # Shares of a model's vocabulary: what padding or added tokens may come to, and how far two models' paddings differ.
 SPARE_TOKENS, OTHER_PADDING = 0.05, 0.01
 # Padding ends at a multiple of this. A fine-tuned model may have as many rows more for tokens of its own.
@@ -76,6 +86,22 @@ class Configuration:
         settings = self.parse("config.json")
         sections = settings, *(_section(settings, name) for name in ("llm_config", "language_config", "text_config"))
         return {name: value for section in sections for name, value in section.items() if value is not None}
+
+    @property
+    def genai_decoder(self) -> dict[str, Any]:
+        return _section(_section(self.parse(GENAI_CONFIG), "model"), "decoder")
+
+    def without_genai(self) -> "Configuration":
+        """Return transformers' files alone. Where config.json is missing, genai_config.json gives their content."""
+        files = {name: content for name, content in self.files.items() if name != GENAI_CONFIG}
+        if "config.json" in files or GENAI_CONFIG not in self.files:
+            return Configuration(files)
+        model, search = (_section(self.parse(GENAI_CONFIG), name) for name in ("model", "search"))
+        stated = model | self.genai_decoder
+        settings = {GENAI_SETTINGS[name]: value for name, value in stated.items() if name in GENAI_SETTINGS}
+        settings |= {"is_encoder_decoder": True} if "encoder" in model else {}
+        generation = {name: value for name, value in (model | search).items() if name in (*TOKEN_SETTINGS, *SAMPLING)}
+        return Configuration({"generation_config.json": dump(generation), **files, "config.json": dump(settings)})
 
     def size(self, names: Sequence[str]) -> tuple[str, int] | None:
         """Return the first of `names` that has one value for the whole model, and that value."""

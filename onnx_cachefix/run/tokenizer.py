@@ -7,7 +7,7 @@ from typing import Any
 
 from onnx_cachefix.errors import UsageError, brief
 from onnx_cachefix.run import hub
-from onnx_cachefix.run.configuration import Configuration
+from onnx_cachefix.run.configuration import GENAI_CONFIG, Configuration
 
 try:
     import tokenizers
@@ -22,7 +22,8 @@ __all__ = ["Message", "Tokenizer"]
 class Tokenizer:
     def __init__(self, source: str) -> None:
         self._source = source
-        config = self.config = Configuration(hub.fetch(source, (*hub.TOKENIZER_FILES, *hub.CONFIG_FILES)))
+        files = hub.fetch(source, (*hub.TOKENIZER_FILES, *hub.CONFIG_FILES, GENAI_CONFIG))
+        config = self.config = Configuration(files).without_genai()
         if "tokenizer.json" not in config.files:
             raise UsageError(f"'{source}' has no tokenizer.json. Name the folder or the id of a model that has one.")
         definition = config.parse("tokenizer.json")

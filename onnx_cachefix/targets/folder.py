@@ -11,7 +11,8 @@ from onnx_cachefix.errors import UnfixableError, UsageError
 from onnx_cachefix.options import Options, PathLike
 from onnx_cachefix.run import hub
 from onnx_cachefix.run.bundle import Bundle
-from onnx_cachefix.run.configuration import Configuration, dump, is_strict
+from onnx_cachefix.run.configuration import GENAI_CONFIG, Configuration, dump, is_strict
+from onnx_cachefix.run.contents import Contents
 from onnx_cachefix.run.purposes import DECODER, FOLDER_NAMES, FolderNames, given_purposes
 from onnx_cachefix.step.ops.attention import Attend
 from onnx_cachefix.step.uses import width
@@ -37,19 +38,29 @@ class FolderPackager(Packager):
             raise UsageError(
                 f"--target {options.target} needs --config DIR_OR_ID, for the tokenizer and the special tokens."
             )
-        files = hub.fetch(source := os.fspath(options.config), hub.COPIED_FILES)
-        if "config.json" not in files:
+        files = hub.fetch(source := os.fspath(options.config), (*hub.COPIED_FILES, GENAI_CONFIG))
+        config = Configuration(files).without_genai()
+        if "config.json" not in config.files:
             raise UsageError(
                 f"'{source}' has no config.json. Give --config the folder or the id of the exported model."
             )
-        self.configuration, home = _undisguised(Configuration(files)), hub.local_folder(source)
+        self.configuration, home = _undisguised(config), hub.local_folder(source)
         if (name := Path(output).name) in (self.graph.name, "config.json"):
             self.warnings.append(
                 f"--target {options.target} writes a folder, so '{output}' is a folder called {name}. "
                 "In a Makefile, make the rule for OUT/config.json, and pass -o $(@D)"
             )
-        self.place.inputs += [home / name for name in files] if home else []
+        # Whether config.json had to be made from the runtime's own file.
+        self.is_config_derived = "config.json" not in files
+        read = (name for name in files if name != GENAI_CONFIG or self.is_config_derived)
+        self.place.inputs += [home / name for name in read] if home else []
         self.copies = self.copied_files()
+
+    def claim_output(self, contents: Contents) -> None:
+        homes = [contents.home, contents.decoders[0].parent] if contents.home else []
+        if os.path.isdir(self.root) and any(map(self.root.samefile, homes)):  # noqa: PTH112 - a name may be too long
+            raise UsageError(f"Writing '{self.output}' would overwrite the source's folder. Choose another output.")
+        self.sources += contents.files
         with self.writing(), at_rest(self.root):
             self.place.require_replaceable(self._due_names())
 

@@ -10,7 +10,7 @@ from onnx_cachefix.graph.nodes import kind
 from onnx_cachefix.graph.values import dims
 from onnx_cachefix.options import Options
 from onnx_cachefix.run.bundle import Bundle
-from onnx_cachefix.run.configuration import LENGTH_SETTINGS
+from onnx_cachefix.run.configuration import GENAI_CONFIG, LENGTH_SETTINGS
 from onnx_cachefix.run.purposes import ENCODER
 from onnx_cachefix.step.ops.attention import GQA, Attend, FusedAttend
 from onnx_cachefix.step.ops.op import placed
@@ -21,7 +21,6 @@ from onnx_cachefix.targets.genai_config import (
     AUDIO_CONFIG,
     DEFAULT_LENGTH,
     FRAMES,
-    GENAI_CONFIG,
     audio_config,
     genai_config,
     is_whisper,

@@ -10,7 +10,6 @@ from onnx_cachefix.run.encoder import Encoder
 from onnx_cachefix.run.metadata import Metadata
 from onnx_cachefix.targets.conventions.encoded import STATES
 
-GENAI_CONFIG = "genai_config.json"
 DEFAULT_LENGTH = 2048
 AUDIO_CONFIG = "audio_processor_config.json"
 # The runtime takes thirty seconds of features, and expects a state for every second one.

@@ -6,7 +6,7 @@ from onnx_cachefix.analysis.program import Program
 from onnx_cachefix.errors import UsageError
 from onnx_cachefix.options import Options, PathLike
 from onnx_cachefix.run.bundle import Bundle
-from onnx_cachefix.run.configuration import Configuration, dump
+from onnx_cachefix.run.configuration import GENAI_CONFIG, Configuration, dump
 from onnx_cachefix.step.ops.attention import Attend, Attention
 from onnx_cachefix.targets.conventions.call import Call
 from onnx_cachefix.targets.conventions.declare import Sizes
@@ -60,6 +60,12 @@ class OptimumPackager(FolderPackager):
 
     def companions(self, fixed: Bundle, layers: Sequence[Attend], chunks: ChunkCounts) -> dict[str, bytes]:
         files, (heads, width) = super().companions(fixed, layers, chunks), self.cache_shape(layers)
+        if self.is_config_derived:
+            family = self.configuration.model.get("model_type")
+            self.warnings.append(
+                f"config.json was made from {GENAI_CONFIG}, with the model_type '{family}': "
+                "if transformers knows the model by another, pass --config"
+            )
         if fixed.context_ports:
             files |= _stating_cache_shape(self.configuration, heads, width)
         elif _misjudges_cache(self.configuration, layers[0].record):

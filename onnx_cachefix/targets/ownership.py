@@ -14,10 +14,10 @@ from onnx_cachefix.errors import UsageError
 from onnx_cachefix.graph.digest import file_digest
 from onnx_cachefix.graph.write import PRODUCER
 from onnx_cachefix.run import hub
-from onnx_cachefix.run.configuration import Configuration
+from onnx_cachefix.run.configuration import GENAI_CONFIG, Configuration
 from onnx_cachefix.run.metadata import Metadata
 from onnx_cachefix.run.purposes import DECODER, FOLDER_NAMES
-from onnx_cachefix.targets.genai_config import AUDIO_CONFIG, GENAI_CONFIG, unrecorded_genai_config
+from onnx_cachefix.targets.genai_config import AUDIO_CONFIG, unrecorded_genai_config
 from onnx_cachefix.targets.saved_slots import has_own_slots, slots_file
 
 # In a folder: the SHA-256 of each file that we wrote, by its name.

@@ -16,6 +16,7 @@ from onnx_cachefix.graph.write import plan_data_files, write
 from onnx_cachefix.options import Options, PathLike
 from onnx_cachefix.run.bundle import Bundle
 from onnx_cachefix.run.configuration import Configuration
+from onnx_cachefix.run.contents import Contents
 from onnx_cachefix.run.metadata import EVIDENCE_KEY
 from onnx_cachefix.run.purposes import Purpose, file_names
 from onnx_cachefix.step.ops.attention import Attend
@@ -55,6 +56,14 @@ class Packager:
         if os.path.isdir(path) or not path.name or os.fspath(self.output).endswith(("/", os.sep)):  # noqa: PTH112
             raise UsageError(f"The output '{self.output}' is a folder. Name a file, such as '{path / 'fixed.onnx'}'.")
         return path.parent, Path(path.name)
+
+    def claim_output(self, contents: Contents) -> None:
+        """Refuse an output that would replace a file of the source's folder, unless an earlier run wrote it."""
+        is_earlier = contents.files and self.place.owner.own_graph(self.graph) is not None
+        stem = self.graph.name.removesuffix(".onnx")
+        self.sources += [path for path in contents.files if not (is_earlier and f"{path.name}.".startswith(f"{stem}."))]
+        with self.writing():
+            refuse_overwriting([self.root / self.graph] if contents.files else [], self.sources)
 
     def companions(self, fixed: Bundle, layers: Sequence[Attend], chunks: ChunkCounts) -> dict[str, bytes]:
         """Return the other files that the runtime needs, by name."""

@@ -7,6 +7,7 @@ from onnx_cachefix.analysis.program import Analysis, Program
 from onnx_cachefix.errors import UnfixableError, UsageError
 from onnx_cachefix.options import PINS, Options, choose, flag
 from onnx_cachefix.run.configuration import Configuration
+from onnx_cachefix.run.contents import has_configuration
 from onnx_cachefix.step.ops.attention import CrossAttend
 from onnx_cachefix.targets.conventions.call import Call
 from onnx_cachefix.targets.conventions.declare import Sizes
@@ -78,12 +79,12 @@ TARGETS = {
 }
 
 
-def choose_target(options: Options, source: Path | None = None) -> tuple[Target, Options]:
-    """Return the target that the options name, and the options with those that it implies."""
+def choose_target(options: Options, home: Path | None = None) -> tuple[Target, Options]:
+    """Return the target that the options name, and the options with those that it and the source's folder imply."""
     options = replace(options, target=choose(TARGETS, "onnx" if options.target is None else options.target, "target"))
     target = TARGETS[str(options.target)]
-    if target.packager.is_folder and options.config is None and source and (source / "config.json").is_file():
-        options = replace(options, config=source)
+    if target.packager.is_folder and options.config is None and home and has_configuration(home):
+        options = replace(options, config=home)
     for name, ending in target.refuses.items():
         if getattr(options, name) not in (None, False):
             raise UsageError(f"{flag(name)} cannot go with --target {options.target}{ending}.")

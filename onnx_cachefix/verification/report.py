@@ -19,6 +19,7 @@ def make_report(analysis: Analysis | None, fixed: Bundle) -> Report:
     source, metadata, interface = analysis.source if analysis else None, fixed.metadata, fixed.describe()
     report = Report(
         source=str(source.model.path) if source else None,
+        passed_over=[],
         output=None,
         form=source.form if source else None,
         target=metadata.target,

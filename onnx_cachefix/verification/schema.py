@@ -79,6 +79,8 @@ class Verification(TypedDict):
 
 class Report(TypedDict):
     source: str | None
+    # The other decoders in the source's folder.
+    passed_over: list[str]
     output: str | None
     # Where the source keeps its state: "frozen", "given", "growing", or nowhere if it is "whole".
     form: str | None

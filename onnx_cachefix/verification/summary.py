@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import groupby
+from pathlib import Path
 from typing import cast
 
 from onnx_cachefix.run.purposes import PURPOSES
@@ -53,6 +54,8 @@ def summarise(report: Report, verdict: str) -> str:
 def _rows(report: Report) -> Iterator[tuple[str, str]]:
     origin = "frozen " if report["form"] == "frozen" else ""
     each = "" if report["caches"] == 1 else "each "
+    if report["source"] and report["passed_over"]:
+        yield "source", f"{report['source']}, in preference to {', '.join(Path(p).name for p in report['passed_over'])}"
     yield "found", f"{counted(report['caches'], f'{origin}cache')}, {each}with the keys and the values of a layer"
     if report["other_states"]:
         yield "", counted(report["other_states"], f"other {origin}state")

@@ -1,0 +1,54 @@
+"""The file or folder that the user names as a source."""
+
+import contextlib
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TypeVar
+
+from onnx_cachefix.errors import NoCacheError, UnfixableError, UsageError
+from onnx_cachefix.frontends.encoder import paired_encoder
+from onnx_cachefix.frontends.source import Hints, Source
+from onnx_cachefix.frontends.table import recover
+from onnx_cachefix.graph.read import Model, read
+from onnx_cachefix.graph.tensors import FLOATS
+from onnx_cachefix.options import SourceOptions
+from onnx_cachefix.run.contents import Contents, contents_of
+from onnx_cachefix.run.encoder import Encoder
+from onnx_cachefix.run.metadata import marks_fixed_file
+
+Given = TypeVar("Given", bound=SourceOptions)
+
+
+@dataclass(frozen=True)
+class Export:
+    contents: Contents
+    # The decoder that shows most.
+    model: Model
+
+    def completed(self, options: Given) -> Given:
+        """Return the options with the folder's encoder, if none is named and the decoder can take its states."""
+        if options.encoder is not None or marks_fixed_file(self.model.metadata):
+            return options
+        takes_states = any(value.dtype in FLOATS and len(value.shape or ()) == 3 for value in self.model.inputs)
+        return replace(options, encoder=self.contents.encoder) if takes_states else options
+
+    def recovered(self, options: SourceOptions) -> tuple[Source, Encoder | None]:
+        """Return the first decoder that can be read, with its encoder. If none can, the first one's refusal stands."""
+        try:
+            return _with_encoder(self.model, options)
+        except (NoCacheError, UnfixableError):
+            for path in () if marks_fixed_file(self.model.metadata) else self.contents.decoders[1:]:
+                with contextlib.suppress(NoCacheError, UnfixableError, UsageError):
+                    if not marks_fixed_file((model := read(path)).metadata):
+                        return _with_encoder(model, options)
+            raise
+
+
+def _with_encoder(model: Model, options: SourceOptions) -> tuple[Source, Encoder | None]:
+    source = recover(model, Hints.of(options))
+    return source, None if options.encoder is None else paired_encoder(Path(options.encoder), source)
+
+
+def open_export(source: Path) -> Export:
+    contents = contents_of(source)
+    return Export(contents, read(contents.decoders[0]))
