@@ -12,7 +12,7 @@ from pairs import BART, T5, WHISPER, greedy_by_decoder, greedy_by_runtime
 from support import FIXTURES, LLAMA, assert_refused, needs_batched_chunks, open_session, run, save, save_external
 
 import onnx_cachefix
-from onnx_cachefix import Chat, Decoder, UnfixableError, UsageError, VerificationError
+from onnx_cachefix import Chat, Decoder, UsageError, VerificationError
 
 thorough = pytest.mark.thorough
 IN_RUNTIMES = [(pair, target) for pair in (T5, BART, WHISPER) for target in ("optimum", "transformers-js")]
@@ -216,11 +216,17 @@ def test_generate_says_what_a_model_lacks(tmp_path):
 
 
 @thorough
-def test_such_a_folder_is_no_source(tmp_path, out):
-    folder, _ = T5.fix(tmp_path, "optimum", verify=False)
+@pytest.mark.parametrize(
+    ("pair", "first", "second"),
+    [(T5, "optimum", "onnx"), (BART, "transformers-js", "optimum"), (WHISPER, "genai", "transformers-js")],
+    ids=str,
+)
+def test_such_a_folder_is_read_back(pair, first, second, tmp_path):
+    (folder, _), (inputs, tokens) = pair.fix(tmp_path, first, verify=False), pair.greedy()
 
-    with pytest.raises(UnfixableError, match="encoder-decoder cannot be read back"):
-        onnx_cachefix.fix(folder, out, target="onnx")
+    report = onnx_cachefix.fix(folder, again := tmp_path / "again", target=second, strict=True)
+
+    assert report["verified"] and greedy_by_decoder(again, inputs, tokens[:, :2], 4) == tokens[:, :6].tolist()
 
 
 @thorough

@@ -45,6 +45,15 @@ def test_a_hybrid_folder_gives_pytorchs_logits(name, target, tmp_path):
 
 
 @pytest.mark.thorough
+@pytest.mark.parametrize(("name", "target"), RUNNABLE)
+def test_a_hybrid_folder_is_read_back(name, target, tmp_path, out):
+    report = onnx_cachefix.fix(write_folder(name, target, tmp_path), out, target="onnx", strict=True)
+
+    assert report["verification"]["evidence"] == "source"
+    assert_gives_pytorchs_logits(name, out)
+
+
+@pytest.mark.thorough
 @pytest.mark.parametrize("target", [GENAI, "transformers-js"])
 def test_verification_sees_padding_that_enters_a_state(target, tmp_path, monkeypatch):
     monkeypatch.setattr(Call, "ignoring_padding", lambda _, by_token, filler: by_token)

@@ -9,6 +9,7 @@ import onnx_ir as ir
 from onnx_cachefix.errors import UnfixableError, refusal
 from onnx_cachefix.frontends.frozen.writes import find_writes, with_states
 from onnx_cachefix.frontends.layouts import with_usual_layouts
+from onnx_cachefix.frontends.paired.runtimes import drop_kept_context, drop_padding, is_spare, with_position
 from onnx_cachefix.frontends.paired.spell import Speller, by_position, spell_experts, take_rotary_rows, write_slots
 from onnx_cachefix.frontends.sizes import Extents, at_extents
 from onnx_cachefix.frontends.source import Hints, Source
@@ -53,13 +54,10 @@ def recover_own(model: Model, hints: Hints) -> Source | None:
     if not marks_fixed_file(model.metadata):
         return None
     given = as_fixed(model)
-    if given.padding is Padding.NONE or (given.padding and given.has_other_state):
-        what = "a hybrid model" if given.has_other_state else "an encoder-decoder"
-        raise UnfixableError(f"The folder of {what} cannot be read back. Start from the original export.")
     fixed = _in_one_graph(_in_usual_layouts(given))
     if hints.logits:
         fixed = replace(fixed, results=logits_first(fixed.model.inputs, fixed.results, *hints.logits))
-    states = (State(Kind.RECURRENT, p.past, p.present, p.present, p.present, None) for p in fixed.ports)
+    states = (State(Kind.RECURRENT, p.past, p.present, p.present, p.present, None) for p in fixed.all_ports)
     untouched = Step(fixed.inputs, fixed.results, fixed.model.opsets, tuple(states))
     length = fixed.cache_length or min(STUDIED_LENGTH, fixed.metadata.max_positions or STUDIED_LENGTH)
     try:
@@ -97,7 +95,7 @@ def _in_usual_layouts(fixed: Bundle) -> Bundle:
 def _in_one_graph(fixed: Bundle) -> Bundle:
     """Return the file with its linked graphs' work back in it, and a tied table read by its rows again. Edits it."""
     model, linked = fixed.model, [each.model for each in fixed.linked]
-    inputs = (*(each.value for each in fixed.inputs), *(port.past for port in fixed.ports))
+    inputs = (*(each.value for each in fixed.inputs), *(port.past for port in fixed.all_ports))
     given = {value.name: value for value in (*inputs, *(value for each in linked for value in each.outputs))}
     for value in (value for each in fixed.models for value in each.inputs):
         build.replace(value, given[value.name])
@@ -124,9 +122,15 @@ def _studied(fixed: Bundle, step: Step, length: int) -> Step:
     """Return the step at static sizes, in standard operators, with its caches in buffers."""
     rows, count = fixed.batch_size or 1, fixed.sequence_length or 1
     step = at_extents(step, Extents(rows, count, length), {name: name for name in (BATCH, SEQUENCE, CACHE)})
-    ports = dict(zip(step.states, fixed.ports, strict=True))
+    every = dict(zip(step.states, fixed.all_ports, strict=True))
+    ports = {state: port for state, port in every.items() if port in fixed.ports and not is_spare(state)}
     remove_guards(step)
-    step = by_position(step, length, is_masked=fixed.padding is not None)
+    if fixed.padding is Padding.NONE:
+        drop_kept_context(step, [state.past for state, port in every.items() if port in fixed.context_ports])
+        step = with_position(step, step.states[0].past, length)
+    elif fixed.padding:
+        drop_padding(step, (state for state, port in ports.items() if port.kind is PortKind.OTHER))
+    step = by_position(step, length, is_masked=fixed.padding in (Padding.LEFT, Padding.RIGHT))
     for state, port in ports.items():
         if port.kind is not PortKind.OTHER:
             _, heads, _, width = declared_shape(port.present)
@@ -153,7 +157,7 @@ def _freeze(state: State, shape: Dims, step: Step, *, grows: bool) -> None:
     """Put zeros in place of a cache, so that its write is found as an export's is."""
     buffer = build.weight(zeros(dtype(state.past), shape), state.past.name)
     build.replace(state.past, buffer)
-    if grows and (join := before_reshapes(state.next).producer()) is not None:
+    if grows and (join := before_reshapes(state.next).producer()) is not None and kind(join) == "Concat":
         build.replace(join.outputs[0], write_slots(buffer, operand(join, 1), step))
 
 
@@ -219,9 +223,10 @@ class _InterfaceStepper(Stepper):
 
     def _with_own_graph(self) -> Bundle:
         """Return the file with the graph of `step`, which may be a copy."""
-        step = self.step
-        pairs = zip(self.fixed.ports, step.states, strict=True)
-        ports = tuple(replace(port, past=state.past, present=state.next) for port, state in pairs)
-        inputs = (*(each.value for each in step.inputs), *(port.past for port in ports))
-        model = replace(self.fixed.model, inputs=inputs)
-        return replace(self.fixed, inputs=step.inputs, results=step.outputs, ports=ports, model=model)
+        step, fixed = self.step, self.fixed
+        pairs = zip(fixed.all_ports, step.states, strict=True)
+        own = {port: replace(port, past=state.past, present=state.next) for port, state in pairs}
+        ports, kept = (tuple(own[port] for port in side) for side in (fixed.ports, fixed.context_ports))
+        inputs = (*(each.value for each in step.inputs), *(port.past for port in own.values()))
+        model = replace(fixed.model, inputs=inputs)
+        return replace(fixed, inputs=step.inputs, results=step.outputs, ports=ports, context_ports=kept, model=model)
