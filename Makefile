@@ -8,7 +8,7 @@ PROVIDER ?= cpu
 
 .PHONY: demo test test-thorough lint test-oldest test-wheel test-devices test-gpu test-runtimes test-real clean
 .PHONY: bench bench-quantised bench-long bench-size bench-genai bench-whisper bench-whisper-folders bench-hybrid bench-launches
-.PHONY: bench-service bench-forms bench-experts
+.PHONY: bench-decoding bench-service bench-forms bench-experts
 .DELETE_ON_ERROR:
 
 demo: $(VENV)/.done
@@ -76,6 +76,9 @@ bench-long: $(VENV)/.done $(ENVS)/tf5.27/.done
 
 bench-service: $(VENV)/.done $(ENVS)/tf5.27/.done
 	$(VENV)/bin/python benchmarks/service.py
+
+bench-decoding: $(VENV)/.done $(ENVS)/tf5.27/.done
+	$(VENV)/bin/python benchmarks/decoding.py
 
 bench-size: $(VENV)/.bench $(EXPORTERS)
 	$(VENV)/bin/python benchmarks/size.py

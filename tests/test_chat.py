@@ -10,7 +10,7 @@ from words import finished, word_tokenizer
 
 import onnx_cachefix
 from onnx_cachefix import Chat, UsageError
-from onnx_cachefix.run.text import decoded
+from onnx_cachefix.run.answer import decoded
 from onnx_cachefix.run.tokenizer import Tokenizer
 
 YARN = {"factor": 4.0, "original_max_position_embeddings": 8}
@@ -120,8 +120,8 @@ def test_a_continuation_keeps_its_space_and_an_answer_gets_none(fixed, tmp_path)
     chat = Chat(fixed, word_tokenizer(tmp_path))
     first, second = finished(chat.ask("w7 w8", 3)), finished(chat.ask(" w9", 1))
 
-    assert first["text"] == "".join(f" w{n}" for n in first["tokens"])
-    assert second["prompt_tokens"] == [7, 8, *first["tokens"], 9] and second["cached_tokens"] == 5
+    assert first.text == "".join(f" w{n}" for n in first.tokens)
+    assert second.prompt_tokens == [7, 8, *first.tokens, 9] and second.cached_tokens == 5
     assert answer(Chat(fixed, word_tokenizer(tmp_path, template="{{ messages[0].content }}")), "w7 w8", 3)[0] == "w"
 
 
@@ -131,7 +131,7 @@ def test_each_token_is_decoded_a_few_times_however_long_the_answer(fixed, tmp_pa
 
     found = finished(Chat(fixed, word_tokenizer(tmp_path)).ask("w7", 200, stop="w7 never", temperature=1, seed=0))
 
-    assert len(found["tokens"]) == 200 and sum(sizes) < 4 * 200
+    assert len(found.tokens) == 200 and sum(sizes) < 4 * 200
 
 
 def test_characters_span_tokens_and_stray_bytes_do_no_harm(tmp_path):
@@ -165,8 +165,8 @@ def test_a_chat_ends_at_the_trained_length(settings, length, fixed, tmp_path):
     with pytest.raises(UsageError, match=f"the {length} positions that the model was trained for.*--cache-length"):
         chat.ask("w7" + " w7" * length)
     found = finished(chat.ask("w7 w8"))
-    assert (found["stopped"], len(found["tokens"])) == ("cache_full", length - 1)
-    assert len(finished(Chat(fixed, folder, cache_length=50).ask("w7 w8"))["tokens"]) == 49
+    assert (found.stopped, len(found.tokens)) == ("cache_full", length - 1)
+    assert len(finished(Chat(fixed, folder, cache_length=50).ask("w7 w8")).tokens) == 49
 
 
 @pytest.mark.parametrize(
@@ -189,3 +189,27 @@ def test_a_missing_library_of_the_text_extra_is_named(library, monkeypatch):
 
     with pytest.raises(onnx_cachefix.UsageError, match=rf"need {library}.*Install the extra"):
         importlib.import_module("onnx_cachefix.run.tokenizer")
+
+
+def test_an_answer_has_what_the_command_reports(fixed, config):
+    printed = run("generate", fixed, "--tokenizer", config, "--prompt", "Hi", "--max-new-tokens", 9, "--json").stdout
+    pieces = Chat(fixed, config).ask("Hi", 9)
+
+    assert (next(pieces), None) == (pieces.text, pieces.stopped)
+    found = {key: getattr(finished(pieces), key) for key in json.loads(printed)}
+    assert found.pop("prompt_seconds") > 0 and found.pop("tokens_per_second") > 0
+    assert found.items() <= json.loads(printed).items() and found["stopped"] == "max_new_tokens"
+
+
+def test_a_list_of_messages_takes_the_place_of_the_conversation(fixed, config):
+    chat, parts = Chat(fixed, config, "Be"), [{"type": "text", "text": "H"}, {"type": "text", "text": "i"}]
+    first, messages = finished(chat.ask("Hi", 9)), [{"role": "user", "content": parts}]
+    again = finished(chat.ask(messages, 9))
+
+    assert (again.prompt_tokens, again.text, again.cached_tokens) == (first.prompt_tokens, first.text, 7)
+    assert len(chat.messages) == 3 and messages == [{"role": "user", "content": parts}]
+    finished(chat.ask([{"role": "system", "content": "Go"}, *messages], 9))
+    for wrong in ([], None, ["Hi"], [{"role": "user"}], [{"role": "user", "content": [{"type": "image_url"}]}]):
+        with pytest.raises(UsageError):
+            chat.ask(wrong)
+    assert [each["content"] for each in chat.messages[:-1]] == ["Go", "Hi"]

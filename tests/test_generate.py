@@ -75,11 +75,11 @@ def test_a_file_for_a_later_onnxruntime_is_refused_though_it_would_load(out):
 @pytest.mark.parametrize("temperature", [0, 1])
 @pytest.mark.parametrize("broken", [np.nan, np.inf])
 def test_no_token_is_chosen_from_logits_that_overflowed(broken, temperature):
-    sampling, rng = Sampling(temperature), np.random.default_rng(0)
+    sampling, rng = Sampling(temperature=temperature), np.random.default_rng(0)
 
-    assert sampling.choose(np.array([-np.inf, 1.0]), rng) == 1
+    assert sampling.choose(np.array([-np.inf, 1.0]), np.array([0]), rng) == 1
     with pytest.raises(UsageError, match="not numbers"):
-        sampling.choose(np.array([1.0, broken]), rng)
+        sampling.choose(np.array([1.0, broken]), np.array([0]), rng)
 
 
 def test_the_decoder_refuses_bad_tokens(out):

@@ -1,13 +1,14 @@
 """The manual's service and chat run as they are printed, and its links lead somewhere."""
 
+import itertools
 import re
 import shutil
+import socket
 import threading
-from http.client import HTTPConnection
-from wsgiref.simple_server import WSGIServer
 
 import pytest
 from support import LLAMA, ROOT, code_block
+from words import finished
 
 import onnx_cachefix
 from onnx_cachefix import Chat
@@ -31,27 +32,48 @@ def test_the_chat(chat, capsys):
     assert capsys.readouterr().out.startswith("".join(chat().ask("What is the capital of France?")))
 
 
-def test_the_service(chat, monkeypatch):
-    service, servers, questions = code_block("docs/generating.md", "python", 1), [], ["Why?", "Where to?", "Why?"]
-    monkeypatch.setattr(WSGIServer, "serve_forever", lambda server: servers.append(server))
+@pytest.fixture
+def client(chat):
+    """OpenAI's client, on the manual's service."""
+    import openai
+    import uvicorn
 
-    exec(service.replace("8000", "0"), {})  # any free port
-    with servers[0] as server:
-        answers = [post(server, question) for question in questions]
+    exec(code_block("docs/generating.md", "python", 1), service := {})
+    server = uvicorn.Server(uvicorn.Config(service["app"], log_level="error"))
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        serving = threading.Thread(target=server.run, args=([listener],), daemon=True)
+        serving.start()
+        address = f"http://127.0.0.1:{listener.getsockname()[1]}/v1"
+        direct = openai.DefaultHttpxClient(trust_env=False)
+        with openai.OpenAI(base_url=address, api_key="none", http_client=direct, max_retries=0) as opened:
+            yield opened
+        server.should_exit = True
+        serving.join()
 
-    assert len(service.splitlines()) <= 15
-    assert answers == ["".join(chat().ask(question, 100)) for question in questions] and answers[0] != answers[1]
 
+@pytest.mark.thorough
+def test_the_service(chat, client):
+    import openai
 
-def post(server, text):
-    serving = threading.Thread(target=server.handle_request, daemon=True)
-    serving.start()
-    connection = HTTPConnection(*server.server_address, timeout=60)
-    connection.request("POST", "/", text)
-    with connection.getresponse() as response:
-        answer = response.read().decode()
-    serving.join()
-    return answer
+    def complete(question, **options):
+        messages = [{"role": "system", "content": "Answer briefly."}, {"role": "user", "content": question}]
+        return client.chat.completions.create(model="any", messages=messages, **{"max_tokens": 30, **options})
+
+    questions = "Why?", [{"type": "text", "text": "Where "}, {"type": "text", "text": "to?"}]
+    first, second = (finished(chat().ask(question, 30)) for question in ("Why?", "Where to?"))
+    streams = [complete(question, stream=True) for question in questions]
+    chunks = list(zip(*itertools.zip_longest(*streams), strict=True))
+    whole, cut = complete("Why?", temperature=0, top_p=1), complete("Why?", stop=[first.text[5:8]])
+
+    for expected, own in zip((first, second), chunks, strict=True):
+        *pieces, last = filter(None, own)
+        assert "".join(each.choices[0].delta.content or "" for each in pieces) == expected.text
+        assert [each.choices[0].finish_reason for each in (pieces[-1], last)] == [None, "length"]
+        assert (last.usage.prompt_tokens, last.usage.completion_tokens) == (len(expected.prompt_tokens), 30)
+    assert whole.choices[0].message.content == first.text != second.text
+    assert (whole.choices[0].finish_reason, cut.choices[0].finish_reason) == ("length", "stop")
+    with pytest.raises(openai.BadRequestError, match="temperature"):
+        complete("Why?", temperature=-1)
 
 
 def anchors(page):

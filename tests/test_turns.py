@@ -3,7 +3,7 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support import LLAMA
+from support import FIXTURES, LLAMA
 from words import finished, word_tokenizer
 
 import onnx_cachefix
@@ -74,7 +74,7 @@ def test_a_chat_is_free_once_its_answer_has_ended_or_been_closed_or_dropped(fixe
     next(pieces := chat.ask("w7", 8))
     with pytest.raises(UsageError, match="Chat is answering another thread"):
         elsewhere()
-    assert len(chat.messages) == 2 and len(finished(pieces)["tokens"]) == 8 and elsewhere()
+    assert len(chat.messages) == 2 and len(finished(pieces).tokens) == 8 and elsewhere()
     next(pieces := chat.ask(" w7", 8))
     pieces.close()
     assert elsewhere()
@@ -89,6 +89,39 @@ def test_an_answer_that_another_thread_cut_off_is_not_taken_for_whole(fixed, tmp
     with ThreadPoolExecutor(1) as gone:
         pieces = gone.submit(chat.ask, "w7", 8).result()
 
-    assert len(finished(chat.ask(" w9", 2))["tokens"]) == 2
+    assert len(finished(chat.ask(" w9", 2)).tokens) == 2
     with pytest.raises(UsageError, match="cannot go on"):
         next(pieces)
+
+
+@pytest.mark.parametrize(
+    ("source", "options"),
+    [
+        ("cases/tf5.27-llama", {}),
+        ("cases/tf4.57-qwen3-bf16", {}),
+        pytest.param("state/tf5.27-lfm2-merged", {}, marks=pytest.mark.thorough),
+        pytest.param("cases/tf5.27-llama", {"sequence_length": 4, "cache_length": 32}, marks=pytest.mark.thorough),
+    ],
+    ids=str,
+)
+def test_forks_go_their_own_ways_in_threads_and_load_nothing(source, options, out, monkeypatch):
+    onnx_cachefix.fix(FIXTURES / source / "model.onnx", out, verify=False, **options)
+    decoder, prompts = Decoder(out), [[n, n + 1] for n in range(10, 16)]
+    start = [5, 6, 7, *decoder.generate([5, 6, 7], 4)]
+    expected = Decoder(out).generate_batch([start + each for each in prompts], 20)
+    monkeypatch.setattr("onnxruntime.InferenceSession", None)
+
+    with ThreadPoolExecutor(3) as pool:
+        found = list(pool.map(lambda prompt: list(decoder.fork().generate(prompt, 20)), prompts))
+
+    assert found == expected and list(decoder.generate(prompts[0], 20)) == expected[0]
+
+
+def test_a_forked_chat_keeps_the_turns_and_the_cache(out, config):
+    onnx_cachefix.fix(LLAMA.model, out, verify=False)
+    chat = Chat(out, config)
+    first = finished(chat.ask("Hi", 5))
+    forked = finished(chat.fork().ask("And", 9))
+
+    assert len(chat.messages) == 2 and forked.cached_tokens >= len(first.prompt_tokens) - 1
+    assert forked.text == finished(chat.ask("And", 9)).text

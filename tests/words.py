@@ -1,4 +1,4 @@
-"""A tokenizer whose tokens can be read off a text, and a way to an answer's report."""
+"""A tokenizer whose tokens can be read off a text, and a way to an answer's end."""
 
 import json
 
@@ -27,10 +27,7 @@ def word_tokenizer(folder, size=96, *, tags=(), template="", config=None):
     return folder
 
 
-def finished(pieces):
-    """Read an answer to its end, and return its report."""
-    try:
-        while True:
-            next(pieces)
-    except StopIteration as end:
-        return end.value
+def finished(answer):
+    """Read an answer to its end, and return it."""
+    list(answer)
+    return answer

@@ -4,8 +4,7 @@ import contextlib
 import json
 import sys
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import asdict, replace
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,10 +12,10 @@ from typing import Any
 import onnx_cachefix
 from onnx_cachefix.cli.console import say
 from onnx_cachefix.errors import UsageError
+from onnx_cachefix.run.answer import Answer
 from onnx_cachefix.run.bundle import NotFixed, model_in
 from onnx_cachefix.run.configuration import as_text
-from onnx_cachefix.run.sampling import Sampling
-from onnx_cachefix.run.text import Chat, Generation
+from onnx_cachefix.run.text import Chat
 from onnx_cachefix.run.tokenizer import Tokenizer
 from onnx_cachefix.verification.summary import counted, printable
 
@@ -109,30 +108,19 @@ def typed_prompts(*, quiet: bool) -> Iterator[str]:
 
 
 def converse(
-    chat: Chat,
-    prompts: Iterable[str],
-    sampling: Sampling,
-    *,
-    max_new_tokens: int | None,
-    stop: Sequence[str],
-    as_json: bool,
-    quiet: bool,
+    ask: Callable[..., Answer], prompts: Iterable[str], seed: int | None, *, as_json: bool, quiet: bool
 ) -> None:
     for turn, prompt in enumerate(prompts):
-        seed = None if sampling.seed is None else sampling.seed + turn  # or each answer would draw the same noise
-        pieces = chat.ask(prompt, max_new_tokens, stop=stop, **asdict(replace(sampling, seed=seed)))
-        try:
-            while True:
-                _stream(next(pieces), as_json=as_json)
-        except StopIteration as end:
-            result: Generation = end.value
-        say(json.dumps(result, indent=2) if as_json else "", sys.stdout)
-        if result["stopped"] == "cache_full":
+        answer = ask(prompt, seed=None if seed is None else seed + turn)  # or each answer would draw the same numbers
+        for piece in answer:
+            _stream(piece, as_json=as_json)
+        say(json.dumps({key: getattr(answer, key) for key in Answer.KEYS}, indent=2) if as_json else "", sys.stdout)
+        if answer.stopped == "cache_full":
             say("warning: stopped because there is no room for more positions", sys.stderr)
         if not quiet and not as_json:
-            if result["note"] and not turn:
-                say(f"note: {printable(result['note'])}", sys.stderr)
-            say(_statistics(result), sys.stderr)
+            if answer.note and not turn:
+                say(f"note: {printable(answer.note)}", sys.stderr)
+            say(_statistics(answer), sys.stderr)
 
 
 def _stream(text: str, *, as_json: bool) -> None:
@@ -141,11 +129,11 @@ def _stream(text: str, *, as_json: bool) -> None:
         sys.exit(0)
 
 
-def _statistics(result: Generation) -> str:
-    limit = " (the limit for an answer)" if result["stopped"] == "max_new_tokens" else ""
-    speed = "" if result["tokens_per_second"] is None else f", {result['tokens_per_second']:.1f} tokens/s"
-    read = counted(len(result["prompt_tokens"]) - result["cached_tokens"], "prompt token")
+def _statistics(answer: Answer) -> str:
+    limit = " (the limit for an answer)" if answer.stopped == "max_new_tokens" else ""
+    speed = "" if answer.tokens_per_second is None else f", {answer.tokens_per_second:.1f} tokens/s"
+    read = counted(len(answer.prompt_tokens) - answer.cached_tokens, "prompt token")
     return (
-        f"{counted(len(result['tokens']), 'token')}{limit}{speed} on {result['provider']}; "
-        f"{read} in {result['prompt_seconds']:.2f} s"
+        f"{counted(len(answer.tokens), 'token')}{limit}{speed} on {answer.provider}; "
+        f"{read} in {answer.prompt_seconds:.2f} s"
     )

@@ -199,10 +199,22 @@ def generate(
     chat: Annotated[
         bool | None, typer.Option("--chat/--no-chat", help="Use the chat template. By default, if there is one.")
     ] = None,
-    temperature: Annotated[float, number("T", "Sample at this temperature. The default, 0, is greedy.")] = 0.0,
+    temperature: Annotated[float | None, number("T", "Sample at this temperature. The default, 0, is greedy.")] = None,
     top_k: Annotated[int | None, whole_number("Sample among the N likeliest tokens.")] = None,
     top_p: Annotated[float | None, number("P", "Sample among the likeliest tokens that add up to P.")] = None,
+    min_p: Annotated[float | None, number("P", "Sample among tokens at least P times as likely as the first.")] = None,
+    repetition_penalty: Annotated[
+        float | None, number("R", "Above 1, make the tokens of the text so far less likely.")
+    ] = None,
+    sample: Annotated[bool, typer.Option("--sample", help="Sample with the checkpoint's own settings.")] = False,
     seed: Annotated[int | None, whole_number("Make sampling repeatable.")] = None,
+    speculate: Annotated[
+        bool | None,
+        typer.Option(
+            "--speculate/--no-speculate",
+            help="Draft tokens from the text so far. By default, where that cannot change the answer.",
+        ),
+    ] = None,
     cache_length: Annotated[
         int | None, whole_number("Hold at most N tokens. By default, what the model was trained for.")
     ] = None,
@@ -220,13 +232,23 @@ def generate(
             raise UsageError(f"There is no file or folder '{fixed}'. Check the path.")
         from onnx_cachefix.cli.chat import chat_with, converse, read_prompt, typed_prompts, uses_template
         from onnx_cachefix.run.contents import contents_of
-        from onnx_cachefix.run.sampling import Sampling
+        from onnx_cachefix.run.sampling import Sampling, Settings
         from onnx_cachefix.run.text import checked_limits
         from onnx_cachefix.run.tokenizer import Tokenizer
 
-        sampling, given = Sampling(temperature, top_k, top_p, seed), read_prompt(prompt, prompt_file)
+        settings = Settings(
+            temperature=temperature,
+            top_k=top_k,
+            top_p=top_p,
+            min_p=min_p,
+            repetition_penalty=repetition_penalty,
+            sample=sample,
+            seed=seed,
+        )
+        given = read_prompt(prompt, prompt_file)
         checked_limits(max_new_tokens, stop or ())
         words = Tokenizer(tokenizer or str(contents_of(fixed).home))
+        Sampling.of(settings, lambda: words.config)  # refused before the model is loaded
         templated = uses_template(words, chat=chat, has_system=system is not None, is_typed=given is None)
         load = partial(
             onnx_cachefix.Chat,
@@ -238,9 +260,8 @@ def generate(
         )
         with chat_with(fixed, load, provider=provider, device=device, quiet=quiet or as_json) as model:
             prompts = typed_prompts(quiet=quiet) if given is None else [given]
-            converse(
-                model, prompts, sampling, max_new_tokens=max_new_tokens, stop=stop or (), as_json=as_json, quiet=quiet
-            )
+            ask = partial(model.ask, max_new_tokens=max_new_tokens, stop=stop, speculate=speculate, **settings)
+            converse(ask, prompts, seed, as_json=as_json, quiet=quiet)
 
 
 # Each command by its word, with its operands.

@@ -73,13 +73,13 @@ def require_drivable(fixed: Bundle) -> None:
             )
 
 
-def require_generating(fixed: Bundle, *, samples: bool) -> None:
+def require_generating(fixed: Bundle, *, needs_logits: bool) -> None:
     if not fixed.takes_tokens:
         raise UsageError("This file takes embeddings, and cannot look up the tokens that it yields. Use Decoder.feed.")
     if not fixed.takes_text:
         raise UsageError("This file takes an id for each of several codebooks. Use Decoder.feed.")
-    if fixed.picks_its_token and samples:
-        raise UsageError("This file picks its token itself, so the temperature must be 0.")
+    if fixed.picks_its_token and needs_logits:
+        raise UsageError("This file picks its token itself, so the temperature must be 0, with no penalty.")
 
 
 def padded_count(fixed: Bundle, start: int, count: int, capacity: int) -> int:

@@ -72,7 +72,7 @@ def answer_together(
     while True:
         for row in np.flatnonzero(is_live):
             if fed[row] == len(texts[row]):
-                token = sampling.choose(output[row], rngs[row])
+                token = sampling.choose(output[row], np.array(texts[row]), rngs[row])
                 texts[row] += [] if token in stops else [token]
                 is_live[row] = token not in stops and len(texts[row]) < lengths[row] + count
         if not is_live.any():

@@ -33,6 +33,7 @@ SAMPLING = {
     "temperature": float,
     "top_k": int,
     "top_p": float,
+    "min_p": float,
     "repetition_penalty": float,
     "no_repeat_ngram_size": int,
 }

@@ -1,5 +1,6 @@
 """Feed tokens to a fixed file through whichever interface it has."""
 
+import copy
 from collections.abc import Mapping
 
 import numpy as np
@@ -22,7 +23,7 @@ class Conversation:
         noise: np.random.Generator | None = None,
         context: Mapping[str, Array] | None = None,
     ) -> None:
-        self._interface, self._engine = interface, engine
+        self._interface, self.engine = interface, engine
         self._mask = np.zeros((rows, 0), np.int64)
         self.length, self._reached = interface.cache_length or length, 0
 
@@ -35,6 +36,11 @@ class Conversation:
         engine.set_states(map(fresh, interface.ports))
         if context:
             engine.set_context(context)
+
+    def fork(self) -> "Conversation":
+        other = copy.copy(self)
+        other.engine = self.engine.fork()
+        return other
 
     def feed(
         self, tokens: Array, positions: Array, is_token: Array | None = None, given: Mapping[str, Array] | None = None
@@ -58,19 +64,19 @@ class Conversation:
                     each.blank() if each.role is Role.UNUSED else each.control(Placement.of(positions, self.length))
                 )
         feeds |= {name: own.array_in_file(feeds[name]) for name, own in interface.layouts.items() if name in feeds}
-        results = zip(interface.results, self._engine.run(feeds), strict=True)
+        results = zip(interface.results, self.engine.run(feeds), strict=True)
         return [interface.layout_of(value).array_in_step(array) for value, array in results]
 
     def lengthen(self, length: int) -> None:
         """Make room for `length` positions. The file's cache length must be free."""
-        self._engine.change_states(lambda port, state: _with_slots(state, length) if port.has_every_slot else state)
+        self.engine.change_states(lambda port, state: _with_slots(state, length) if port.has_every_slot else state)
         self.length = length
 
     def go_back(self, position: int) -> None:
         """Forget all from `position` on. Each state must have every slot; one in place is simply overwritten."""
         self._mask, self._reached = self._mask[:, :position], min(position, self._reached)
         if not self._interface.in_place:
-            self._engine.change_states(lambda _, cache: cache[:, :, :position])
+            self.engine.change_states(lambda _, cache: cache[:, :, :position])
 
     def _skip_to(self, position: int) -> None:
         """Positions that were left out count as tokens whose keys and values are zero."""
@@ -82,7 +88,7 @@ class Conversation:
             return _with_slots(cache[:, :, evicted:], cache.shape[2])
 
         if position > self._reached and any(port.window for port in self._interface.ports):
-            self._engine.change_states(slide)
+            self.engine.change_states(slide)
         if self._interface.padding and (gap := position - self._mask.shape[1]) > 0:
             self._mask = np.pad(self._mask, [(0, 0), (0, gap)], constant_values=1)
             if not self._interface.in_place:

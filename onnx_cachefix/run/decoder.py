@@ -1,7 +1,11 @@
 """A conversation in token ids."""
 
+import copy
 import os
 from collections.abc import Collection, Generator, Iterable, Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Unpack
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -9,6 +13,7 @@ from numpy.typing import ArrayLike, NDArray
 from onnx_cachefix.errors import CannotVerifyError, UsageError
 from onnx_cachefix.graph.region import EvaluationError
 from onnx_cachefix.graph.tensors import Array
+from onnx_cachefix.run import hub
 from onnx_cachefix.run.arguments import (
     checked_context,
     checked_positions,
@@ -25,13 +30,14 @@ from onnx_cachefix.run.arguments import (
 from onnx_cachefix.run.batches import answer_together, context_for, differs_by_row, grouped
 from onnx_cachefix.run.bundle import Bundle
 from onnx_cachefix.run.choice import Choice, blame_machine, choose_backend, require_runtime, require_support
-from onnx_cachefix.run.encoder import Evaluate
-from onnx_cachefix.run.encoding import checked_inputs, context_from, is_for_encoder, load_encoder, shown_states
+from onnx_cachefix.run.configuration import Configuration
+from onnx_cachefix.run.drafts import drafted, drafting_obstacle, drafts_are_harmless, require_drafting
+from onnx_cachefix.run.encoding import SharedEncoder, checked_inputs, context_from, is_for_encoder, shown_states
 from onnx_cachefix.run.engines import Engine, NativeEngine, WidenedEngine
 from onnx_cachefix.run.feeder import Feeder
-from onnx_cachefix.run.sampling import Sampling
+from onnx_cachefix.run.sampling import Sampling, Settings
 from onnx_cachefix.run.spans import Span, joined_from
-from onnx_cachefix.run.turns import Turns
+from onnx_cachefix.run.turns import Turn, Turns
 
 DEFAULT_CACHE_LENGTH = 2048
 MAX_ROWS, MAX_THREADS = 2**31 - 1, 1024
@@ -45,7 +51,7 @@ class Decoder:
 
     _spans: list[Span]
     _feeder: Feeder
-    # The position up to which the model's states hold the spans. None where that is not known.
+    # The position up to which the states are filled: with the spans, and past them with a draft. None if unknown.
     _held: int | None
     # The first output for the last token, if it is known.
     _output: Array | None
@@ -62,6 +68,7 @@ class Decoder:
         context: Mapping[str, ArrayLike] | None = None,
     ) -> None:
         fixed = self._fixed = opened(path, "Decoder")
+        self._path = fixed.model.path if isinstance(path, Bundle) else Path(path)
         self._turns = Turns("Decoder")
         self.batch_size: int = checked_size(batch_size, "batch size", fixed.batch_size, MAX_ROWS) or 1
         self._threads = checked_size(threads, "number of threads", None, MAX_THREADS)
@@ -70,7 +77,6 @@ class Decoder:
         self.capacity: int = min(length, fixed.metadata.max_positions or length)
         require_drivable(fixed)
         require_runtime(fixed)
-        self._encode: Evaluate | None = None
         # What goes through the encoder waits until the provider is known.
         is_missing = bool(fixed.needed_context) if context is None else is_for_encoder(fixed.encoder, context)
         self._context = None if is_missing else self._checked({} if context is None else context)
@@ -84,7 +90,6 @@ class Decoder:
         if (encoder := self._fixed.encoder) is not None and is_for_encoder(encoder, context):
             inputs, own = checked_inputs(encoder, context), {value.name for value in encoder.model.inputs}
             try:
-                self._encode = self._encode or load_encoder(encoder, self._backend, self._threads)
                 results = encoder.run(inputs, self._encode)
             except EvaluationError as error:
                 blame_machine(self._backend, str(error))
@@ -102,6 +107,8 @@ class Decoder:
     def _load(self, choice: Choice) -> Choice:
         fixed, backend = self._fixed, choice.backend
         self._backend = backend
+        if fixed.encoder is not None:
+            self._encode = SharedEncoder(fixed.encoder, backend, self._threads)
         try:
             if backend.is_host and fixed.precision in backend.missing_types:
                 self._engine: Engine = WidenedEngine(fixed, self._threads)
@@ -135,6 +142,21 @@ class Decoder:
     @position.setter
     def position(self, position: int) -> None:
         self.rewind(position)
+
+    @property
+    def tokens(self) -> list[int]:
+        """The token ids in the first row of the conversation."""
+        with self._turns.lock:
+            return [token for span in self._spans if span.tokens.ndim == 2 for token in span.tokens[0].tolist()]
+
+    def fork(self) -> "Decoder":
+        """Return a conversation that goes on from this one on the same weights. Another thread may use it."""
+        with self._turns.lock:
+            other = copy.copy(self)
+            other._turns, other._spans = Turns("Decoder"), list(self._spans)
+            other._feeder = self._feeder.fork()
+            other._engine = other._feeder.conversation.engine
+            return other
 
     def reset(self, context: Mapping[str, ArrayLike] | None = None) -> None:
         """Forget the conversation. A `context` takes the place of the last one."""
@@ -187,25 +209,26 @@ class Decoder:
         max_new_tokens: int,
         *,
         stop: int | Collection[int] = (),
-        temperature: float = 0.0,
-        top_k: int | None = None,
-        top_p: float | None = None,
-        seed: int | None = None,
+        speculate: bool | None = None,
+        **settings: Unpack[Settings],
     ) -> Generator[int, None, None]:
-        """Append `prompt` at once, and return an iterator over the tokens that follow: greedy at `temperature` 0.
+        """Append `prompt` at once, and return an iterator over the tokens that follow: by default the likeliest.
 
         Each token joins the conversation as it is yielded. One in `stop` ends the iterator, and does neither.
         The iterator cannot go on after another call has changed the conversation.
         """
-        sampling = Sampling(temperature, top_k, top_p, seed)
+        sampling = Sampling.of(settings, self._checkpoint)
         count, stops = self._checked_limits(max_new_tokens, stop, sampling)
+        if speculate:
+            require_drafting(self._fixed, self.batch_size)
+        drafts = self._drafts_by_default and not sampling.temperature if speculate is None else speculate
         with self._turns.changing():
             if tokens := token_list(prompt, "The prompt"):
                 by_row = np.broadcast_to(tokens, (self.batch_size, len(tokens)))
                 self._advance(self._fixed.layout_of(self._fixed.tokens).array_in_file(by_row))
             if not self._spans:
                 raise UsageError("There is no token to go on from. Give a prompt that is not empty.")
-            return self._turns.begin(self._continue(count, stops, sampling))
+            return self._turns.begin(Turn(self._continue(count, stops, sampling, drafts=drafts), self._turns.lock))
 
     def generate_batch(
         self,
@@ -213,16 +236,13 @@ class Decoder:
         max_new_tokens: int,
         *,
         stop: int | Collection[int] = (),
-        temperature: float = 0.0,
-        top_k: int | None = None,
-        top_p: float | None = None,
-        seed: int | None = None,
+        **settings: Unpack[Settings],
     ) -> list[list[int]]:
         """Return, for each prompt, what `generate` yields from it alone. The prompts share calls where they can.
 
         The conversation takes no part, and stays as it is.
         """
-        sampling = Sampling(temperature, top_k, top_p, seed)
+        sampling = Sampling.of(settings, self._checkpoint)
         count, stops = self._checked_limits(max_new_tokens, stop, sampling)
         given = checked_prompts(self._fixed, prompts, self.capacity, min(count, 1) if stops else count)
         with self._turns.lock:
@@ -248,7 +268,7 @@ class Decoder:
 
     def _checked_limits(self, max_new_tokens: object, stop: object, sampling: Sampling) -> tuple[int, set[int]]:
         """Return how many tokens to generate and which end an answer, if this file can generate so."""
-        require_generating(self._fixed, samples=bool(sampling.temperature))
+        require_generating(self._fixed, needs_logits=sampling.needs_logits)
         return whole_number(max_new_tokens, "max_new_tokens", least=0), set(token_list(stop, "`stop`"))
 
     def _required_context(self) -> dict[str, Array]:
@@ -257,15 +277,52 @@ class Decoder:
             raise UsageError(f"This file needs a context. Pass context={{'{name}': ...}} to Decoder or to reset.")
         return self._context
 
-    def _continue(self, count: int, stops: Collection[int], sampling: Sampling) -> Generator[int, None, None]:
-        rng = np.random.default_rng(sampling.seed)
-        for _ in range(count):
-            token = sampling.choose(self._last_output()[0], rng)
+    def _checkpoint(self) -> Configuration:
+        if not (self._path.is_dir() and (files := hub.fetch(str(self._path), hub.CONFIG_FILES))):
+            raise UsageError("Only a folder has its checkpoint's sampling settings. Pass them, or use a Chat.")
+        return Configuration(files)
+
+    @cached_property
+    def _drafts_by_default(self) -> bool:
+        return self.batch_size == 1 and not drafting_obstacle(self._fixed, 1) and drafts_are_harmless(self._fixed)
+
+    def _continue(
+        self, count: int, stops: Collection[int], sampling: Sampling, *, drafts: bool
+    ) -> Generator[int, None, None]:
+        rng, text = np.random.default_rng(sampling.seed), np.array(self.tokens, np.int64)
+        # The outputs after the last token, and after each drafted one that may still come true.
+        outputs, draft = list[Array](), list[int]()
+        for left in range(count, 0, -1):
+            if not outputs:
+                draft = drafted(text)[: self._room_for_draft(left - 1)].tolist() if drafts and text.size else []
+                outputs = self._outputs_with(draft) if draft else [self._last_output()[0]]
+            token = sampling.choose(outputs.pop(0), text, rng)
+            if not draft or draft.pop(0) != token:
+                outputs = []
+                self._hold_at_most(self.position)
             if token in stops:
                 return
             # It is run only when what follows it is wanted, so that the last token costs no call and no slot.
             self._append(self._spans[-1].followed_by(np.full((self.batch_size, 1), token)))
+            text = np.append(text, token)
             yield token
+
+    def _room_for_draft(self, wanted: int) -> int:
+        """Return how many drafted tokens can share the last token's call, if that is still to be made."""
+        if self._held != self.position - 1:
+            return 0
+        switch = self._fixed.metadata.switch_length
+        end = min(switch, self.capacity) if switch and self.position <= switch else self.capacity
+        return max(0, min(wanted, end - self.position))
+
+    def _outputs_with(self, draft: list[int]) -> list[Array]:
+        """Run the last token and a draft after it. The states then hold more than the conversation does."""
+        last = self._spans[-1].between(self.position - 1, self.position)
+        span = last.extended(np.broadcast_to(draft, (self.batch_size, len(draft))))
+        self._held = None
+        outputs = self._feeder.run(span.tokens, span.start, span.own_positions, each_token=True)
+        self._held = span.end
+        return list(outputs[0])
 
     def _advance(self, tokens: ArrayLike, positions: ArrayLike | None = None, *, each_token: bool = False) -> Array:
         """Append `tokens`, all or none of them, and return the first output for each row's last one, or for each."""
@@ -304,6 +361,7 @@ class Decoder:
 
     def _catch_up(self) -> None:
         """Run what the states lack: the last token yielded, or everything if they cannot be built on."""
+        self._hold_at_most(self.position)
         if self._held is None:
             self._start_again()
         for span in joined_from(self._spans, self._held or 0):
@@ -313,7 +371,7 @@ class Decoder:
 
     def _last_output(self) -> Array:
         if self._output is None:
-            if self._held == self.position:  # after a rewind, so its last call is made again
+            if (self._held or 0) >= self.position:  # after a rewind or a draft, so its last call is made again
                 self._hold_at_most(max(0, self.position - self._fixed.call_size))
             self._catch_up()
         assert self._output is not None

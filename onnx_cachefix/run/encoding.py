@@ -1,6 +1,8 @@
 """Make a context from an encoder's inputs."""
 
+import threading
 from collections.abc import Mapping, Sequence
+from functools import cache, partial
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -45,6 +47,17 @@ def load_encoder(encoder: Encoder, backend: Backend, threads: int | None = None)
             raise EvaluationError(brief(error)) from error
 
     return evaluate
+
+
+class SharedEncoder:
+    """Loads an encoder when it is first needed, and runs it for one thread at a time."""
+
+    def __init__(self, encoder: Encoder, backend: Backend, threads: int | None) -> None:
+        self._loaded, self._lock = cache(partial(load_encoder, encoder, backend, threads)), threading.Lock()
+
+    def __call__(self, *arrays: Array) -> list[Array]:
+        with self._lock:
+            return self._loaded()(*arrays)
 
 
 def shown_states(encoder: Encoder, inputs: Sequence[Array], results: Sequence[Array]) -> Array | None:

@@ -1,6 +1,8 @@
 """Two ways to run a fixed file while keeping its states between calls."""
 
 import contextlib
+import copy
+import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
@@ -44,6 +46,9 @@ class Engine(Protocol):
     def run(self, feeds: Feeds) -> list[Array]:
         """The interface's results."""
 
+    def fork(self) -> "Engine":
+        """Return an engine on the same weights, with a copy of the states. The two may run in different threads."""
+
 
 class WidenedEngine:
     """On the CPU in float32, with the weights mapped from their file and cast one at a time."""
@@ -62,6 +67,13 @@ class WidenedEngine:
         self._each_call = [_widened(member.model, threads) for member in each_call]
         self._states: list[Array] = []
         self._context: dict[str, Array] = {}
+        # Forks share the regions, and each region has one binding.
+        self._lock = threading.Lock()
+
+    def fork(self) -> "WidenedEngine":
+        other = copy.copy(self)
+        other._states, other._context = list(self._states), dict(self._context)
+        return other
 
     def set_context(self, feeds: Feeds) -> None:
         self._context = {**feeds, **_empty_context_ports(self._interface, feeds)}
@@ -81,9 +93,10 @@ class WidenedEngine:
 
     def run(self, feeds: Feeds) -> list[Array]:
         feeds = {**self._context, **feeds}
-        for run in self._each_call:
-            feeds |= run(feeds)
-        outputs = self._region(*(feeds[str(value.name)] for value in self._inputs), *self._states)
+        with self._lock:
+            for run in self._each_call:
+                feeds |= run(feeds)
+            outputs = self._region(*(feeds[str(value.name)] for value in self._inputs), *self._states)
         count = len(self._interface.results)
         self._context |= {str(port.past.name): new for port, new in zip(self._unfilled, outputs[count:], strict=False)}
         self._states, self._unfilled = outputs[len(outputs) - len(self._states) :], ()
@@ -147,6 +160,8 @@ class NativeEngine:
 
     def __init__(self, interface: Bundle, backend: Backend, threads: int | None = None) -> None:
         self._interface, self._backend, self._store = interface, backend, _Store(backend)
+        # Forks run side by side on a CPU. A device has one queue, and one logger that is silenced meanwhile.
+        self._lock = contextlib.nullcontext() if backend.is_host else threading.RLock()
         options = quiet_options(threads)
         options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
         with self._reporting(LoadError):
@@ -164,10 +179,16 @@ class NativeEngine:
     @contextlib.contextmanager
     def _reporting(self, failure: type[EvaluationError] = EvaluationError) -> Iterator[None]:
         try:
-            with self._backend.quiet():
+            with self._lock, self._backend.quiet():
                 yield
         except ERRORS as error:
             raise failure(brief(error)) from error
+
+    def fork(self) -> "NativeEngine":
+        other = copy.copy(self)
+        other._binding, other._context = self._session.io_binding(), dict(self._context)
+        other.set_states(self.get_states())
+        return other
 
     def set_states(self, states: Iterable[Array]) -> None:
         self._binding.clear_binding_inputs()

@@ -1,6 +1,7 @@
 """Cut tokens into the calls that a file takes, and grow a free cache as they fill it."""
 
 import contextlib
+import copy
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -89,6 +90,12 @@ class Feeder:
             output = self._fitted_call(tokens[:, part], slots[:, part], None if own is None else own[..., part])
             outputs += [output] if each_token else []
         return np.concatenate(outputs, axis=1)[:, :count] if each_token else output[:, count - padded - 1].copy()
+
+    def fork(self) -> "Feeder":
+        other = copy.copy(self)
+        with self._running():
+            other.conversation, other._tail = self.conversation.fork(), copy.deepcopy(self._tail)
+        return other
 
     def go_back(self, position: int) -> None:
         with self._running():

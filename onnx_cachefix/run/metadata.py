@@ -36,6 +36,8 @@ class Metadata:
     converted_to: str | None = None
     quantized_to: str | None = None
     max_positions: int | None = None
+    # A call that ends a longer text than this gives all its tokens other angles, so a prompt is not cut before it.
+    switch_length: int | None = None
     min_onnxruntime: str | None = None
     # Each input's role, by its name.
     roles: Mapping[str, str] | None = None
@@ -89,7 +91,8 @@ class Metadata:
         try:
             own |= {
                 key: int(own[key])
-                for key in own.keys() & {"format_version", "max_positions", "cache_length", "max_cache_length"}
+                for key in own.keys()
+                & {"format_version", "max_positions", "switch_length", "cache_length", "max_cache_length"}
             }
             if own.get("format_version", 1) > FORMAT_VERSION:
                 raise UsageError(

@@ -27,6 +27,13 @@ class Span:
         last = self.own_positions[..., -1:].max(axis=0, keepdims=True)
         return Span(self.end, tokens, last + 1 + np.arange(tokens.shape[1]))
 
+    def extended(self, tokens: Array) -> "Span":
+        """Return this span and the next as one."""
+        later, own = self.followed_by(tokens).own_positions, self.own_positions
+        if own is not None and later is not None:
+            own = np.concatenate([own, np.broadcast_to(later, (len(own), *later.shape[1:]))], axis=-1)
+        return Span(self.start, np.concatenate([self.tokens, tokens], axis=1), own)
+
     def between(self, start: int, end: int) -> "Span":
         part, own = slice(max(0, start - self.start), end - self.start), self.own_positions
         return Span(max(start, self.start), self.tokens[:, part], None if own is None else own[..., part])

@@ -8,7 +8,7 @@ import time
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from numbers import Number
-from typing import Any, NoReturn, TypedDict
+from typing import Any, NoReturn
 
 import jinja2.ext
 import jinja2.parser
@@ -19,11 +19,8 @@ from onnx_cachefix.errors import UsageError, brief
 # Digits pass unchanged through a template's filters, such as `tojson` and `upper`. No message can guess these.
 MARK = f"9{secrets.randbelow(10**30):030}"
 NOTHING = "(?!)"
-
-
-class Message(TypedDict):
-    role: str
-    content: str
+# A `role`, a `content`, and whatever else the template reads.
+Message = dict[str, Any]
 
 
 class _GenerationTag(jinja2.ext.Extension):

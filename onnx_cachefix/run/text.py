@@ -1,22 +1,23 @@
 """A conversation in text. Needs the `text` extra."""
 
+import copy
 import os
 import time
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
-from contextlib import closing
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple, TypedDict
+from typing import TYPE_CHECKING, Any, NamedTuple, Unpack, cast
 
 from numpy.typing import ArrayLike
 
 from onnx_cachefix.errors import UsageError
 from onnx_cachefix.options import PathLike
+from onnx_cachefix.run.answer import Answer, Writer
 from onnx_cachefix.run.arguments import opened, whole_number
 from onnx_cachefix.run.bundle import Bundle
 from onnx_cachefix.run.configuration import Configuration
 from onnx_cachefix.run.decoder import Decoder
-from onnx_cachefix.run.sampling import Sampling
+from onnx_cachefix.run.sampling import Sampling, Settings
 from onnx_cachefix.run.turns import Turns
 
 if TYPE_CHECKING:
@@ -32,43 +33,6 @@ class _Limit(NamedTuple):
     # Completes "the N positions that ...".
     reason: str
     advice: str = "Shorten them"
-
-
-class _StopStrings:
-    """Ends a text before the first of some strings."""
-
-    def __init__(self, stops: Sequence[str]) -> None:
-        self._stops, self.was_met = stops, False
-
-    def cut(self, pieces: Iterable[str]) -> Iterator[str]:
-        """Yield the text up to a stop string. What may be the start of one is held back until that is known."""
-        held = ""
-        for piece in pieces:
-            held += piece
-            if found := [held.index(stop) for stop in self._stops if stop in held]:
-                held, self.was_met = held[: min(found)], True
-                break
-            begun = (size for stop in self._stops for size in range(1, len(stop)) if held.endswith(stop[:size]))
-            if settled := len(held) - max(begun, default=0):
-                yield held[:settled]
-                held = held[settled:]
-        if held:
-            yield held
-
-
-class Generation(TypedDict):
-    text: str
-    tokens: list[int]
-    prompt_tokens: list[int]
-    # How many of those were in the cache already.
-    cached_tokens: int
-    # "end_of_text", "stop_string", "max_new_tokens" or "cache_full"
-    stopped: str
-    provider: str
-    # Why `auto` went back to the CPU, if it did.
-    note: str | None
-    prompt_seconds: float
-    tokens_per_second: float | None
 
 
 class Chat:
@@ -107,8 +71,9 @@ class Chat:
             raise UsageError("The tokenizer has no chat template. Leave `template` out.")
         if system is not None and not self._is_templated:
             raise UsageError("A system message needs a chat template. Put that text in the first message.")
+        self._opening = [] if system is None else [_with_text({"role": "system", "content": system})]
         #: The turns so far, each with a `role` and a `content`. The next answer follows whatever this list then holds.
-        self.messages: list[Message] = [] if system is None else [_message("system", system)]
+        self.messages: list[Message] = copy.deepcopy(self._opening)
         if vocabulary := fixed.vocabulary:
             words.config.require_tokenizer_for(vocabulary)
         length = (fixed.cache_length or NO_LIMIT) if cache_length is None else cache_length
@@ -119,96 +84,73 @@ class Chat:
             fixed, words.config, self._decoder.capacity, is_chosen=cache_length is not None
         )
         self._can_go_back, self._turns = fixed.can_go_back, Turns("Chat")
-        # The decoder's conversation.
-        self._held: list[int] = []
 
     def ask(
         self,
-        text: str,
+        text: "str | Sequence[Mapping[str, Any]]",
         max_new_tokens: int | None = None,
         *,
-        stop: str | Iterable[str] = (),
-        temperature: float = 0.0,
-        top_k: int | None = None,
-        top_p: float | None = None,
-        seed: int | None = None,
-    ) -> Generator[str, None, Generation]:
-        """Return an iterator over the answer's text, in pieces. It ends before the first string in `stop`.
+        stop: str | Iterable[str] | None = (),
+        speculate: bool | None = None,
+        **settings: Unpack[Settings],
+    ) -> Answer:
+        """Answer the next message, or a list of messages that takes the place of the conversation.
 
-        What has been yielded is remembered as the answer, even if the iterator is dropped. The next `ask` ends it.
+        The answer ends before the first string in `stop`. What it has yielded is remembered, even if it is dropped.
+        The next `ask` ends it.
         """
-        sampling, question = Sampling(temperature, top_k, top_p, seed), _message("user", text)
+        chosen = cast(Settings, asdict(Sampling.of(settings, lambda: self._tokenizer.config)))
         wanted, stops = checked_limits(max_new_tokens, stop)
         with self._turns.changing():
-            return self._turns.begin(self._start(question, wanted, max_new_tokens or 1, _StopStrings(stops), sampling))
+            messages, words, decoder = self._conversation_with(text), self._tokenizer, self._decoder
+            prompt = words.answer_start if self._encoder else self._encode(messages)
+            room = self._room_after(prompt, max_new_tokens or 1)
+            self._turns.end(quietly=True)
+            started, read = time.perf_counter(), self._give_to_encoder(messages[-1])
+            cached, count = self._keep_start_of(prompt), min(wanted, room)
+            tokens = decoder.generate(prompt[cached:], count, stop=words.end_tokens, speculate=speculate, **chosen)
+            self.messages[:] = [*messages, reply := {"role": "assistant", "content": ""}]
+            # A continuation keeps the space that joins it to the prompt.
+            before = [] if self._is_templated or self._encoder else prompt
+            writer = Writer(words.decode, before, stops, {room: "cache_full", wanted: "max_new_tokens"}, reply)
+            answer = Answer(
+                writer,
+                tokens,
+                self._turns.lock,
+                prompt_tokens=read or prompt,
+                cached_tokens=cached,
+                provider=decoder.provider,
+                note=decoder.note,
+                prompt_seconds=time.perf_counter() - started,
+            )
+            return self._turns.begin(answer)
 
-    def _start(
-        self, question: "Message", wanted: int, least: int, stops: _StopStrings, sampling: Sampling
-    ) -> Generator[str, None, Generation]:
-        """Feed the prompt, and return the steps of an answer. There must be room for `least` of its `wanted` tokens."""
+    def fork(self) -> "Chat":
+        """Return a conversation that goes on from this one on the same weights. Another thread may use it."""
+        with self._turns.lock:
+            other = copy.copy(self)
+            other.messages, other._decoder = copy.deepcopy(self.messages), self._decoder.fork()
+            other._turns = Turns("Chat")
+            return other
+
+    def _conversation_with(self, asked: object) -> "list[Message]":
+        """Return the messages to answer. A list without a system message gets the one that the chat began with."""
         if not isinstance(self.messages, list):
             raise UsageError(f"`messages` must be a list, not {type(self.messages).__name__}.")
-        prompt = self._tokenizer.answer_start if self._encoder else self._encode([*self.messages, question])
-        room = self._room_after(prompt, least)
-        self._turns.end(quietly=True)
-        started, read = time.perf_counter(), self._give_to_encoder(question)
-        cached = self._keep_start_of(prompt)
-        ends = self._tokenizer.end_tokens
-        tokens = self._decoder.generate(prompt[cached:], min(wanted, room), stop=ends, **asdict(sampling))
-        self._held = list(prompt)
-        self.messages += [question, answer := _message("assistant", "")]
-        generation = Generation(
-            text="",
-            tokens=[],
-            prompt_tokens=read or prompt,
-            cached_tokens=cached,
-            stopped="end_of_text",
-            provider=self._decoder.provider,
-            note=self._decoder.note,
-            prompt_seconds=time.perf_counter() - started,
-            tokens_per_second=None,
-        )
-        limits = {room: "cache_full", wanted: "max_new_tokens"}
-        # A continuation keeps the space that joins it to the prompt.
-        before = [] if self._is_templated or self._encoder else prompt
-        return self._answer(tokens, before, stops, limits, answer, generation)
-
-    def _answer(
-        self,
-        source: Generator[int, None, None],
-        before: Sequence[int],
-        stops: _StopStrings,
-        limits: Mapping[int, str],
-        answer: "Message",
-        found: Generation,
-    ) -> Generator[str, None, Generation]:
-        """Yield the pieces, as they join `answer`, and complete `found`. `limits` names each length that ends it."""
-        tokens, times = found["tokens"], []
-
-        def recorded() -> Iterator[int]:
-            for token in source:
-                times.append(time.perf_counter())
-                tokens.append(token)
-                self._held.append(token)
-                yield token
-
-        with closing(source):
-            for piece in stops.cut(decoded(self._tokenizer.decode, before, recorded())):
-                answer["content"] += piece
-                yield piece
-        found["text"] = answer["content"]
-        found["stopped"] = "stop_string" if stops.was_met else limits.get(len(tokens), "end_of_text")
-        found["tokens_per_second"] = (len(times) - 1) / (times[-1] - times[0]) if len(times) > 1 else None
-        return found
+        if isinstance(asked, str):
+            return [*self.messages, {"role": "user", "content": asked}]
+        if not (isinstance(asked, list | tuple) and asked):
+            raise UsageError(f"Ask with text, or with a list of messages that is not empty, not {asked!r:.40}.")
+        messages = [_with_text(each) for each in asked]
+        has_system = any(each["role"] in ("system", "developer") for each in messages)
+        return messages if has_system else [*copy.deepcopy(self._opening), *messages]
 
     def _encode(self, messages: "Sequence[Message]") -> list[int]:
-        if not all(isinstance(each, Mapping) and {"role", "content"} <= each.keys() for each in messages):
-            raise UsageError("Each of `messages` must be a dictionary with a 'role' and a 'content'.")
+        messages = [_with_text(each) for each in messages]
         if self._is_templated:
             tokens = self._tokenizer.encode_chat(messages)
         else:
-            texts = (_message(each["role"], each["content"])["content"] for each in messages)
-            tokens = self._tokenizer.encode("".join(texts))
+            tokens = self._tokenizer.encode("".join(each["content"] or "" for each in messages))
         if not tokens:
             raise UsageError("The prompt has no tokens. Give it some text.")
         return tokens
@@ -219,7 +161,6 @@ class Chat:
             return []
         tokens = self._encode([question])
         self._decoder.reset({str(self._encoder.data.name): [tokens] * self._decoder.batch_size})
-        self._held = []
         return tokens
 
     def _keep_start_of(self, prompt: list[int]) -> int:
@@ -227,10 +168,10 @@ class Chat:
 
         A template may rewrite earlier turns, and an answer's text may split into other tokens than were generated.
         """
-        pairs = enumerate(zip(prompt, self._held, strict=False))
-        shared = next((index for index, (new, old) in pairs if new != old), min(len(prompt), len(self._held)))
-        kept = shared if self._can_go_back or shared == len(self._held) else 0
-        del self._held[kept:]
+        held = self._decoder.tokens
+        pairs = enumerate(zip(prompt, held, strict=False))
+        shared = next((index for index, (new, old) in pairs if new != old), min(len(prompt), len(held)))
+        kept = shared if self._can_go_back or shared == len(held) else 0
         self._decoder.rewind(kept)
         return kept
 
@@ -253,27 +194,6 @@ def _conversation_limit(fixed: Bundle, config: Configuration, capacity: int, *, 
     return _Limit(capacity, "the model has" if capacity == fixed.metadata.max_positions else "the cache has")
 
 
-def decoded(decode: Callable[[Sequence[int]], str], before: Sequence[int], tokens: Iterable[int]) -> Iterator[str]:
-    """Yield the text that `tokens` add to that of the tokens `before` them, in whole characters.
-
-    Each piece is decoded after the last one's tokens, since a decoder drops the space that begins a text.
-    tokenizers' DecodeStream does the same, but panics in 0.21.0, and raises on a stray byte after a good one.
-    """
-    known, shown, waiting = list(before), decode(before), list[int]()
-
-    def added() -> str:
-        text = decode(known + waiting)
-        return text[len(shown) :] if text.startswith(shown) else decode(waiting)
-
-    for token in tokens:
-        waiting.append(token)
-        if (piece := added()) and not piece.endswith("\ufffd"):
-            yield piece
-            known, shown, waiting = waiting, decode(waiting), []
-    if piece := added():
-        yield piece
-
-
 def checked_limits(max_new_tokens: object, stop: object) -> tuple[int, list[str]]:
     """Return the most tokens of an answer, and its stop strings."""
     stops = [] if stop is None else list(stop) if isinstance(stop, Iterable) and not isinstance(stop, str) else [stop]
@@ -283,10 +203,19 @@ def checked_limits(max_new_tokens: object, stop: object) -> tuple[int, list[str]
     return whole_number(count, "--max-new-tokens", least=1), list(map(str, stops))
 
 
-def _message(role: str, content: object) -> "Message":
-    if not isinstance(content, str):
+def _with_text(message: object) -> "Message":
+    """Return a copy of the message whose content is one text. An assistant that calls a tool may have none."""
+    if not (isinstance(message, Mapping) and {"role", "content"} <= message.keys()):
+        raise UsageError("Each of `messages` must be a dictionary with a 'role' and a 'content'.")
+    role, content = message["role"], message["content"]
+    if isinstance(content, list | tuple):
+        for part in content:
+            if not (isinstance(part, Mapping) and part.get("type") == "text" and isinstance(part.get("text"), str)):
+                raise UsageError(f"Each part of a message must be {{'type': 'text', 'text': ...}}, not {part!r:.40}.")
+        content = "".join(part["text"] for part in content)
+    if not (isinstance(content, str) or (content is None and role == "assistant")):
         raise UsageError(f"The {role}'s message must be text, not {type(content).__name__}.")
-    return {"role": role, "content": content}
+    return {**message, "content": content}
 
 
 def _tokenizer_of(path: Path, source: "PathLike | Tokenizer | None") -> "Tokenizer":

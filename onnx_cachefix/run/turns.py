@@ -10,13 +10,13 @@ from typing import Any, TypeVar
 from onnx_cachefix.errors import UsageError
 
 Item = TypeVar("Item")
-End = TypeVar("End")
+Begun = TypeVar("Begun", bound="Turn[Any]")
 
 
-class Turn(Generator[Item, None, End]):
+class Turn(Generator[Item, None, None]):
     """An answer that is made as it is read. Each step holds the conversation's lock."""
 
-    def __init__(self, steps: Generator[Item, None, End], lock: threading.RLock) -> None:
+    def __init__(self, steps: Generator[Item, None, None], lock: threading.RLock) -> None:
         self._steps, self._lock, self._complaint = steps, lock, ""
         self.reader = threading.current_thread()
 
@@ -47,7 +47,7 @@ class Turns:
     def __init__(self, owner: str) -> None:
         self.lock, self._owner = threading.RLock(), owner
         # Weak, so that an answer which was dropped holds nobody up.
-        self._latest: weakref.ref[Turn[Any, Any]] | None = None
+        self._latest: weakref.ref[Turn[Any]] | None = None
 
     @contextlib.contextmanager
     def changing(self) -> Iterator[None]:
@@ -61,9 +61,9 @@ class Turns:
                 )
             yield
 
-    def begin(self, steps: Generator[Item, None, End]) -> Turn[Item, End]:
+    def begin(self, turn: Begun) -> Begun:
         self.end()
-        self._latest = weakref.ref(turn := Turn(steps, self.lock))
+        self._latest = weakref.ref(turn)
         return turn
 
     def end(self, *, quietly: bool = False) -> None:
@@ -72,6 +72,6 @@ class Turns:
             complaint = f"A later call has changed this {self._owner}'s conversation, so this answer cannot go on."
             turn.cut_off("" if quietly and turn.reader is threading.current_thread() else complaint)
 
-    def _open_turn(self) -> Turn[Any, Any] | None:
+    def _open_turn(self) -> Turn[Any] | None:
         turn = self._latest() if self._latest else None
         return turn if turn and turn.is_open else None

@@ -24,6 +24,7 @@ def genai_config(
     limits = config.trained_length, metadata.max_positions
     model = _model_section(config, decoder, vocabulary, ends, limits) | dict(whisper)
     search = {"past_present_share_buffer": not whisper, "max_length": model["context_length"], **config.sampling}
+    search.pop("min_p", None)  # the runtime has none, and refuses a key that it does not know
     # The runtime refuses more, and takes 0, which means no limit to transformers, for greedy.
     if not 0 < search.get("top_k", 1) <= vocabulary:
         search["top_k"] = vocabulary

@@ -1,0 +1,170 @@
+"""How tokens are chosen: each setting, the checkpoint's own, and drafts, which must change no answer."""
+
+import itertools
+import json
+
+import numpy as np
+import pytest
+from outside import SCRIPTS, output_of
+from peers import python
+from support import FIXTURES, FUSED, LLAMA, run, write_configuration
+from words import finished
+
+import onnx_cachefix
+from onnx_cachefix import Chat, Decoder, UsageError
+from onnx_cachefix.run.drafts import drafted
+from onnx_cachefix.run.engines import NativeEngine
+from onnx_cachefix.run.sampling import Sampling
+
+SETTINGS = {
+    "repetition_penalty": (1.0, 0.7, 1.5),
+    "no_repeat_ngram_size": (0, 1, 3),
+    "temperature": (0.3, 1.7),
+    "top_k": (0, 7),
+    "top_p": (1.0, 0.1, 0.9),
+    "min_p": (0.0, 0.2),
+}
+PROMPT = [5, 6, 7, 8, 9, 5, 6, 7]
+
+
+@pytest.fixture(scope="module")
+def fixed(tmp_path_factory):
+    path = tmp_path_factory.mktemp("sampling") / "fixed.onnx"
+    onnx_cachefix.fix(LLAMA.model, path, verify=False)
+    return path
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """The number of tokens in each call."""
+    sizes, run_call = [], NativeEngine.run
+    monkeypatch.setattr(
+        NativeEngine, "run", lambda self, feeds: sizes.append(feeds["input_ids"].shape[1]) or run_call(self, feeds)
+    )
+    return sizes
+
+
+def answer(decoder, prompt=PROMPT, count=60, **settings):
+    decoder.reset()
+    return list(decoder.generate(prompt, count, **settings))
+
+
+@pytest.mark.runtimes
+def test_each_setting_means_what_it_does_in_transformers():
+    rng = np.random.default_rng(0)
+    chosen = (dict(zip(SETTINGS, values, strict=True)) for values in itertools.product(*SETTINGS.values()))
+    cases = [
+        (rng.normal(0, 2, 40).tolist(), rng.integers(4, size=30).tolist(), {k: v for k, v in each.items() if v})
+        for each in chosen
+    ]
+    expected = json.loads(output_of(python("optimum"), SCRIPTS / "run_sampling.py", input=json.dumps(cases)))
+
+    for (logits, text, settings), theirs in zip(cases, expected, strict=True):
+        sampling, ours = Sampling(**settings), np.zeros(40)
+        tokens, weights = sampling.candidates(sampling.penalised(np.float32(logits), np.array(text)))
+        ours[tokens] = weights / weights.sum()
+        np.testing.assert_allclose(ours, theirs, atol=1e-5, err_msg=str(settings))
+
+
+def test_tokens_are_drawn_as_often_as_they_are_likely():
+    logits, rng = np.log([0.1, 0.5, 0.05, 0.35]), np.random.default_rng(0)
+    drawn = [Sampling(temperature=1, top_p=0.9).choose(logits, np.array([0]), rng) for _ in range(4000)]
+
+    np.testing.assert_allclose(np.bincount(drawn) / 4000, np.array([0.1, 0.5, 0, 0.35]) / 0.95, atol=0.02)
+    assert 2 not in drawn
+
+
+def test_a_penalty_counts_the_whole_conversation(fixed):
+    decoder = Decoder(fixed)
+    decoder.feed([PROMPT[:4]])
+    penalised = list(decoder.generate(PROMPT[4:], 30, repetition_penalty=1000))
+
+    assert len(set(penalised) - set(PROMPT)) == 30 > len(set(answer(decoder, count=30)))
+    assert decoder.generate_batch([PROMPT, [3]], 30, repetition_penalty=1000)[0] == penalised
+
+
+def test_settings_that_change_nothing_are_accepted(fixed):
+    decoder = Decoder(fixed)
+    neutral = {"top_k": 0, "top_p": 1.0, "min_p": 0, "repetition_penalty": 1, "seed": None}
+
+    assert answer(decoder, **neutral) == answer(decoder, temperature=0, top_p=0.5) == answer(decoder)
+    assert answer(decoder, temperature=1e-300) == answer(decoder, temperature=5, min_p=1) == answer(decoder)
+    for wrong in ({"min_p": 0.1}, {"min_p": 2, "temperature": 1}, {"repetition_penalty": 0}, {"top": 1}):
+        with pytest.raises(UsageError):
+            decoder.generate(PROMPT, 1, **wrong)
+
+
+def test_the_checkpoints_settings_are_taken_on_request(fixed, config):
+    own = {"temperature": 3.0, "top_k": 9, "min_p": 0.1, "repetition_penalty": 1.2}
+    (config / "generation_config.json").write_text(json.dumps({"do_sample": True, **own}))
+    chat = Chat(fixed, config)
+
+    def ask(**settings):
+        return finished(chat.fork().ask("Hi", 20, seed=1, **settings)).tokens
+
+    flags = "--tokenizer", config, "--prompt", "Hi", "--max-new-tokens", 20, "--seed", 1, "--json"
+    assert ask(sample=True) == ask(**own) != ask() == ask(temperature=0)
+    assert ask(sample=True, top_k=3) == ask(**own | {"top_k": 3})
+    assert json.loads(run("generate", fixed, *flags, "--sample").stdout)["tokens"] == ask(**own)
+    with pytest.raises(UsageError, match="Only a folder"):
+        Decoder(fixed).generate(PROMPT, 1, sample=True)
+
+
+@pytest.mark.parametrize(
+    ("text", "draft"),
+    [("a", ""), ("abca", ""), ("abcdab", "c"), ("abcXY_bcZ_abc", "XY"), ("abXabYab", "Y"), ("aaaaaaaa", "a")],
+)
+def test_a_draft_is_what_followed_the_longest_match(text, draft):
+    assert bytes(drafted(np.frombuffer(text.encode(), np.uint8))).decode() == draft
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, *(pytest.param({"target": each}, marks=pytest.mark.thorough) for each in ("genai", "optimum"))],
+    ids=str,
+)
+@pytest.mark.parametrize("settings", [{}, {"temperature": 0.05, "seed": 3, "repetition_penalty": 0.5}], ids=str)
+def test_drafts_save_calls_and_change_nothing(options, settings, out, tmp_path, calls):
+    config = {"config": write_configuration(tmp_path / "config")} if options else {}
+    onnx_cachefix.fix(LLAMA.model, out, verify=False, **options, **config)
+    decoder = Decoder(out, cache_length=len(PROMPT) + 59)
+    expected = answer(decoder, speculate=False, **settings)
+    calls.clear()
+
+    assert answer(decoder, speculate=True, **settings) == expected and len(calls) < 60
+    for kept in range(1, 60, 3):  # left in the middle of a draft
+        decoder.reset()
+        list(itertools.islice(decoder.generate(PROMPT, 60, speculate=True, **settings), kept))
+        assert decoder.tokens == PROMPT + expected[:kept]
+        found = decoder.fork().feed([[3]]) if kept < 58 else None
+        following = next(decoder.generate([], 1))
+        decoder.reset()
+        assert following == decoder.feed([PROMPT + expected[:kept]]).argmax()
+        if found is not None:
+            np.testing.assert_allclose(found, decoder.feed([[3]]), atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("options", "settings", "drafts"),
+    [
+        ({}, {}, True),
+        pytest.param({"target": "onnxruntime"}, {}, True, marks=FUSED.marks),
+        ({}, {"temperature": 0.01}, False),
+        ({"dtype": "float16"}, {}, False),
+        pytest.param({"quantize": "int8"}, {}, False, marks=pytest.mark.thorough),
+        ({"last_token_logits": True}, {}, False),
+    ],
+    ids=str,
+)
+def test_drafts_are_made_unasked_only_where_they_are_harmless(options, settings, drafts, out, calls):
+    onnx_cachefix.fix(LLAMA.model, out, verify=False, **options)
+    answer(Decoder(out), **settings)
+
+    assert (max(calls[calls.index(len(PROMPT)) + 1 :]) > 1) == drafts
+
+
+def test_a_file_that_cannot_draft_says_why(out):
+    onnx_cachefix.fix(FIXTURES / "state/tf5.27-mamba/model.onnx", out, verify=False)
+
+    with pytest.raises(UsageError, match="cannot go back"):
+        Decoder(out).generate(PROMPT, 5, speculate=True)
