@@ -442,15 +442,6 @@ def test_a_past_of_a_fixed_length_is_refused(out):
         fix(out, model=model)
 
 
-def test_a_present_that_drops_its_oldest_tokens_is_refused(out):
-    model, g = texts.build(SPEC, Form("growing")), synthetic.Graph("cut")
-    model.graph.output[1].name = g.Slice("keys0", [-100], [END], [2])
-    g.insert(model, model.graph.node[-1])
-
-    with pytest.raises(UnfixableError, match="cuts the oldest tokens"):
-        fix(out, model=model)
-
-
 def test_a_state_beside_the_past_is_not_taken_for_a_context(out):
     spec = replace(SPEC, effects=(on_x(lambda g, x: g.Add(x, "state", name="next_state")),))
     model = texts.build(spec, Form("growing"))

@@ -15,6 +15,7 @@ from onnx_cachefix.frontends.paired.pairs import (
     find_recurrences,
     history,
     is_tail,
+    with_history_lengths,
     without_idle_pairs,
 )
 from onnx_cachefix.frontends.paired.prompts import require_prompts_like_steps
@@ -67,7 +68,10 @@ def _taken(model: Model, condition: bool) -> Model:
 
 def recover_growing(model: Model, hints: Hints) -> Source | None:
     """Returns None if the export has no past that grows, or that is padded."""
-    found = sorted(((branch, find_pasts(branch)) for branch in branches(model)), key=lambda each: len(each[1]))
+    found = sorted(
+        ((branch, find_pasts(branch)) for branch in map(with_history_lengths, branches(model))),
+        key=lambda each: len(each[1]),
+    )
     (first, own), (later, pasts) = found[0], found[-1]
     # A past that is cut back to its own size may be a buffer, which the front end for given state takes.
     may_be_buffers = all(past.cut and (past.axis is None or past.mask) for past in pasts)
@@ -76,14 +80,16 @@ def recover_growing(model: Model, hints: Hints) -> Source | None:
     if all(past.axis is None for past in pasts):
         raise _has_fixed_length(pasts[0])
     try:
-        require_no_buffers(model, hints)
-        return _from_past(model, later, pasts, hints) if own else _from_both(model, first, later, pasts, hints)
+        source = _from_past(model, later, pasts, hints) if own else _from_both(model, first, later, pasts, hints)
+        # With no output left but the logits, each input that comes back is accounted for.
+        require_no_buffers(model, hints, returned=len(model.inputs) if own and len(source.step.outputs) == 1 else 0)
     except (Unsupported, UnfixableError) as problem:
         if may_be_buffers:
             return None
         if isinstance(problem, UnfixableError):
             raise
         raise refusal(str(problem), KEEP) from problem
+    return source
 
 
 def _from_past(model: Model, later: Model, pairs: Sequence[Past], hints: Hints) -> Source:
@@ -173,9 +179,9 @@ def _kept(pasts: Sequence[Past], inputs: Sequence[Input]) -> int | None:
     if (first := next((past for past in pasts if past.cut), None)) is None:
         return None
     assert first.cut is not None
-    cuts = f"{describe(first.cut)} cuts the oldest tokens off '{first.present.name}'"
+    cuts = f"{describe(first.cut)} drops tokens from '{first.present.name}'"
     if first.kept is None or any(past.kept != first.kept for past in pasts):
-        raise refusal(f"{cuts}, and not every present keeps the same fixed number", WITHOUT_PAST)
+        raise refusal(f"{cuts}, and not every present keeps the same number of the latest", WITHOUT_PAST)
     for each in (each for each in inputs if not first.mask and each.role in {*MASK_ROLES, Role.POSITIONS, Role.START}):
         raise refusal(f"{cuts}, so the graph does not show which slots '{each.name}' means", WITHOUT_PAST)
     return first.kept

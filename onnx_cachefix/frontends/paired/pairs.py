@@ -6,14 +6,15 @@ from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
+from onnx_cachefix.graph import build
 from onnx_cachefix.graph.nodes import attribute, kind, operand, operands, optional, read_by, upstream
 from onnx_cachefix.graph.paths import behind, leaves, reached
 from onnx_cachefix.graph.read import BASE_OPSET, Model
 from onnx_cachefix.graph.region import Region
-from onnx_cachefix.graph.tensors import FLOATS
+from onnx_cachefix.graph.tensors import FLOATS, INT64
 from onnx_cachefix.graph.values import constant, declared_shape, sizes_of
 from onnx_cachefix.operators.table import MOVES, PRODUCTS, passed_on
-from onnx_cachefix.step.function import Kind, State
+from onnx_cachefix.step.function import Kind, State, Step
 from onnx_cachefix.step.positions import FARTHEST
 from onnx_cachefix.step.uses import Uses, data_operands
 
@@ -54,7 +55,7 @@ def find_pasts(model: Model) -> list[Past]:
             moved.update(dict.fromkeys(node.outputs, (value, join)))
     joined = {value for value, (_, join) in moved.items() if join}
     found = {
-        value: _with_cut(Past(value, output, join, _axis(value, join)), joins[value], joined, model)
+        value: _past(value, output, join, model)
         for output, (value, join) in ((each, moved[each]) for each in model.outputs if each in moved)
         if join is not None
     }
@@ -65,14 +66,19 @@ def find_pasts(model: Model) -> list[Past]:
     if all(keys.isdisjoint(found) for keys, _ in sides):
         return []
     pasts = [found[value] for value in model.inputs if value in found]
-    return pasts if any(past.axis is not None for past in pasts) else [_padded(past, uses) for past in pasts]
+    pasts = pasts if any(past.axis is not None for past in pasts) else [_padded(past, uses) for past in pasts]
+    return [_with_cut(past, joins[past.value], joined, model) for past in pasts]
 
 
-def _axis(past: ir.Value, join: ir.Node) -> int | None:
-    free = [axis for axis, dim in enumerate(declared_shape(past)) if not isinstance(dim, int)]
-    if join.inputs[0] is past:
-        return axis if (axis := attribute(join, "axis") % len(declared_shape(past))) in free else None
-    return max(free, default=0) or None
+def _past(value: ir.Value, present: ir.Value, join: ir.Node, model: Model) -> Past:
+    """The past with the axis of its tokens. Behind a view that is a guess, which the study confirms or refuses."""
+    shape, later = declared_shape(value), declared_shape(present)
+    free = [axis for axis, dim in enumerate(shape) if not isinstance(dim, int)]
+    if join.inputs[0] is value:
+        return Past(value, present, join, axis if (axis := attribute(join, "axis") % len(shape)) in free else None)
+    rows = {dims[0] for dims in map(declared_shape, model.inputs) if len(dims) == 2 and isinstance(dims[0], str)}
+    free = [] if rows and free == [0] else [axis for axis in free if shape[axis] not in rows]
+    return Past(value, present, join, max(free, key=lambda axis: (shape[axis] not in later, axis), default=None))
 
 
 def _moved_into(output: ir.Value) -> list[ir.Value]:
@@ -85,28 +91,45 @@ def _moved_into(output: ir.Value) -> list[ir.Value]:
 
 
 def _with_cut(past: Past, joins: Sequence[ir.Node], joined: Collection[ir.Value], model: Model) -> Past:
-    nodes = [node for value in _moved_into(past.present) if (node := value.producer())]
-    slices = (node for node in nodes if kind(node) == "Slice" and operand(node, 0) in joined)
-    cuts = [node for node in slices if _numbers(optional(node, 1), model) != [0] * _count(optional(node, 1))]
+    nodes = (node for value in _moved_into(past.present) if (node := value.producer()))
+    cuts = [node for node in nodes if operand(node, 0) in joined and _may_drop_tokens(node, joins, model)]
     if not cuts:
         return past
-    tails = {_before_copies(operand(node, 0)).producer(): _tail(node, past, model) for node in cuts}
+    length = _length(past)
+    tails = {_join_before(node): _tail(node, length, model) for node in cuts}
     is_even = len(tails) == len(cuts) and tails.keys() == set(joins) and len(set(tails.values())) == 1
-    kept = tails[joins[0]] if is_even else None
-    if kept == 1 and (past.axis is not None or declared_shape(past.value)[_joined_axis(past)] != 1):
+    kept = tails[joins[0]] if is_even and length is not None else None
+    if kept == 1 and length != 1:
         return replace(past, is_kept_by_caller=True)
     return replace(past, cut=cuts[0], kept=kept)
 
 
-def _joined_axis(past: Past) -> int:
-    """It is that of the past itself only if the join reads no view of it."""
-    axis: int = attribute(past.join, "axis") % len(declared_shape(past.value))
-    return axis
+def _length(past: Past) -> int | str | None:
+    """The size or the symbol of the axis along which a past is joined, if the graph shows which that is."""
+    axis = attribute(past.join, "axis") if past.join.inputs[0] is past.value else past.axis
+    return None if axis is None else declared_shape(past.value)[axis]
 
 
-def _count(value: ir.Value | None) -> int:
-    array = constant(value)
-    return 1 if array is None else array.size
+def _join_before(node: ir.Node) -> ir.Node | None:
+    join = _before_copies(operand(node, 0)).producer()
+    return join if kind(join) == "Concat" else None
+
+
+def _is_along(join: ir.Node | None, axis: int) -> bool:
+    """Whether the join is known to be along that axis."""
+    if join is None:
+        return False
+    rank = max(len(value.shape or ()) for value in (*operands(join), *join.outputs))
+    return attribute(join, "axis") in (axis, axis - rank, axis + rank)
+
+
+def _may_drop_tokens(node: ir.Node, joins: Collection[ir.Node], model: Model) -> bool:
+    join = _join_before(node) if _join_before(node) in joins else None
+    if kind(node) != "Slice":
+        return kind(node) in ("Gather", "Split") and _is_along(join, attribute(node, "axis", 0))
+    starts, ends, axes = (_numbers(optional(node, index), model) for index in range(1, 4))
+    ends_early = (end < FARTHEST and _is_along(join, axis) for end, axis in zip(ends or (), axes or (), strict=False))
+    return starts is None or any(starts) or any(ends_early)
 
 
 def _numbers(value: ir.Value | None, model: Model) -> list[int] | None:
@@ -117,16 +140,14 @@ def _numbers(value: ir.Value | None, model: Model) -> list[int] | None:
     return [int(each) for each in (Region([], [value], model.opsets)()[0] if array is None else array).ravel()]
 
 
-def _tail(cut: ir.Node, past: Past, model: Model) -> int | None:
-    """How many tokens a Slice leaves of a join, if they are the latest. A call is taken to add one."""
-    join = _before_copies(operand(cut, 0)).producer()
+def _tail(cut: ir.Node, length: int | str | None, model: Model) -> int | None:
+    """How many tokens a node leaves of a join, if they are the latest. A call is taken to add one to `length`."""
     starts, ends, axes, steps = (_numbers(optional(cut, index), model) for index in range(1, 5))
-    if join is None or kind(join) != "Concat" or not (starts and ends and axes) or len(starts) > 1:
+    if kind(cut) != "Slice" or not (starts and ends and axes) or len(starts) > 1:
         return None
-    sizes, axis = sizes_of(past.value if operand(join, 0).shape is None else operand(join, 0)), attribute(join, "axis")
-    if not sizes or (axes[0] - axis) % len(sizes) or (optional(cut, 4) is not None and steps != [1]):
+    if not _is_along(_join_before(cut), axes[0]) or (optional(cut, 4) is not None and steps != [1]):
         return None
-    if (length := sizes[axis]) is None:
+    if not isinstance(length, int):
         return -starts[0] if starts[0] < 0 and ends[0] >= FARTHEST else None
     return {-1: 1, length: 1, 1: length, -length: length}.get(starts[0]) if ends[0] > length else None
 
@@ -144,7 +165,7 @@ def _kept_by_caller(joins: dict[ir.Value, ir.Node], model: Model, old: Collectio
         for new in _moved_into(operands(join)[-1]):
             if outputs := [output for output in alike if new in holding[output]]:
                 if len(outputs) == 1:
-                    found[value] = Past(value, outputs[0], join, _axis(value, join), is_kept_by_caller=True)
+                    found[value] = replace(_past(value, outputs[0], join, model), is_kept_by_caller=True)
                 break
     return found if len({past.present for past in found.values()}) == len(found) else {}
 
@@ -160,13 +181,40 @@ def _are_alike(value: ir.Value, output: ir.Value, but_for: int = 0) -> bool:
 def _padded(past: Past, uses: Uses) -> Past:
     """The past with its mask and its axis, if a mask has a place for each of its slots and for one token."""
     shape = declared_shape(past.value)
-    axes = [_joined_axis(past)] if past.join.inputs[0] is past.value else range(len(shape))
+    axes = [attribute(past.join, "axis") % len(shape)] if past.join.inputs[0] is past.value else range(len(shape))
     for mask in uses.inputs:
         *rows, slots = declared_shape(mask) or [0]
         fitting = [axis for axis in axes if rows and isinstance(slots, int) and shape[axis] == slots - 1]
         if len(fitting) == 1 and uses.attentions_masked_by(mask):
             return replace(past, axis=fitting[0], mask=mask)
     return past
+
+
+def with_history_lengths(model: Model) -> Model:
+    """The model with a number for each symbolic length of a history: as far as its convolution looks back."""
+    lengths: dict[object, int] = {}
+    for past in (past for past in find_pasts(model) if past.cut and past.join.inputs[0] is past.value):
+        views = reached(upstream(model.outputs), past.join.outputs, lambda node: kind(node) in ("Cast", "Identity"))
+        for node in (node for view in views for node in view.consumers() if kind(node) == "Conv"):
+            taps = (sizes_of(operand(node, 1)) or [None])[-1]
+            if (
+                past.axis == 2 == len(declared_shape(past.value)) - 1
+                and taps
+                and node.inputs[0] in views
+                and not any(attribute(node, "pads", ()))
+            ):
+                symbol, reach = declared_shape(past.value)[2], (taps - 1) * attribute(node, "dilations", [1])[0]
+                lengths[symbol] = max(reach, lengths.get(symbol, 1))
+    if not lengths:
+        return model
+    copy = Step.without_roles(model).copy()
+    for value in (each.value for each in copy.inputs if not lengths.keys().isdisjoint(each.shape)):
+        value.shape = ir.Shape([lengths.get(dim, dim) for dim in declared_shape(value)])
+        for node in (node for node in value.consumers() if kind(node) == "Shape"):
+            sizes = declared_shape(value)[attribute(node, "start", 0) : attribute(node, "end")]
+            if all(isinstance(each, int) for each in sizes):
+                build.replace(node.outputs[0], build.literal(sizes, INT64))
+    return replace(model, inputs=tuple(each.value for each in copy.inputs), outputs=copy.outputs)
 
 
 def history(past: Past) -> State | None:
@@ -211,8 +259,14 @@ def find_recurrences(inputs: Sequence[ir.Value], outputs: Sequence[ir.Value], us
 
 
 def without_idle_pairs(model: Model) -> Model:
-    """The model without the inputs that only come back as they are, and without those outputs."""
-    copies = {output: _before_copies(output) for output in model.outputs[1:]}
+    """The model without the inputs that only come back, as they are or counted up, and without those outputs."""
+    uses = Uses(model.inputs, model.outputs)
+
+    def origin(output: ir.Value) -> ir.Value:
+        counts = output.dtype not in FLOATS and len(uses.sources(output)) == 1
+        return behind(output, lambda node: kind(node) == "Identity" or (counts and kind(node) == "Add"))[-1]
+
+    copies = {output: origin(output) for output in model.outputs[1:]}
     others = [output for output in model.outputs if copies.get(output) not in model.inputs]
     idle = set(model.inputs).intersection(copies.values()).difference(read_by(upstream(others)))
     return replace(

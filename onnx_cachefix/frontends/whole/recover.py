@@ -10,6 +10,7 @@ import onnx_ir as ir
 from onnx_cachefix.errors import NoCacheError, refusal
 from onnx_cachefix.frontends.frozen.signature import read_signature
 from onnx_cachefix.frontends.layouts import find_layouts, with_usual_layouts
+from onnx_cachefix.frontends.paired.pairs import without_idle_pairs
 from onnx_cachefix.frontends.roles import Undecided, data_inputs, text_roles
 from onnx_cachefix.frontends.sizes import Extents, guesses, has_symbol
 from onnx_cachefix.frontends.source import Hints, Source
@@ -51,11 +52,12 @@ def _unusual_layouts(model: Model, uses: Uses, hints: Hints) -> dict[str, TokenL
 
 
 def _recover(model: Model, hints: Hints) -> Source | None:
-    uses = Uses(model.inputs, model.outputs)
+    busy = without_idle_pairs(model)
+    uses = Uses(busy.inputs, busy.outputs)
     try:
-        export = Step(text_roles(uses, hints.roles), model.outputs, model.opsets)
+        export = Step(text_roles(uses, hints.roles), busy.outputs, model.opsets)
         rewritten = rewrite_whole(export)
-        require_no_buffers(model, hints)
+        require_no_buffers(model, hints, returned=len(model.inputs) - len(busy.inputs))
     except (Undecided, Unsupported, InvalidNode, Unknown) as problem:
         layers = {} if _has_buffer(uses) else self_attention(model)
         if layers is None and isinstance(problem, InvalidNode) and has_symbol(export.tokens, 1):
@@ -81,16 +83,21 @@ def rewrite_whole(export: Step) -> Rewritten:
     return first_valid(export, _sizes(export))
 
 
-def changed_buffer(model: Model, hints: Hints) -> str | None:
-    """A buffer that torch's signature lists as changed, and that the user has not declared constant."""
-    signature = read_signature(model)
-    changed = (each.buffer for each in signature.mutations) if signature else ()
+def changed_buffer(model: Model, hints: Hints, returned: int = 0) -> str | None:
+    """A buffer that torch's signature lists as changed, and that the user has not declared constant.
+
+    `returned` is the number of inputs that may come back changed.
+    """
+    if (signature := read_signature(model)) is None:
+        return None
+    known = signature.returned if len(signature.returned) <= returned else ()
+    changed = (each.buffer for each in signature.mutations if each not in known)
     return next((name for name in changed if name not in hints.constants), None)
 
 
-def require_no_buffers(model: Model, hints: Hints) -> None:
+def require_no_buffers(model: Model, hints: Hints, returned: int) -> None:
     """The source is frozen in such a buffer too, so it could not be a witness against it."""
-    if (name := changed_buffer(model, hints)) is not None:
+    if (name := changed_buffer(model, hints, returned)) is not None:
         raise refusal(
             f"The model changes its buffer '{name}' in each call, and the export has frozen it",
             f"Pass --assume-constant {name} if no call reads what an earlier one left there",

@@ -1,0 +1,194 @@
+"""Each kind of past becomes a buffer that equals the cache-free pass, or is refused by the analysis alone."""
+
+from dataclasses import replace
+from itertools import permutations
+
+import pasts
+import pytest
+import texts
+from pasts import END, WITH_POSITIONS, declare, growing
+from support import open_session
+from synthetic import Effect, Graph, Spec
+from test_forms import KERNEL, assert_equals_whole_run, delayed, fix, on_x
+from texts import INT64, Form, count_of
+
+from onnx_cachefix import UnfixableError
+
+SPEC, TWO_LAYERS = Spec(layers=1), Spec()
+MASKED = replace(WITH_POSITIONS, padding_mask=True)
+SLOTS = 24
+thorough = pytest.mark.thorough
+# The source's own steps are a second check of the same file.
+checks = pytest.mark.parametrize("verify", [False, pytest.param(True, marks=thorough)], ids=["derived", "witnessed"])
+
+
+def assert_is_freed(model, spec, out, *, verify=False, **run):
+    report = fix(out, model=model, verify=verify)
+
+    assert report["form"] == "growing"
+    assert not verify or report["verification"]["evidence"] == "source"
+    assert_equals_whole_run(out, spec, **run)
+    return report
+
+
+def assert_is_refused(model, words, out):
+    with pytest.raises(UnfixableError, match=words):
+        fix(out, model=model, verify=False, strict=False)
+    assert not out.exists()
+
+
+LAYOUTS = {
+    "tokens first": lambda model: pasts.reordered(model, [2, 0, 1, 3]),
+    "tokens last": lambda model: pasts.reordered(model, [0, 1, 3, 2]),
+    "stacked": lambda model: pasts.stacked(model, 0),
+    "stacked after the rows, and split": lambda model: pasts.stacked(model, 1, split=True),
+    "stacked last, with the tokens first": lambda model: pasts.stacked(pasts.reordered(model, [2, 0, 1, 3]), 4),
+    "tokens first, for one row": lambda model: pasts.pinned(pasts.reordered(model, [2, 0, 1, 3]), rows=1),
+    "kept by the caller": pasts.kept_by_caller,
+    "kept by the caller, stacked": lambda model: pasts.stacked(pasts.kept_by_caller(model), 0),
+}
+
+
+@checks
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_a_past_of_any_layout_is_freed(name, verify, out):
+    assert_is_freed(LAYOUTS[name](growing(SPEC)), SPEC, out, verify=verify)
+
+
+@thorough
+@pytest.mark.parametrize("order", list(permutations(range(4))), ids=str)
+def test_the_axes_may_have_any_order(order, out):
+    assert_is_freed(pasts.reordered(growing(SPEC), order), SPEC, out)
+
+
+@checks
+@pytest.mark.parametrize(("kept", "masked", "window"), [(9, None, 10), (9, 4, 4)])
+def test_a_trimmed_past_is_a_window(kept, masked, window, verify, out):
+    """The source's mask may be narrower than its past."""
+    spec = replace(SPEC, window=masked, alibi=True)
+    model = pasts.trimmed(growing(spec), kept)
+    if masked is None:  # a prompt would see more than its tokens do one by one
+        pasts.pinned(model, tokens=1)
+
+    report = assert_is_freed(model, replace(spec, window=window), out, verify=verify)
+
+    assert report["layers"][0]["window"] == window
+
+
+def test_a_trimmed_past_is_refused_where_a_prompt_sees_further(out):
+    assert_is_refused(pasts.trimmed(growing(SPEC), 9), "otherwise than the same token after a past", out)
+
+
+@pytest.mark.parametrize(
+    ("spec", "form"), [(SPEC, Form("growing")), (replace(SPEC, chunk=4), WITH_POSITIONS)], ids=["angles", "chunks"]
+)
+def test_the_length_of_a_trimmed_past_is_no_position(spec, form, out):
+    model = pasts.trimmed(growing(replace(spec, window=10), form), 9)
+
+    assert_is_refused(model, "takes the length of a trimmed past for a position", out)
+
+
+PADDED = {
+    "longer": lambda model: model,
+    "shifted": pasts.shifted,
+    "kept by the caller": pasts.kept_by_caller,
+    "stacked and shifted": lambda model: pasts.stacked(pasts.shifted(model), 0),
+    "with the tokens first": lambda model: pasts.reordered(pasts.kept_by_caller(model), [2, 0, 1, 3]),
+}
+
+
+@checks
+@pytest.mark.parametrize("name", PADDED)
+def test_a_padded_past_is_freed(name, verify, out):
+    model = pasts.padded(PADDED[name](growing(SPEC, MASKED)), SLOTS)
+
+    assert_is_freed(model, SPEC, out, verify=verify, count=SLOTS, padding=3)
+
+
+@pytest.mark.parametrize("spec", [replace(SPEC, chunk=5), replace(SPEC, window=5)], ids=["chunks", "window"])
+def test_a_padded_past_whose_slots_differ_by_more_than_the_mask_is_refused(spec, out):
+    assert_is_refused(pasts.padded(growing(spec, MASKED), SLOTS), "apart by their mask alone", out)
+
+
+def with_history(length, start, *, pads=(0, 0)):
+    def graph(g, x, spec):
+        joined = g.Concat("history", g.Transpose(x, perm=[0, 2, 1]), axis=2)
+        g.Slice(joined, [start], [END], [2], name="next_history")
+        return g.Transpose(g.Conv(joined, KERNEL, group=spec.width, pads=pads), perm=[0, 2, 1])
+
+    effect = Effect("x", graph, lambda x: sum(delayed(x, 2 - tap) * KERNEL[:, 0, tap] for tap in range(3)))
+    spec = replace(SPEC, effects=(effect,))
+    return declare(growing(spec), "history", ["rows", spec.width, length], "next_history"), spec
+
+
+def with_recurrence(**sizes):
+    def graph(g, x):
+        state = g.Add(g.Mul("state", 0.5), g.ReduceSum(g.Reshape(x, [0, 0, 4, 4]), [1], keepdims=0), name="next_state")
+        return g.Add(x, g.Reshape(state, [0, 1, -1]))
+
+    spec = replace(SPEC, effects=(on_x(graph, lambda x: x + sum(delayed(x, n) * 0.5**n for n in range(x.shape[1]))),))
+    model = declare(growing(spec), "state", ["rows", 4, 4], "next_state")
+    return pasts.pinned(model, **sizes), spec
+
+
+STATES = {
+    "history": lambda: with_history(2, -2),
+    "history of a symbolic length": lambda: with_history("latest", -2),
+    "recurrence": lambda: with_recurrence(tokens=1),
+}
+
+
+@checks
+@pytest.mark.parametrize("name", STATES)
+def test_a_state_beside_a_past_is_kept(name, verify, out):
+    assert assert_is_freed(*STATES[name](), out, verify=verify)["other_states"] == 1
+
+
+@pytest.mark.parametrize("make", [lambda: with_history(2, 1), with_recurrence], ids=["shift", "sum"])
+def test_a_state_that_is_right_for_one_token_alone_is_refused_if_a_call_takes_several(make, out):
+    assert_is_refused(make()[0], "several tokens change the state", out)
+
+
+@pytest.mark.parametrize("name", ["whole", "growing"])
+def test_a_counter_that_nothing_reads_goes(name, out):
+    model, g = texts.build(SPEC, Form(name)), Graph("counter")
+    total = g.Add("seen", count_of(g, "ids"))
+    declare(pasts.append(model, g), "seen", [], total, INT64)
+    fix(out, model=model, verify=False)
+
+    assert [each.name for each in open_session(out).get_inputs()][:2] == ["ids", "cache_position"]
+    assert_equals_whole_run(out, SPEC)
+
+
+@pytest.mark.parametrize(
+    "arrange",
+    [lambda model: pasts.stacked(model, 0), lambda model: pasts.reordered(model, [2, 0, 1, 3])],
+    ids=["stacked", "tokens first"],
+)
+def test_a_trimmed_past_may_have_any_layout(arrange, out):
+    spec = replace(SPEC, window=10)
+
+    assert_is_freed(arrange(pasts.trimmed(growing(spec), 9)), spec, out)
+
+
+def latest_places(g, present):
+    count = count_of(g, present, 2)
+    return g.Range(g.Max(g.Sub(count, 900), 0), count, 1)
+
+
+CUTS = {
+    "the first": lambda g, present, _: g.Slice(present, [0], [900], [2]),
+    "gathered": lambda g, present, _: g.Gather(present, latest_places(g, present), axis=2),
+    "sinks and a window": lambda g, present, _: g.Concat(
+        g.Slice(present, [0], [4], [2]), g.Slice(present, [-900], [END], [2]), axis=2
+    ),
+}
+
+
+@pytest.mark.parametrize("name", CUTS)
+def test_a_present_that_is_cut_otherwise_is_refused(name, out):
+    assert_is_refused(pasts.with_presents(growing(SPEC), CUTS[name]), "drops tokens from", out)
+
+
+def test_a_trimmed_past_beside_a_longer_one_is_refused(out):
+    assert_is_refused(pasts.trimmed(growing(TWO_LAYERS), 9, None), "not every present keeps the same", out)
