@@ -47,6 +47,7 @@ class PositionAlgebra:
             self.last: formulas.tensor([1], lambda _: self.at_last),
             self.slots: formulas.tensor([slot_count], lambda slot: slot, 0),
         }
+        self._after = {0: self.slots}
         self._of_last = {self.last}
         self._simplest: dict[Hashable, ir.Value] = {}
         self._lines: dict[tuple[ir.Value, int], Line | None] = {}
@@ -136,6 +137,17 @@ class PositionAlgebra:
             return False
         pairs = set(zip(which.flat, first.flat, strict=True))
         return all(self.formulas.hold(vectors[n] == numeral(own, vectors[n].sort())) for n, own in pairs)
+
+    def slots_after(self, prefix: int) -> ir.Value:
+        """The places of so many learned keys, and then those of the slots."""
+        if prefix not in self._after:
+            moved = self.shapes.op("Add", self.slots, [prefix])
+            self._after[prefix] = self.shapes.op("Concat", np.arange(prefix, dtype=np.int64), moved, axis=0)
+        return self._after[prefix]
+
+    def prefix_of(self, index: Index) -> int:
+        """How many learned keys come before the slots in an index."""
+        return next((prefix for prefix, places in self._after.items() if index == Index(places)), 0)
 
     def value_of(self, index: Index) -> ir.Value:
         return self.op("Add", index.base, [index.offset]) if index.offset else index.base

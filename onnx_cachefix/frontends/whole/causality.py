@@ -1,6 +1,6 @@
 """Prove that no token's result depends on a later token or on the text's length, which no cache could hold."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 import onnx_ir as ir
@@ -76,7 +76,7 @@ class _Logits:
         """An input was taken for a mask because it reaches the scores. A zero must hide a slot that a one shows."""
         slot, position = self._formulas.slot, self._algebra.at_position
         for each in (each for each in self._inputs if each.role is Role.SLOT_MASK):
-            shown, padded = (self._derived(position, padding, each) for padding in (-1, 1))
+            shown, padded = (self._of_slots(self._given(position, padding, each)) for padding in (-1, 1))
             lower = [a < b - HIDDEN for a, b in zip(padded, shown, strict=True)]
             if not any(self._formulas.hold(z3.And(lower), slot == 1, position == n) for n in (2, 1)):
                 raise Undecided({each.value: [Role.ROW_POSITIONS]})
@@ -84,15 +84,14 @@ class _Logits:
     def require_causal(self) -> None:
         formulas, softmax = self._formulas, self._scores.softmax
         slot, position, last = formulas.slot, self._algebra.at_position, self._algebra.at_last
-        for logit in self._derived(last):
+        for logit in self._of_slots(self._given(last)):
             verdict, example = formulas.solve(slot > position, slot <= last, logit >= self._own(logit) - HIDDEN)
             if verdict != z3.unsat:
                 where = example and f": position {example[position]} attends to position {example[slot]}"
                 raise Unsupported(softmax, LOOKS_AHEAD + (where or ""))
         if self._algebra.last not in self._read:
             return
-        for logits in zip(*(self._derived(each, has_data=True) for each in (last, position)), strict=True):
-            within, alone = (each - self._own(each) for each in logits)
+        for within, alone in zip(self._relative(last), self._relative(position), strict=True):
             is_same = z3.Or(magnitude(within - alone) <= ROUNDING, z3.And(within < -HIDDEN, alone < -HIDDEN))
             if not formulas.hold(is_same, slot <= position):
                 raise Unsupported(softmax, ON_LENGTH)
@@ -100,8 +99,7 @@ class _Logits:
     def require_distances_alone(self, kept: int) -> None:
         """Once a past is trimmed, the source sees each token at the position `kept`, and the slots moved with it."""
         formulas, slot, position = self._formulas, self._formulas.slot, self._algebra.at_position
-        for logit in self._derived(position, has_data=True):
-            within = logit - self._own(logit)
+        for within in self._relative(position):
             moved = z3.substitute(within, (slot, slot - position + kept), (position, z3.IntVal(kept, formulas.context)))
             is_same = z3.Or(magnitude(within - moved) <= ROUNDING, z3.And(within < -HIDDEN, moved < -HIDDEN))
             if not formulas.hold(is_same, position > kept, slot <= position, slot >= position - kept):
@@ -110,24 +108,43 @@ class _Logits:
     def _own(self, logit: Formula) -> Formula:
         return self._formulas.at(logit, self._algebra.at_position)
 
-    def _derived(
+    def _relative(self, last: Formula) -> list[Formula]:
+        """Return the logits of the slots and of the learned keys less the token's own, for some products."""
+        formulas, scores, given = self._formulas, self._scores, self._given(last, has_data=True)
+        logits = self._of_slots(given)
+        found = [logit - self._own(logit) for logit in logits]
+        for key in range(scores.prefix):
+            learned = derive(formulas, self._algebra.shapes.op("Gather", scores.value, key, axis=scores.axis), given)
+            found += [each - self._own(logit) for each, logit in zip(formulas.elements(learned), logits, strict=True)]
+        return found
+
+    def _of_slots(self, given: Mapping[ir.Value, Tensor]) -> list[Formula]:
+        """Return each row's and head's logit."""
+        scores, axis, prefix = self._scores.value, self._scores.axis, self._scores.prefix
+        text = self._algebra.shapes.op("Slice", scores, [prefix], [dims(scores)[axis]], [axis]) if prefix else scores
+        logits, which = self._formulas.vectors(derive(self._formulas, text, given), axis)
+        return [logits[number] for number in which.flat]
+
+    def _given(
         self, last: Formula, padding: int = -1, padded: Input | None = None, *, has_data: bool = False
-    ) -> list[Formula]:
-        """Return each row's and head's logit in a text that ends at `last`. One mask may hide the slot `padding`."""
+    ) -> dict[ir.Value, Tensor]:
+        """Return what the scores read in a text that ends at `last`. One mask may hide the slot `padding`."""
         formulas, algebra = self._formulas, self._algebra
         given: dict[ir.Value, Tensor] = {**algebra.symbols, algebra.last: formulas.tensor([1], lambda _: last)}
         for value in self._data:
             given[value] = self._some_scores(value) if has_data else np.zeros(dims(value), np.float32)
         for each in self._inputs:
             given[each.value] = self._control(each, last, padding if each is padded else -1)
-        logits, which = formulas.vectors(derive(formulas, self._scores.value, given), self._scores.axis)
-        return [logits[number] for number in which.flat]
+        return given
 
     def _some_scores(self, value: ir.Value) -> Tensor:
         """Return products that differ by the slot, so that a factor on them shows."""
-        axes = [axis for axis, extent in enumerate(dims(value)) if extent == size(self._algebra.slots)]
+        prefix = self._scores.prefix
+        axes = [axis for axis, extent in enumerate(dims(value)) if extent == prefix + size(self._algebra.slots)]
         if not axes:
             return np.ones(dims(value), np.float32)
+        if prefix:
+            return np.where(np.indices(dims(value))[axes[-1]] < prefix, np.float32(2), np.float32(1))
         sort = sort_of(dtype(value), self._formulas.context)
         score = converted(self._formulas.slot == self._algebra.at_position, sort)
         return self._formulas.tensor(dims(value), lambda *_: score, axes[-1])

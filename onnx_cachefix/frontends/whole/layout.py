@@ -6,10 +6,12 @@ from functools import partial
 import numpy as np
 import onnx_ir as ir
 
-from onnx_cachefix.frontends.whole.picks import Index, Pick, Picks, along, on_axis, picked_dims, reshaped
+from onnx_cachefix.frontends.whole.picks import ALL, Index, Pick, Picks, along, on_axis, picked_dims, reshaped
 from onnx_cachefix.frontends.whole.reader import MIXES, Reader, Rule
 from onnx_cachefix.graph import build
 from onnx_cachefix.graph.nodes import RESHAPES, Unsupported, attribute, operand, operands, optional
+from onnx_cachefix.graph.paths import leaves
+from onnx_cachefix.graph.region import Region
 from onnx_cachefix.graph.tensors import INT64
 from onnx_cachefix.graph.values import constant, dims, dtype, integers, size
 
@@ -132,11 +134,27 @@ def _clamped(reader: Reader, source: ir.Value, axis: int, index: Index) -> Pick:
 
 def concat(reader: Reader, node: ir.Node, picks: Picks) -> ir.Value | None:
     axis = attribute(node, "axis") % len(dims(node.outputs[0]))
-    if on_axis(picks, axis) is None:
+    if (pick := on_axis(picks, axis)) is None:
         return None
     parts = [value for value in operands(node) if size(value)]
+    prefix, extents = reader.algebra.prefix_of(pick.index), [reader.extent(value, axis) for value in parts]
+    if extents == [(0, prefix), (1, 1)] and len(picks) == 1 and not reader.given.is_data(parts[0]):
+        slots = reader.part_for(node, parts[1], frozenset([along(parts[1], axis, Index(reader.algebra.slots))]))
+        learned = reader.part_for(node, parts[0], ALL)
+        if reader.given.is_data(parts[1]):
+            _require_learned(reader, node, learned, axis)
+        return reader.op("Concat", learned, slots, axis=axis)
     pieces = [(reader.extent(value, axis), partial(_piece, reader, node, value, picks, axis)) for value in parts]
     return _joined(reader, node, picks, axis, pieces)
+
+
+def _require_learned(reader: Reader, join: ir.Node, keys: ir.Value, axis: int) -> None:
+    """What is given, or blank, is rather a past, or a cache that the export has frozen."""
+    if not leaves(keys):
+        (array,) = Region([], [keys], reader.study.step.opsets)()
+        if all(each.any() for each in np.moveaxis(array, axis, 0)):
+            return
+    raise Unsupported(join, "puts keys or values before the text's that may be a cache")
 
 
 def pad(reader: Reader, node: ir.Node, picks: Picks) -> ir.Value:

@@ -39,6 +39,8 @@ class TokenParts:
     computed: dict[tuple[ir.Value, Picks], ir.Value] = field(default_factory=dict)
     stages: dict[ir.Value, ScoreStage] = field(default_factory=dict)
     states: list[State] = field(default_factory=list)
+    # The export's values that convolutions look back on.
+    convolved: list[ir.Value] = field(default_factory=list)
 
     def define(self, value: ir.Value, picks: Picks, part: ir.Value) -> None:
         self.picks[value], self.computed[value, picks] = picks, part
@@ -51,6 +53,10 @@ class TokenParts:
 
     def slots_in(self, value: ir.Value) -> Pick | None:
         return next((pick for pick in self.picks.get(value, ALL) if not self.is_query(pick)), None)
+
+    def slots_among(self, extent: int) -> Index:
+        """The places that attention reads among so many. Those that are no token's come first."""
+        return Index(self.algebra.slots_after(max(0, extent - self.study.length)))
 
     def is_in_step(self, value: ir.Value) -> bool:
         """Whether each token has its own place in the value, which is then neither padded nor cut."""
@@ -72,8 +78,8 @@ def follow(node: ir.Node, parts: TokenParts) -> Picks:
     picks = in_order(frozenset(found.values()))
     queries = [pick for pick in picks if parts.is_query(pick)]
     if len(queries) == len(picks) == 2 and kind(node) in ("MatMul", "Einsum"):
-        picks[-1] = replace(picks[-1], index=Index(parts.algebra.slots))
-        is_sound = all(pick.extent == parts.study.length for pick in picks)
+        picks[-1] = replace(picks[-1], index=parts.slots_among(picks[-1].extent))
+        is_sound = picks[0].extent == parts.study.length <= picks[1].extent
     else:
         is_sound = len(queries) < 2 and all(
             pick.axis >= 0 or _is_weighted(node, relation, pick.axis, parts) for pick in picks
@@ -92,7 +98,7 @@ def _moved(node: ir.Node, relation: AxisMap, index: int, pick: Pick, parts: Toke
     if axis is None and kind(node) == "ScatterND" and len(dims(value)) == len(dims(result)):
         axis = pick.axis  # its rule checks that
     if axis is not None and axis < 0:
-        return replace(pick, axis=axis, index=Index(parts.algebra.slots))
+        return replace(pick, axis=axis, index=parts.slots_among(pick.extent))
     if axis is not None and dims(result)[axis] == dims(value)[pick.axis]:
         return replace(pick, axis=axis)
     if axis is None or Use.RESIZED not in uses or not pick.is_whole_axis_of(value):

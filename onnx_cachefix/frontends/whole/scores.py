@@ -29,9 +29,14 @@ class LayerScores:
     value: ir.Value
     # The axis of the slots.
     axis: int
+    # How many learned keys come before the slots.
+    prefix: int = 0
 
     def of_written_slots(self, algebra: PositionAlgebra) -> ir.Value:
-        is_written = algebra.along(algebra.op("LessOrEqual", algebra.slots, algebra.position), self.value, self.axis)
+        own = algebra.value_of(Index(algebra.position, self.prefix))
+        is_written = algebra.along(
+            algebra.op("LessOrEqual", algebra.slots_after(self.prefix), own), self.value, self.axis
+        )
         return algebra.op("Where", is_written, self.value, build.literal(-np.inf, dtype(self.value)))
 
 
@@ -68,6 +73,8 @@ def rebuild_along_slots(node: ir.Node, parts: TokenParts, reader: Reader) -> boo
         kept = frozenset(replace(pick, axis=relation.result_axes(0, pick.axis)[0]) for pick in others)
         picks = parts.picks[source] if name == "Softmax" else kept
     elif name in ("Concat", "Slice") and dims(result)[slots.axis] != slots.extent:
+        if parts.algebra.prefix_of(slots.index):
+            raise Unsupported(node, MIXES)
         sinks = dims(result)[slots.axis] - parts.study.length
         drops_sinks = name == "Slice" and not sinks and integers(node, 1) == [0]
         if parts.study.growth(result) != parts.study.growth(source) or (name == "Slice" and not drops_sinks):

@@ -169,7 +169,9 @@ def _is_present(output: ir.Value, tokens: Tokens) -> bool:
     if not is_static(output) or (len(dims(output)) < CACHE_RANK and output not in tokens.parts.picks):
         return False
     if output in tokens.parts.picks:
-        return bool(tokens.parts.picks[output]) and _moved_from([output]) <= _moved_from(tokens.cached)
+        # What a convolution reads may be hidden states, which are an output like any other.
+        kept = _moved_from([*tokens.cached, *(() if _is_by_token(output, tokens) else tokens.parts.convolved)])
+        return bool(tokens.parts.picks[output]) and _moved_from([output]) <= kept
     return bool(Uses([each.value for each in step.with_roles([Role.CONTEXT])], [output]).sources(output))
 
 

@@ -196,13 +196,17 @@ class Tokens:
         slots = self.parts.slots_in(value)
         if value not in self._softmaxes or self.parts.stages.get(value) is not ScoreStage.SCORES or slots is None:
             return part
+        prefix = self.algebra.prefix_of(slots.index)
+        goes_on = self._old or self.parts.study.step.with_roles([Role.POSITIONS, Role.START])
+        if prefix and goes_on:
+            raise Unsupported(self._softmaxes[value], "weighs learned keys in a call that goes on from another")
         if self.is_padded:
             self._require_alike_slots(self._softmaxes[value], part)
         if self.kept is not None:
             op, algebra = self.algebra.op, self.algebra
             is_kept = op("GreaterOrEqual", algebra.slots, op("Sub", algebra.position, [self.kept]))
             part = op("Where", algebra.along(is_kept, part, slots.axis), part, build.literal(-np.inf, dtype(part)))
-        self.scores.append(LayerScores(self._softmaxes[value], part, slots.axis))
+        self.scores.append(LayerScores(self._softmaxes[value], part, slots.axis, prefix))
         self.parts.stages[value] = ScoreStage.MASKED
         return part if self.inputs.decide_causality(part) else self.scores[-1].of_written_slots(self.algebra)
 
