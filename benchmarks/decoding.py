@@ -73,9 +73,8 @@ def overhead(path: Path) -> None:
     times = take_turns({"bare": bare, "greedy": greedy.__next__, "top-p": sampled.__next__}, STEPS)
     print("\n| int4 token | ms | ratio |\n| --- | --- | --- |")
     for name, peer in (("bare", "bare"), ("greedy", "bare"), ("top-p", "greedy")):
-        print(
-            f"| {name}, against {peer} | {1000 * statistics.median(times[name]):.1f} | {ratio(times, name, peer):.2f} |"
-        )
+        milliseconds = 1000 * statistics.median(times[name])
+        print(f"| {name}, against {peer} | {milliseconds:.1f} | {ratio(times, name, peer):.2f} |")
 
 
 def main(model: str = peers.MODEL) -> None:

@@ -9,6 +9,7 @@ from inspect import signature
 from pathlib import Path
 from typing import Any, TypeVar
 
+from onnx_cachefix import progress
 from onnx_cachefix.analysis.analyse import analyse
 from onnx_cachefix.analysis.program import Analysis
 from onnx_cachefix.errors import CannotVerifyError, UnfixableError, UsageError, VerificationError
@@ -68,6 +69,7 @@ def fix(source: PathLike, output: PathLike, **flags: Any) -> Report:
     with _blaming_no_model():
         analysis = _analysed(export, options, options.cache_length)
         require_runnable(analysis, options)
+        progress.advance("Building the fixed graph", 0)
         built = build_model(analysis, target, options, packager.configuration)
         if verifier:
             require_witness(analysis.source, built.fixed, options)
@@ -85,6 +87,7 @@ def fix(source: PathLike, output: PathLike, **flags: Any) -> Report:
         elif evidence := unchecked_evidence(analysis.source, options):
             packager.record_evidence(staged, evidence)
     report["warnings"] += packager.warnings
+    report["files"] = packager.written
     return report
 
 
@@ -130,7 +133,9 @@ def verify(source: PathLike, fixed: PathLike, **flags: Any) -> Report:
 
 
 def _analysed(export: Export, options: SourceOptions, cache_length: int | None = None) -> Analysis:
+    progress.advance("Finding the model's state", 0)
     source, encoder = export.recovered(options)
+    progress.advance("Analysing the graph", 0)
     return replace(analyse(source, cache_length), encoder=encoder)
 
 

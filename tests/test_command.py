@@ -22,7 +22,10 @@ def test_a_run_prints_a_summary_and_one_verdict(out):
     assert (result.returncode, result.stderr) == (0, "")
     lines = result.stdout.splitlines()
     assert lines[-1] == f"Wrote {out.name}: verified."
-    assert [line.split()[0] for line in lines if line[0].islower()] == [
+    assert [line.split()[0] for line in lines if line[:1].islower()] == [
+        "wrote",
+        "took",
+        "next",
         "found",
         "before",
         "after",
@@ -102,7 +105,7 @@ def test_a_flag_that_was_given_is_not_advised(flags, out, monkeypatch, capsys):
     def exhausted(*_):
         raise MemoryError
 
-    monkeypatch.setattr("onnx_cachefix.api.read", exhausted)
+    monkeypatch.setattr("onnx_cachefix.api.open_export", exhausted)
     monkeypatch.setattr("signal.signal", lambda *_: None)
     monkeypatch.setattr(sys, "argv", ["onnx-cachefix", str(LLAMA.model), "-o", str(out), *flags])
 

@@ -48,14 +48,14 @@ def test_the_summary_is_short_and_counts_as_the_report_does(out):
 
     summary = run(*arguments).stdout
 
-    assert summary.startswith(f"found    {onnx_cachefix.inspect(out)['caches']} frozen caches")
+    assert f"found    {onnx_cachefix.inspect(out)['caches']} frozen caches" in summary
     assert summary.count("context_key_0 float32[batch_size, 4, context_length, 8] ... context_value_1\n") == 2
-    assert max(map(len, summary.splitlines()[:-1])) <= 120
+    assert max(map(len, summary.replace(str(out.parent), "").splitlines())) <= 120
 
 
 @pytest.mark.thorough
 def test_the_summary_of_a_source_whose_caches_are_inputs(out):
-    onnx_cachefix.fix(LLAMA.model, out, verify=False)
+    onnx_cachefix.fix(LLAMA.model, out)
 
     summary = run(out, "-o", out.with_stem("pinned"), "--batch-size", 1).stdout
 

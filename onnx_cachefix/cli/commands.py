@@ -4,6 +4,7 @@ import difflib
 import gc
 import os
 import sys
+import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields
 from functools import partial
@@ -14,12 +15,14 @@ import typer
 
 import onnx_cachefix
 from onnx_cachefix.cli.console import end_with_error, running, say, show
+from onnx_cachefix.cli.outcome import outcome
 from onnx_cachefix.cli.parsing import Command, number, one_of, operand, whole_number
 from onnx_cachefix.errors import UsageError
 from onnx_cachefix.options import Options, Precision, Provider, Quantization
 from onnx_cachefix.verification.summary import finding_of, verdict_of
 
 NAME = "onnx-cachefix"
+COMPLETION = "_ONNX_CACHEFIX_COMPLETE"
 EPILOG = f"""MODEL is an .onnx file, or a folder with its encoder, configuration and tokenizer.
 
 \b
@@ -135,10 +138,12 @@ def fix(
     version: Version = False,
 ) -> None:
     """Give MODEL, an ONNX export whose KV cache is frozen, missing or slow, one that works. Writes OUT if verified."""
-    flags = _flags(locals())
+    flags, started = _flags(locals()), time.monotonic()
     with running(as_json=as_json, quiet=quiet, can_skip_verifying=not no_verify and reference is None):
         report = onnx_cachefix.fix(model, output, verify=not no_verify, **flags)
-    show(report, f"Wrote {output}: {verdict_of(report)}.", as_json=as_json, quiet=quiet)
+    homes = (folder for folder in (model, model.parent) if (folder / "tokenizer.json").is_file())
+    lead = outcome(report, time.monotonic() - started, next(map(str, homes), None))
+    show(report, f"Wrote {output}: {verdict_of(report)}.", as_json=as_json, quiet=quiet, lead=lead)
 
 
 def inspect(
@@ -278,17 +283,22 @@ def main() -> None:
     # A graph is many small objects that live on, and each collection would walk them all again.
     gc.set_threshold(50_000)
     arguments = sys.argv[1:]
-    word, *rest = [each for each in arguments if each not in ("--json", "--quiet", "-q")] or [""]
+    # A shell that asks for completions passes the line so far in one of these.
+    line = os.environ.get("COMP_WORDS") or os.environ.get("_TYPER_COMPLETE_ARGS", "")
+    typed = line.split()[1:] if COMPLETION in os.environ else []
+    word, *rest = [each for each in arguments or typed if each not in ("--json", "--quiet", "-q")] or [""]
     command, operands = COMMANDS.get(word, COMMANDS["fix"])
     # A model may be called `fix`.
-    if word in COMMANDS and not (command is fix and Path(word).is_file()):
+    if word in COMMANDS and arguments and not (command is fix and Path(word).is_file()):
         arguments.remove(word)
-    app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
+    app = typer.Typer(
+        add_completion=command is fix or COMPLETION in os.environ, rich_markup_mode=None, pretty_exceptions_enable=False
+    )
     usage, epilog = f"{operands} [OPTIONS]", EPILOG if command is fix else None
     settings = {"help_option_names": ["-h", "--help"]}
     app.command(cls=Command, options_metavar=usage, epilog=epilog, context_settings=settings)(command)
     try:
-        app(arguments, prog_name=NAME if command is fix else f"{NAME} {word}")
+        app(arguments, prog_name=NAME if command is fix else f"{NAME} {word}", complete_var=COMPLETION)
     except UsageError as error:
         end_with_error(error.status, _wrong_command(word, rest) or str(error), as_json="--json" in arguments)
 

@@ -5,18 +5,24 @@ import json
 import os
 import signal
 import sys
-from collections.abc import Iterator
+import threading
+import time
+from collections.abc import Iterable, Iterator
 from functools import partial
 from types import FrameType
 from typing import NoReturn, TextIO
 
+import typer
+
 from onnx_cachefix import progress
 from onnx_cachefix.errors import CacheFixError, CannotVerifyError, UnfixableError, brief
 from onnx_cachefix.verification.schema import Report
-from onnx_cachefix.verification.summary import printable, summarise
+from onnx_cachefix.verification.summary import Row, printable, summarise
 
 TRACEBACK_VARIABLE = "ONNX_CACHEFIX_TRACEBACK"
 SIGNAL_STATUS = 128
+# The time between two lines of progress in a log. A shorter run writes none.
+LOG_SECONDS = 20.0
 
 
 def say(text: str, stream: TextIO | None, end: str = "\n") -> bool:
@@ -32,17 +38,26 @@ def say(text: str, stream: TextIO | None, end: str = "\n") -> bool:
     return True
 
 
-def show(report: Report, verdict: str, *, as_json: bool, quiet: bool) -> None:
+def _is_terminal(stream: TextIO | None) -> bool:
+    return stream is not None and stream.isatty()
+
+
+def _painted(stream: TextIO | None, text: str, colour: str) -> str:
+    is_wanted = _is_terminal(stream) and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+    return typer.style(text, fg=colour) if is_wanted and text else text
+
+
+def show(report: Report, verdict: str, *, as_json: bool, quiet: bool, lead: Iterable[Row] = ()) -> None:
     for warning in report["warnings"]:
-        say(f"warning: {printable(warning)}", sys.stderr)
+        say(f"{_painted(sys.stderr, 'warning:', 'yellow')} {printable(warning)}", sys.stderr)
     if as_json:
         say(json.dumps(report, indent=2), sys.stdout)
     elif not quiet:
-        say(summarise(report, verdict), sys.stdout)
+        say(summarise(report, verdict, lead, partial(_painted, sys.stdout)), sys.stdout)
 
 
 def end_with_error(status: int, message: str, *, as_json: bool) -> NoReturn:
-    say(f"error: {printable(message)}", sys.stderr)
+    say(f"{_painted(sys.stderr, 'error:', 'red')} {printable(message)}", sys.stderr)
     if as_json:
         say(json.dumps({"status": status, "error": message}, indent=2), sys.stdout)
     sys.exit(status)
@@ -50,7 +65,7 @@ def end_with_error(status: int, message: str, *, as_json: bool) -> NoReturn:
 
 @contextlib.contextmanager
 def running(*, as_json: bool, quiet: bool, can_skip_verifying: bool = False) -> Iterator[None]:
-    """Shows progress on a terminal, and turns each failure into one message and its status."""
+    """Shows progress, and turns each failure into one message and its status."""
 
     fail = partial(end_with_error, as_json=as_json)
 
@@ -59,7 +74,7 @@ def running(*, as_json: bool, quiet: bool, can_skip_verifying: bool = False) -> 
 
     signal.signal(signal.SIGTERM, terminate)
     try:
-        with _progress_bar() if sys.stderr and sys.stderr.isatty() and not quiet else contextlib.nullcontext():
+        with (contextlib.nullcontext if quiet else _progress_bar if _is_terminal(sys.stderr) else _progress_log)():
             yield
     except CacheFixError as error:
         fail(error.status, str(error))
@@ -87,6 +102,26 @@ def _progress_bar() -> Iterator[None]:
 
     columns = "{task.description}", BarColumn(), TimeElapsedColumn()
     with Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
-        task = bar.add_task("Reading", total=None)
+        task = bar.add_task("Starting", total=None)
         with progress.listening(lambda activity, done: bar.update(task, description=activity, completed=done, total=1)):
             yield
+
+
+@contextlib.contextmanager
+def _progress_log() -> Iterator[None]:
+    latest, ended, started = "Starting", threading.Event(), time.monotonic()
+
+    def note(activity: str, done: float) -> None:
+        nonlocal latest
+        latest = f"{activity}, {done:.0%}" if done else activity
+
+    def write() -> None:
+        while not ended.wait(LOG_SECONDS):
+            say(f"[{time.monotonic() - started:.0f} s] {latest}", sys.stderr)
+
+    threading.Thread(target=write, daemon=True).start()
+    try:
+        with progress.listening(note):
+            yield
+    finally:
+        ended.set()

@@ -16,7 +16,8 @@ _Misuse: Any = typer.BadParameter.__base__
 class Command(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         try:
-            self._require_one_value_each(ctx, args)
+            if not ctx.resilient_parsing:  # as it is for a line that is being completed
+                self._require_one_value_each(ctx, args)
             return super().parse_args(ctx, args)
         except _Misuse as error:
             cause, name = error.format_message(), ctx.info_name
@@ -55,7 +56,8 @@ def number(name: str, description: str) -> Any:
 
 def one_of(choices: Iterable[str], description: str) -> Any:
     """Return an option whose value the Python API checks."""
-    return typer.Option(metavar="|".join(choices), help=description, show_default=False)
+    names = list(map(str, choices))
+    return typer.Option(metavar="|".join(names), help=description, show_default=False, autocompletion=lambda: names)
 
 
 def _reader(convert: Callable[[str], object], what: str) -> Callable[[str], object]:

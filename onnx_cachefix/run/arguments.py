@@ -147,6 +147,8 @@ def checked_context(fixed: Bundle, context: Mapping[str, ArrayLike], rows: int) 
     needed = {each.name for each in fixed.needed_context}
     if not isinstance(context, Mapping) or not needed <= context.keys() <= wanted.keys():
         names = ", ".join(f"'{name}'" for name in wanted)
+        if fixed.encoder:
+            names = f"""{", ".join(f"'{each}'" for each in fixed.encoder.model.input_names)}, or else with {names}"""
         raise UsageError(f"The context must be a dictionary with {names}." if wanted else "This file takes no context.")
     arrays, sizes = {name: as_array(array, f"'{name}'") for name, array in context.items()}, {BATCH: rows}
     for name in fixed.defaults.keys() & wanted.keys() - arrays.keys():

@@ -23,7 +23,7 @@ from onnx_cachefix.step.ops.attention import Attend
 from onnx_cachefix.targets.output import FileOutput, FolderOutput
 from onnx_cachefix.targets.ownership import RECORD
 from onnx_cachefix.targets.saved_slots import sign_slots, slots_file, slots_for, write_slots
-from onnx_cachefix.targets.staging import at_rest, refuse_overwriting, staged
+from onnx_cachefix.targets.staging import at_rest, files_in, refuse_overwriting, staged
 
 # How many files hold the weights of each graph.
 ChunkCounts = Mapping[Purpose, int]
@@ -50,6 +50,8 @@ class Packager:
         # The files that the run reads, and must not change.
         self.sources: list[Path] = [] if options.reference is None else [Path(options.reference)]
         self.warnings: list[str] = []
+        # The size in bytes of each file that was put in place, by its path. The decoder is first.
+        self.written: dict[str, int] = {}
 
     def locate(self, path: Path) -> tuple[Path, Path]:
         """Return the folder that receives the files, and the decoder's path in it."""
@@ -87,6 +89,8 @@ class Packager:
         with self.writing(), staged(self.root, self.graph, beside=self.is_folder) as stage:
             yield stage.files / self.graph
             self.place.write_record(stage.files)
+            names = sorted(set(files_in(stage.files)) - {RECORD}, key=lambda name: (name != self.graph, name))
+            self.written = {str(self.root / name): (stage.files / name).stat().st_size for name in names}
             stage.commit(self.place.settle)
         self.warnings += self.place.warnings
 

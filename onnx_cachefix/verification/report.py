@@ -8,7 +8,7 @@ from onnx_cachefix.analysis.program import Analysis
 from onnx_cachefix.graph.read import Model
 from onnx_cachefix.graph.tensors import type_name
 from onnx_cachefix.run.bundle import Bundle
-from onnx_cachefix.run.purposes import DECODER
+from onnx_cachefix.run.purposes import DECODER, ENCODER
 from onnx_cachefix.step.inputs import BATCH, CACHE, SEQUENCE
 from onnx_cachefix.step.ops.attention import Attend
 from onnx_cachefix.verification.schema import AttentionLayer, Report, Tensor, Tensors
@@ -21,6 +21,8 @@ def make_report(analysis: Analysis | None, fixed: Bundle) -> Report:
         source=str(source.model.path) if source else None,
         passed_over=[],
         output=None,
+        files={},
+        answers=_answers(fixed),
         form=source.form if source else None,
         target=metadata.target,
         caches=len(fixed.caches) // 2,
@@ -37,12 +39,29 @@ def make_report(analysis: Analysis | None, fixed: Bundle) -> Report:
         min_onnxruntime=metadata.min_onnxruntime,
         quantized_to=metadata.quantized_to,
         inherited=source.inherited.lossy_flags if source else [],
-        warnings=list(metadata.warnings),
+        warnings=[*metadata.warnings, *_stuck(fixed)],
         verified=False,
         verification=None,
     )
     members = {purpose.name: _tensors(model) for purpose, model in fixed.files.items() if purpose is not DECODER}
     return cast("Report", {**report, **members})
+
+
+def _answers(fixed: Bundle) -> str:
+    if not fixed.takes_text or _stuck(fixed):
+        return "logits"
+    encoder = fixed.encoder if ENCODER in fixed.files else None
+    return "text" if (encoder.takes_tokens if encoder else not fixed.needed_context) else "tokens"
+
+
+def _stuck(fixed: Bundle) -> list[str]:
+    """Return a warning if the file's calls are longer than a token, and cannot be filled up."""
+    if fixed.call_size == 1 or (obstacle := fixed.padding_obstacle) is None:
+        return []
+    return [
+        f"this file cannot generate: it takes {fixed.call_size} tokens in each call and {obstacle}. "
+        "It can read whole calls of a prompt. To generate too, pass --prefill-length in place of --sequence-length"
+    ]
 
 
 def _layer(layer: Attend) -> AttentionLayer:

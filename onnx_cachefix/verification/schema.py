@@ -82,6 +82,10 @@ class Report(TypedDict):
     # The other decoders in the source's folder.
     passed_over: list[str]
     output: str | None
+    # The size in bytes of each file that was written, by its path.
+    files: dict[str, int]
+    # What the file answers: "text", as `generate` gives it, or "tokens" or "logits", which take a `Decoder`.
+    answers: str
     # Where the source keeps its state: "frozen", "given", "growing", or nowhere if it is "whole".
     form: str | None
     target: str

@@ -1,14 +1,18 @@
 """A report as a few lines of text."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from itertools import groupby
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import chain, groupby, repeat
 from pathlib import Path
 from typing import cast
 
 from onnx_cachefix.run.purposes import PURPOSES
 from onnx_cachefix.verification.schema import AttentionLayer, LongPrompt, Report, Tensor, Tensors, Verification
 
+# A label, and its text.
+Row = tuple[str, str]
+Paint = Callable[[str, str], str]
+LABEL_WIDTH = 8
 BFLOAT16_NOTE = "onnxruntime has no bfloat16 on a CPU: --dtype float32 makes the file run there"
 # From this many, numbered tensors are given by their first and their last.
 SERIES = 4
@@ -46,19 +50,27 @@ def finding_of(report: Report) -> str:
     return f"{state}, with {free} free"
 
 
-def summarise(report: Report, verdict: str) -> str:
-    lines = [f"{label:9}{text}" for label, text in _rows(report)]
-    return "\n".join(map(printable, [*lines, verdict]))
+def summarise(report: Report, verdict: str, lead: Iterable[Row] = (), paint: Paint = lambda text, _: text) -> str:
+    """Return the report's rows, after those that `lead`. `paint` is given each label and the verdict, with a colour."""
+    lines = []
+    for label, text in (*lead, *_rows(report)):
+        lines.append(f"{paint(label, 'cyan')} {' ' * (LABEL_WIDTH - len(label))}{printable(text)}".rstrip())
+    is_doubtful = report["verification"] is None or report["verification"]["evidence"] in DOUBTS
+    return "\n".join([*lines, paint(printable(verdict), "yellow" if is_doubtful and report["files"] else "green")])
 
 
-def _rows(report: Report) -> Iterator[tuple[str, str]]:
+def _rows(report: Report) -> Iterator[Row]:
     origin = "frozen " if report["form"] == "frozen" else ""
     each = "" if report["caches"] == 1 else "each "
     if report["source"] and report["passed_over"]:
         yield "source", f"{report['source']}, in preference to {', '.join(Path(p).name for p in report['passed_over'])}"
-    yield "found", f"{counted(report['caches'], f'{origin}cache')}, {each}with the keys and the values of a layer"
-    if report["other_states"]:
-        yield "", counted(report["other_states"], f"other {origin}state")
+    states = {
+        f"{counted(report['caches'], f'{origin}cache')}, {each}with the keys and the values of a layer": report[
+            "caches"
+        ],
+        counted(report["other_states"], f"{'other ' * bool(report['caches'])}{origin}state"): report["other_states"],
+    }
+    yield from zip(("found", ""), (text for text, count in states.items() if count), strict=False)
     for description, count in Counter(map(_layer, report["layers"])).items():
         yield "", f"{counted(count, 'layer')} with {description}"
     if report["before"] is not None:
@@ -70,7 +82,10 @@ def _rows(report: Report) -> Iterator[tuple[str, str]]:
         if (tensors := cast("Tensors | None", report.get(purpose.name))) is not None:
             yield from _signature(purpose.name, tensors, 0)
     if not {"tokens", "positions"}.issuperset(report["roles"].values()):
-        yield "roles", ", ".join(f"{name}: {role}" for name, role in report["roles"].items())
+        roles = Counter(report["roles"].values())
+        firsts = {role: name for name, role in reversed(report["roles"].items())}
+        named = (f"{firsts[role]}{f' and {count - 1} more' * (count > 1)}: {role}" for role, count in roles.items())
+        yield from zip(chain(["roles"], repeat("")), named, strict=False)
     if report["quantized_to"]:
         yield "weights", report["quantized_to"]
     if report["inherited"]:
@@ -105,7 +120,7 @@ def _tensor(tensor: Tensor) -> str:
     return f"{tensor['name']} {tensor['dtype']}[{', '.join(map(str, tensor['shape'] or ()))}]"
 
 
-def _signature(label: str, signature: Tensors, caches: int) -> Iterator[tuple[str, str]]:
+def _signature(label: str, signature: Tensors, caches: int) -> Iterator[Row]:
     for arrow, tensors in (("in ", signature["inputs"]), ("out", signature["outputs"])):
         own, cached = tensors[: len(tensors) - caches], tensors[len(tensors) - caches :]
         for line in [*_lines(own), *([_series(cached)] if cached else [])]:
@@ -115,15 +130,9 @@ def _signature(label: str, signature: Tensors, caches: int) -> Iterator[tuple[st
 
 def _lines(tensors: Sequence[Tensor]) -> Iterator[str]:
     """Yield the tensors in their order. Numbered ones, which a model has for each layer, are given as a series."""
-    spelled: list[Tensor] = []
     for is_numbered, group in groupby(tensors, lambda tensor: any(map(str.isdigit, tensor["name"]))):
-        if len(run := list(group)) < SERIES or not is_numbered:
-            spelled += run
-            continue
-        yield from [", ".join(map(_tensor, spelled))] if spelled else []
-        yield _series(run)
-        spelled = []
-    yield from [", ".join(map(_tensor, spelled))] if spelled else []
+        run = list(group)
+        yield from [_series(run)] if is_numbered and len(run) >= SERIES else map(_tensor, run)
 
 
 def _series(tensors: Sequence[Tensor]) -> str:
@@ -140,7 +149,7 @@ def placement_of(prompt: LongPrompt) -> str:
     return " and ".join(name for name, is_there in traits.items() if is_there)
 
 
-def _verification(found: Verification, *, was_frozen: bool) -> Iterator[tuple[str, str]]:
+def _verification(found: Verification, *, was_frozen: bool) -> Iterator[Row]:
     positions = ", ".join(str(first) if first == last else f"{first}-{last}" for first, last in found["positions"])
     lengths = _numbers(found["cache_lengths"]) or "growing"
     sizes = f"batch size {_numbers(found['batch_sizes'])}; sequence length {_numbers(found['sequence_lengths'])}"
