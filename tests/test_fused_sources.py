@@ -2,6 +2,7 @@
 
 import numpy as np
 import onnx
+import onnxruntime as ort
 import pytest
 from contract import Export, assert_equals_pytorch, exports
 from onnx import TensorProto, helper, numpy_helper
@@ -11,7 +12,7 @@ import onnx_cachefix
 from onnx_cachefix import UnfixableError
 
 thorough = pytest.mark.thorough
-QUICK = {"genai-qwen3-int4-cuda", "ort-gpt2-attention"}
+QUICK = {"genai-qwen3-int4-cuda", "genai-lfm2-fp32-cpu", "ort-gpt2-attention"}
 LLAMA = Export("fused", "genai-llama-int4-webgpu")
 
 
@@ -33,12 +34,12 @@ def test_packed_products_share_no_scales(out):
     assert_equals_pytorch(out, LLAMA)
 
 
-def edited(out, *, inputs=(), **attributes):
-    """The Llama with other attributes for each GroupQueryAttention, and with constants for some of its inputs."""
+def edited(out, *, operator="GroupQueryAttention", inputs=(), **attributes):
+    """The Llama with other attributes for each such operator, and with constants for some of its inputs."""
     model = onnx.load(LLAMA.model)
     for index, array in dict(inputs).items():
         model.graph.initializer.append(numpy_helper.from_array(array, f"input_{index}"))
-    for node in (node for node in model.graph.node if node.op_type == "GroupQueryAttention"):
+    for node in (node for node in model.graph.node if node.op_type == operator):
         kept = [each for each in node.attribute if each.name not in attributes]
         node.ClearField("attribute")
         node.attribute.extend([*kept, *(helper.make_attribute(*each) for each in attributes.items())])
@@ -55,6 +56,7 @@ def edited(out, *, inputs=(), **attributes):
         {"local_window_size": 9, "softcap": 2.0, "rotary_interleaved": 1},
         {"inputs": {11: np.arange(4, dtype=np.float16)}, "scale": 0.0},
         {"do_rotary": 0},
+        {"local_window_size": 9, "sliding_window_cache": 1},
     ],
 )
 def test_each_form_of_grouped_attention_stays_fused(changes, out):
@@ -68,6 +70,8 @@ def test_each_form_of_grouped_attention_stays_fused(changes, out):
     ("changes", "words"),
     [
         ({"smooth_softmax": 1}, "smooth_softmax=1"),
+        ({"sliding_window_cache": 1}, "sliding_window_cache=1"),
+        ({"operator": "SkipSimplifiedLayerNormalization", "unheard_of": 2}, "unheard_of=2"),
         ({"inputs": {5: np.array([2], np.int32)}}, "Reshape"),
         ({"inputs": {6: np.array(64, np.int32)}}, "Reshape"),
     ],
@@ -75,6 +79,29 @@ def test_each_form_of_grouped_attention_stays_fused(changes, out):
 def test_what_is_not_spelled_out_is_refused(changes, words, out):
     with pytest.raises(UnfixableError, match=words):
         onnx_cachefix.fix(edited(out, **changes), out, verify=False)
+
+
+def test_joined_tables_end_where_the_second_begins(out):
+    angles = np.concatenate([np.arange(32), np.arange(128) / 4])[:, None] / 2.0 ** np.arange(8)
+    tables = {7: np.cos(angles).astype(np.float16), 8: np.sin(angles).astype(np.float16)}
+
+    assert onnx_cachefix.fix(edited(out, inputs=tables), out, verify=False)["max_positions"] == 32
+
+
+@thorough
+def test_a_windows_cache_is_read_as_the_operator_keeps_it(out):
+    source = edited(out, local_window_size=9, sliding_window_cache=1)
+    onnx_cachefix.fix(source, out, verify=False)
+    options, tokens = ort.SessionOptions(), LLAMA.arrays()["tokens"][:1, :30]
+    options.add_session_config_entry("session.disable_prepacking", "1")
+    session, decoder = ort.InferenceSession(source, options), onnx_cachefix.Decoder(out)
+    pasts = {each.name: np.zeros((1, 2, 9, 16), np.float16) for each in session.get_inputs() if "past" in each.name}
+
+    for end in range(1, 31):
+        feeds = {"input_ids": tokens[:, end - 1 : end], "attention_mask": np.ones((1, end), np.int64), **pasts}
+        logits, *presents = session.run(["logits", *(n.replace("past_key_values", "present") for n in pasts)], feeds)
+        pasts = dict(zip(pasts, presents, strict=True))
+        np.testing.assert_allclose(decoder.feed(feeds["input_ids"]), logits[:, 0], atol=LLAMA.tolerance())
 
 
 @thorough

@@ -39,7 +39,8 @@ class Expansion:
         try:
             fused = _without_padding(_copy(model), hints)
             _size_pasts(fused)
-            return cls(fused, _spelled(_copy(fused)))
+            _keep_every_slot(fused)
+            return cls(fused, _copy(_spelled(_copy(fused))))  # in a copy, no replaced node still reads a past
         except (InvalidNode, Unsupported) as problem:
             raise refusal(str(problem), UNFUSED) from problem
 
@@ -138,6 +139,13 @@ def _size_pasts(model: Model) -> None:
                 value.shape = ir.Shape([shape[0], attribute(node, "kv_num_heads"), shape[2], head_width(node, typed)])
 
 
+def _keep_every_slot(model: Model) -> None:
+    """Let each past grow that is kept at its window's size. The window hides what the operator would evict."""
+    for node in _grouped(model):
+        if attribute(node, "sliding_window_cache") == 1 and attribute(node, "local_window_size", -1) > 0:
+            del node.attributes["sliding_window_cache"]
+
+
 def _source(value: ir.Value) -> ir.Value:
     return behind(value, lambda node: kind(node) in ("Identity", "Cast"))[-1]
 
@@ -178,6 +186,12 @@ def _sums_rows(node: ir.Node) -> bool:
     return axes is not None and axes.tolist() in ([1], [-1]) and fits(_source(operand(node, 0)), Role.SLOT_MASK)
 
 
+def _is_highest(node: ir.Node) -> bool:
+    """Whether the node gives the largest of all elements, as a scalar."""
+    has_axes = optional(node, 1) or attribute(node, "axes") or attribute(node, "noop_with_empty_axes")
+    return kind(node) == "ReduceMax" and not has_axes and not attribute(node, "keepdims", 1)
+
+
 def _count_from_shapes(
     nodes: Sequence[ir.Node],
     tokens: ir.Value,
@@ -194,6 +208,8 @@ def _count_from_shapes(
         build.replace(node.outputs[0], op("Expand", op("Cast", total, to=element), shape))
     for mask in masks:
         build.replace(mask, op("Expand", build.literal(1, dtype(mask)), op("Concat", rows, total, axis=0)))
+    for node in (node for node in nodes if _is_highest(node) and operand(node, 0) in positions):
+        build.replace(node.outputs[0], build.cast(op("Squeeze", op("Sub", total, 1)), dtype(operand(node, 0))))
     for value in positions:
         own = build.cast(count(before, total), dtype(value))
         build.replace(value, op("Expand", own, op("Shape", tokens, end=2)))

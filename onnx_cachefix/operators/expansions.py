@@ -111,6 +111,8 @@ def expand_rotary(node: ir.Node, shapes: Shapes) -> ir.Value | None:
     if cos is None or sin is None or attribute(node, "is_packed_batching") or attribute(node, "scale", 1.0) != 1.0:
         return None
     half = dims(cos)[-1]
+    if attribute(node, "rotary_embedding_dim", 0) not in (0, 2 * half):
+        return None
     x = _split_heads(source, attribute(node, "num_heads") or dims(source)[-1] // (2 * half), shapes)
     rows, heads, count, width = dims(x)
     if ids is not None:

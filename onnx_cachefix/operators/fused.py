@@ -15,6 +15,7 @@ from onnx_cachefix.graph.build import op
 from onnx_cachefix.graph.nodes import MICROSOFT, Unsupported, attribute, kind, operand, optional, upstream
 from onnx_cachefix.graph.tensors import END, FLOAT, INT64
 from onnx_cachefix.graph.values import dtype
+from onnx_cachefix.operators.angles import first_tables, rotated, table_rows
 
 GROUPED = f"{MICROSOFT}.GroupQueryAttention"
 HEADS_FIRST = [0, 2, 1, 3]
@@ -24,11 +25,12 @@ Typed = Callable[[ir.Value], ir.Value]
 Spelling = Callable[[ir.Node, Typed], Sequence[ir.Value | None]]
 
 
-def _require_plain(node: ir.Node, inputs: Collection[int], attributes: str, **defaults: object) -> None:
+def require_plain(node: ir.Node, inputs: Collection[int], attributes: str, **defaults: object) -> None:
     """Raise unless the node has only these inputs and attributes, and others only at their `defaults`."""
-    for index in (index for index, value in enumerate(node.inputs) if value is not None and index not in inputs):
-        raise Unsupported(node, f"has an input {index}, which this tool cannot spell out")
-    for name in node.attributes.keys() - set(attributes.split()):
+    for index, value in enumerate(node.inputs):
+        if value is not None and index not in inputs:
+            raise Unsupported(node, f"has '{value.name}' as its input {index}, which this tool cannot spell out")
+    for name in sorted(node.attributes.keys() - set(attributes.split())):
         if name not in defaults or attribute(node, name) != defaults[name]:
             raise Unsupported(node, f"has {name}={attribute(node, name)}, which this tool cannot spell out")
 
@@ -130,7 +132,7 @@ def _standard_attention(node: ir.Node, typed: Typed) -> list[ir.Value]:
     if (past := optional(node, 4)) is None:
         return []
     known = "is_causal kv_num_heads q_num_heads qk_matmul_output_mode scale softcap softmax_precision"
-    _require_plain(node, range(6), known, left_window_size=-1, right_window_size=-1)
+    require_plain(node, range(6), known, left_window_size=-1, right_window_size=-1)
     first, is_split = operand(node, 0), _rank(operand(node, 0), typed) == 4
     heads = _size(node, first, 1, typed) if is_split else attribute(node, "q_num_heads")
     kv_heads = _size(node, operand(node, 1), 1, typed) if is_split else attribute(node, "kv_num_heads")
@@ -161,7 +163,7 @@ def _padded_attention(layer: _Heads, past: ir.Value | None, mask: ir.Value | Non
 
 def _projecting_attention(node: ir.Node, typed: Typed) -> list[ir.Value]:
     known = "num_heads unidirectional qkv_hidden_sizes scale mask_filter_value"
-    _require_plain(node, range(6), known, do_rotary=0, rotary_embedding_dim=0, past_present_share_buffer=0)
+    require_plain(node, range(6), known, do_rotary=0, rotary_embedding_dim=0, past_present_share_buffer=0)
     heads, weights, past = attribute(node, "num_heads"), operand(node, 1), optional(node, 4)
     sizes = list(attribute(node, "qkv_hidden_sizes") or [_size(node, weights, -1, typed) // 3] * 3)
     packed = _plus(op("MatMul", operand(node, 0), weights), optional(node, 2))
@@ -175,7 +177,7 @@ def _projecting_attention(node: ir.Node, typed: Typed) -> list[ir.Value]:
 
 
 def _multi_head_attention(node: ir.Node, typed: Typed) -> list[ir.Value]:
-    _require_plain(node, range(8), "num_heads unidirectional scale mask_filter_value")
+    require_plain(node, range(8), "num_heads unidirectional scale mask_filter_value")
     data, heads = [optional(node, index) for index in range(3)], attribute(node, "num_heads")
     given = [each for each in data if each is not None]
     if len(given) < 3:
@@ -204,7 +206,7 @@ def _grouped_attention(node: ir.Node, typed: Typed) -> list[ir.Value]:
     known = "num_heads kv_num_heads scale softcap local_window_size do_rotary rotary_interleaved qk_norm_epsilon"
     defaults = {"smooth_softmax": min(attribute(node, "smooth_softmax", 0), 0), "qk_output": 0, "causal": 1}
     unrounded = {"k_quant_type": "NONE", "v_quant_type": "NONE", "kv_cache_bit_width": 0}
-    _require_plain(node, [*range(12), 14, 15], known, sliding_window_cache=0, **defaults, **unrounded)
+    require_plain(node, [*range(12), 14, 15], known, sliding_window_cache=0, **defaults, **unrounded)
     heads, kv_heads, width = attribute(node, "num_heads"), attribute(node, "kv_num_heads"), head_width(node, typed)
     counts, first = (heads, kv_heads, kv_heads), operand(node, 0)
     if optional(node, 1) is None:
@@ -223,9 +225,10 @@ def _grouped_attention(node: ir.Node, typed: Typed) -> list[ir.Value]:
     slots = op("Reshape", count(0, total), tokens if past is None else op("Add", length(past, 2), tokens))
     if attribute(node, "do_rotary"):
         places = _rotary_positions(node, own, tokens)
-        cos, sin = (op("Unsqueeze", _rows(operand(node, index), places), [1]) for index in (7, 8))
+        tables = first_tables(operand(node, 7), operand(node, 8))
+        cos, sin = (op("Unsqueeze", table_rows(table, places), [1]) for table in tables)
         half, is_interleaved = _size(node, cos, -1, typed), bool(attribute(node, "rotary_interleaved"))
-        query, key = (_rotated(each, cos, sin, half, width, is_interleaved=is_interleaved) for each in (query, key))
+        query, key = (rotated(each, cos, sin, half, width, is_interleaved=is_interleaved) for each in (query, key))
     keys, values = _after(past, key), _after(optional(node, 4), value)
     layer = _Heads(node, query, keys, values, dtype(typed(first)), width, heads // kv_heads)
     scores = _plus(layer.scores(), optional(node, 10))
@@ -239,42 +242,14 @@ def _rotary_positions(node: ir.Node, own: ir.Value, tokens: ir.Value) -> ir.Valu
     return op("Unsqueeze", own, [0]) if given is None else op("Reshape", given, op("Concat", [-1], tokens, axis=0))
 
 
-def _rows(table: ir.Value, places: ir.Value) -> ir.Value:
-    """Return a table's rows. A choice among stored tables becomes one among their rows."""
-    node = table.producer()
-    if node is not None and kind(node) == "If":
-        branches = (attribute(node, name).outputs[node.outputs.index(table)] for name in ("then_branch", "else_branch"))
-        one, other = map(_stored, branches)
-        if one is not None and other is not None:
-            return op("Where", operand(node, 0), _rows(one, places), _rows(other, places))
-    return op("Gather", table, places)
-
-
-def _stored(result: ir.Value) -> ir.Value | None:
-    """Return the constant that a branch gives, as one outside it."""
-    while (node := result.producer()) is not None and kind(node) == "Identity":
-        result = operand(node, 0)
-    tensor = ir.convenience.get_const_tensor(result)
-    return None if tensor is None else result if result.graph is None else build.weight(tensor, result.name)
-
-
-def _rotated(x: ir.Value, cos: ir.Value, sin: ir.Value, half: int, width: int, *, is_interleaved: bool) -> ir.Value:
-    bounds = [(0, 2 * half, 2), (1, 2 * half, 2)] if is_interleaved else [(0, half, 1), (half, 2 * half, 1)]
-    first, second = (op("Slice", x, [start], [end], [3], [step]) for start, end, step in bounds)
-    parts = [
-        op("Sub", op("Mul", first, cos), op("Mul", second, sin)),
-        op("Add", op("Mul", second, cos), op("Mul", first, sin)),
-    ]
-    if is_interleaved:
-        pairs = op("Concat", *(op("Unsqueeze", part, [4]) for part in parts), axis=4)
-        parts = [op("Reshape", pairs, [0, 0, 0, 2 * half])]
-    if 2 * half < width:
-        parts.append(op("Slice", x, [2 * half], [width], [3]))
-    return op("Concat", *parts, axis=3)
+def _rotation(node: ir.Node, _: Typed) -> list[ir.Value]:
+    """It is only checked here, since its row of the table spells it once its sizes are known."""
+    require_plain(node, range(4), "interleaved num_heads rotary_embedding_dim", scale=1.0, is_packed_batching=0)
+    return []
 
 
 def _convolution(node: ir.Node, typed: Typed) -> list[ir.Value]:
-    _require_plain(node, range(4), "activation", ndim=1, state_window=0, channels_last=0, dilation=1)
+    require_plain(node, range(4), "activation", ndim=1, state_window=0, channels_last=0, dilation=1)
     new, weight, activation = operand(node, 0), operand(node, 1), attribute(node, "activation", "none")
     if activation not in ("none", "silu", "swish"):
         raise Unsupported(node, f"has activation={activation}, which this tool cannot spell out")
@@ -294,6 +269,7 @@ def rms_norm(x: ir.Value, weight: ir.Value, epsilon: float, element: ir.DataType
 
 
 def _simplified_norm(node: ir.Node, typed: Typed) -> list[ir.Value]:
+    require_plain(node, range(2), "axis epsilon stash_type")
     x, weight = operand(node, 0), operand(node, 1)
     if (axis := attribute(node, "axis", -1)) != -1 and axis != _rank(x, typed) - 1:
         return []
@@ -302,6 +278,7 @@ def _simplified_norm(node: ir.Node, typed: Typed) -> list[ir.Value]:
 
 def _skip_norm(node: ir.Node, typed: Typed) -> list[ir.Value | None]:
     is_rms, weight, epsilon = "Simplified" in node.op_type, operand(node, 2), attribute(node, "epsilon", 1e-12)
+    require_plain(node, range(4 if is_rms else 5), "epsilon")
     total = op("Add", operand(node, 0), _plus(operand(node, 1), optional(node, 3 if is_rms else 4)))
     if is_rms:
         return [rms_norm(total, weight, epsilon, dtype(typed(weight))), None, None, total]
@@ -309,6 +286,7 @@ def _skip_norm(node: ir.Node, typed: Typed) -> list[ir.Value | None]:
 
 
 def _embedding_norm(node: ir.Node, _: Typed) -> list[ir.Value | None]:
+    require_plain(node, range(9), "epsilon mask_index_type")
     ids, positions = operand(node, 0), optional(node, 8)
     positions = count(0, length(ids, 1)) if positions is None else positions
     total = op("Add", op("Gather", operand(node, 2), ids), op("Gather", operand(node, 3), positions))
@@ -323,6 +301,8 @@ SPELLINGS: dict[str, Spelling] = {
     f"{MICROSOFT}.Attention": _projecting_attention,
     f"{MICROSOFT}.MultiHeadAttention": _multi_head_attention,
     f"{MICROSOFT}.CausalConvWithState": _convolution,
+    "RotaryEmbedding": _rotation,
+    f"{MICROSOFT}.RotaryEmbedding": _rotation,
     "SimplifiedLayerNormalization": _simplified_norm,
     f"{MICROSOFT}.SkipSimplifiedLayerNormalization": _skip_norm,
     f"{MICROSOFT}.SkipLayerNormalization": _skip_norm,

@@ -14,7 +14,7 @@ from onnx_cachefix.graph.paths import behind, permutation, readers
 from onnx_cachefix.graph.shapes import Shapes
 from onnx_cachefix.graph.tensors import END, FLOAT, INT64
 from onnx_cachefix.graph.values import dims, dtype, size
-from onnx_cachefix.operators.fused import rms_norm
+from onnx_cachefix.operators.fused import require_plain, rms_norm
 from onnx_cachefix.operators.table import expand_compounds
 from onnx_cachefix.step.function import Step, slot_input
 from onnx_cachefix.step.inputs import ADDED_INPUT, Input, Role
@@ -260,9 +260,11 @@ def spell_experts(step: Step) -> None:
 
 
 def _from_operator(node: ir.Node) -> ir.Value:
-    form = (attribute(node, name) for name in ("activation_type", "swiglu_fusion", "normalize_routing_weights"))
-    if tuple(form) != ("swiglu", 1, 1) or any(node.inputs[6:]):
-        raise Unsupported(node, "has a form that this tool never writes")
+    form = {"activation_type": "swiglu", "swiglu_fusion": 1, "normalize_routing_weights": 1}
+    known = "k activation_alpha activation_beta swiglu_limit"
+    require_plain(node, range(6), known, use_sparse_mixer=0, swiglu_limit_after_activation=0, **form)
+    for name in sorted(form.keys() - node.attributes.keys()):
+        raise Unsupported(node, f"lacks {name}={form[name]}, without which this tool cannot spell it out")
     stacks = tuple(Stack(operand(node, index), optional(node, index + 1), is_flipped=True) for index in (2, 4))
     k, element, x = attribute(node, "k"), dtype(stacks[0].weights), operand(node, 0)
     logits, chosen = build.multi_op("TopK", 2, op("Cast", operand(node, 1), to=FLOAT.value), [k])
