@@ -20,6 +20,7 @@ from texts import FLOAT, INT64, TABLE, Form, count_of
 
 import onnx_cachefix
 from onnx_cachefix import NoCacheError, UnfixableError
+from onnx_cachefix.run.bundle import open_fixed
 
 END = 2**40
 SPEC = Spec(layers=1)
@@ -391,12 +392,14 @@ SWITCHES = {
 
 
 @pytest.mark.parametrize("name", SWITCHES)
-def test_the_length_at_which_a_growing_source_switches_is_its_limit(name, out):
+def test_the_length_at_which_a_growing_source_switches_is_recorded(name, out):
     spec = replace(SPEC, effects=(on_x(lambda g, x: g.Mul(x, SWITCHES[name](g)), lambda x: x),))
     report = fix(out, spec, Form("growing", positions="input"), verify=False)
     again = onnx_cachefix.fix(out, out.with_name("again.onnx"), batch_size=1, verify=False)
 
-    assert report["max_positions"] == again["max_positions"] == TABLE
+    is_passed = name != "stretching"
+    assert report["max_positions"] == again["max_positions"] == (None if is_passed else TABLE)
+    assert open_fixed(out).metadata.switch_length == (TABLE if is_passed else None)
     assert_equals_whole_run(out, spec)
 
 

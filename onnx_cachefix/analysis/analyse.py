@@ -30,7 +30,8 @@ from onnx_cachefix.step.inputs import CACHE, MASK_ROLES, Role
 from onnx_cachefix.step.ops.attention import Attend
 from onnx_cachefix.step.ops.op import placed
 from onnx_cachefix.step.ops.stages import show_stage
-from onnx_cachefix.step.positions import PositionLimit, position_limits, replace_counting
+from onnx_cachefix.step.ops.switch import mark_choice, marked_choice
+from onnx_cachefix.step.positions import PositionLimit, Switch, position_limits, replace_counting
 from onnx_cachefix.step.shrink import shrink, shrink_context
 
 
@@ -101,6 +102,8 @@ def _with_odd_masks_as_contexts(step: Step) -> Step:
 
 def _understand_step(source: Source, *, frees_context: bool) -> Program:
     step = source.step.copy()
+    if isinstance(source.limit, Switch):
+        mark_choice(step, source.limit)
     scale_queries_last(step)
     mask_instead_of_slicing(step)
     sinks_as_logits(step)
@@ -129,17 +132,26 @@ def _understand_step(source: Source, *, frees_context: bool) -> Program:
     lengths += [Bound(limit.count, limit.reason, True) for limit in limits if limit.silent]
     if inherited := source.inherited.cache_bound:
         lengths.append(Bound(inherited, "this file does not show that its export allowed more", True))
+    length, limit = _ends(exported, limits)
+    is_passable = isinstance(limit, Switch) and marked_choice(step) is not None
     return Program(
         source=source,
         step=step,
         layers=tuple(placed(step, Attend).values()),
-        length=min(filter(None, (exported, *(limit.count for limit in limits))), default=None),
-        limit=min(limits, key=lambda limit: limit.count, default=None),
+        length=length,
+        limit=limit,
+        beyond=_ends(exported, [each for each in limits if each is not limit]) if is_passable else None,
         skippable_until=min((each.slots.skippable_until for each in layers if each.slots.rolls), default=None),
         bounds={CACHE: min(lengths, key=lambda bound: bound.size)} if lengths else {},
         stored_slots=stored,
         attended=frozenset(str(value.name) for value in attended),
     )
+
+
+def _ends(exported: int | None, limits: list[PositionLimit]) -> tuple[int | None, PositionLimit | None]:
+    """Return the number of positions that the source works for, and the first limit."""
+    first = min(limits, key=lambda limit: limit.count, default=None)
+    return min(filter(None, (exported, first and first.count)), default=None), first
 
 
 def _cut_attention(step: Step, source: Source) -> tuple[Step, list[tuple[Probe, ScoreProbe]]]:

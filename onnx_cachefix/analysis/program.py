@@ -1,7 +1,7 @@
 """What analysis makes of a source: a program of Ops, or else the source's own step as a fallback."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from onnx_cachefix.analysis.attention.fallback import CacheLayout
 from onnx_cachefix.frontends.source import Source
@@ -32,6 +32,8 @@ class Analysis:
     layers: tuple[Attend, ...] = ()
     # The end of the shortest position table.
     limit: PositionLimit | None = None
+    # A call that ends a longer text than this gives all its tokens other angles.
+    switch_length: int | None = None
     # The source may skip calls up to this position. From here a cache moves or overwrites earlier slots.
     skippable_until: int | None = None
     # The export that makes the source's context, if the user named it.
@@ -60,6 +62,14 @@ class Program(Analysis):
     # Why the context keeps its exported length, if it must.
     context_bound: str | None = None
     warnings: tuple[str, ...] = ()
+    # If `limit` is a `Switch`: the `length` and the `limit` of a file that passes it.
+    beyond: tuple[int | None, PositionLimit | None] | None = None
+
+    def past_switch(self) -> "Program":
+        """Return the program of a file that makes the source's choice in each call."""
+        if self.beyond is None:
+            return self
+        return replace(self, length=self.beyond[0], limit=self.beyond[1], switch_length=self.max_positions, beyond=None)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,6 +4,7 @@ Where each row has its own positions, the prompts are padded on the right, and t
 Elsewhere the rows go in step: one that still has prompt left reads it while the others answer.
 """
 
+import math
 from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
@@ -41,7 +42,13 @@ def grouped(fixed: Bundle, lengths: Sequence[int], count: int, rows: int) -> lis
         most = fixed.batch_size or max(rows, SHARED_ROWS)
         if not fixed.takes_batched_chunks:
             most = min(most, UNCHUNKED_TOKENS // lengths[index])
-        if not groups or len(groups[-1]) >= most or lengths[index] - lengths[groups[-1][0]] > spread:
+        # The longest row of a call chooses the angles of all.
+        switches = lengths[index] + count > (fixed.metadata.switch_length or math.inf)
+        if (
+            not groups
+            or len(groups[-1]) >= most
+            or lengths[index] - lengths[groups[-1][0]] > (0 if switches else spread)
+        ):
             groups.append([])
         groups[-1].append(index)
     return groups[::-1]

@@ -177,7 +177,10 @@ class Decoder:
                     f"so it rewinds only to a multiple of {size}."
                 )
             self._turns.end()
-            self._hold_at_most(position)
+            # What is left of a long prompt was given a long text's angles.
+            switch = self._fixed.metadata.switch_length
+            stale = (span.start for span in self._spans if span.passes(switch) and position <= (switch or 0))
+            self._hold_at_most(min([position, *stale]))
             while self.position > position:
                 self._output, last = None, self._spans[-1]
                 self._spans[-1:] = [last.between(0, position)] if last.start < position else []
@@ -364,7 +367,7 @@ class Decoder:
         self._hold_at_most(self.position)
         if self._held is None:
             self._start_again()
-        for span in joined_from(self._spans, self._held or 0):
+        for span in joined_from(self._spans, self._held or 0, self._fixed.metadata.switch_length):
             self._held = None
             self._output = self._feeder.run(span.tokens, span.start, span.own_positions)
             self._held = span.end

@@ -5,6 +5,7 @@ import copy
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 
@@ -84,9 +85,14 @@ class Feeder:
         tokens = np.pad(tokens, [(0, padded - count if axis == 1 else 0) for axis in range(tokens.ndim)])
         own = None if own is None else np.pad(own, [(0, 0), (0, 0), (0, padded - count)])
         slots, chunk = starts + np.arange(padded), self._chunk_size(count, bool(starts.any()), each_token)
-        outputs = []
-        for first in range(0, padded, chunk):
-            part = slice(first, first + chunk)
+        least, outputs = self._inseparable(_positions(slots, own)), []
+        if least > 1 and self._goes_token_by_token(bool(starts.any()), each_token):
+            raise UsageError(
+                f"These tokens pass position {self.fixed.metadata.switch_length}, which changes the angles of their "
+                "whole call, and this file would take them one by one. Use one row, and no all_logits."
+            )
+        for first, stop in pairwise([0, *range(max(chunk, least), padded, chunk), padded]):
+            part = slice(first, stop)
             output = self._fitted_call(tokens[:, part], slots[:, part], None if own is None else own[..., part])
             outputs += [output] if each_token else []
         return np.concatenate(outputs, axis=1)[:, :count] if each_token else output[:, count - padded - 1].copy()
@@ -101,13 +107,24 @@ class Feeder:
         with self._running():
             self.conversation.go_back(position)
 
+    def _inseparable(self, positions: Array) -> int:
+        """Return how many tokens the first call needs, to choose its angles as a call of them all would."""
+        switch = self.fixed.metadata.switch_length
+        return 1 + int((positions.max(axis=(0, 1)) >= switch).argmax()) if switch else 1
+
+    def _goes_token_by_token(self, has_past: bool, each_token: bool) -> bool:
+        fixed = self.fixed
+        return (each_token and not fixed.has_each_token) or (
+            has_past and self.rows > 1 and not fixed.takes_batched_chunks
+        )
+
     def _chunk_size(self, count: int, has_past: bool, each_token: bool) -> int:
         """Return the most tokens of a row that one call takes, out of `count`."""
         fixed = self.fixed
-        if each_token and not fixed.has_each_token:
+        if self._goes_token_by_token(has_past, each_token):
             return 1
         if self.rows > 1 and not fixed.takes_batched_chunks:
-            return 1 if has_past else count
+            return count
         return fixed.sequence_length or max(1, CHUNK_TOKENS // self.rows)
 
     def _fitted_call(self, tokens: Array, slots: Array, own: Array | None) -> Array:

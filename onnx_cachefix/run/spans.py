@@ -20,6 +20,10 @@ class Span:
     def end(self) -> int:
         return self.start + int(self.tokens.shape[1])
 
+    def passes(self, switch: int | None) -> bool:
+        """Whether it makes the text longer than `switch`."""
+        return switch is not None and self.start <= switch < self.end
+
     def followed_by(self, tokens: Array) -> "Span":
         """Return the next span. Positions that differ from the slots count on from the last one's largest part."""
         if self.own_positions is None:
@@ -39,15 +43,19 @@ class Span:
         return Span(max(start, self.start), self.tokens[:, part], None if own is None else own[..., part])
 
 
-def joined_from(spans: Sequence[Span], start: int) -> Iterator[Span]:
-    """Yield all from the position `start`, with neighbours joined, so that an answer goes in as a prompt does."""
+def joined_from(spans: Sequence[Span], start: int, switch: int | None) -> Iterator[Span]:
+    """Yield all from the position `start`, with neighbours joined, so that an answer goes in as a prompt does.
+
+    What ended before a `switch` is not joined to what ends past it, since that would change its angles.
+    """
     first = len(spans)
     while first and spans[first - 1].end > start:
         first -= 1
     runs: list[list[Span]] = []
     for span in spans[first:]:
         last = runs[-1][-1] if runs else None
-        if not (last and last.own_positions is None and span.own_positions is None):
+        is_counted = last and last.own_positions is None and span.own_positions is None
+        if not is_counted or span.passes(switch):
             runs.append([])
         runs[-1].append(span.between(start, span.end))
     for run in runs:

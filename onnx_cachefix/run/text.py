@@ -84,6 +84,7 @@ class Chat:
             fixed, words.config, self._decoder.capacity, is_chosen=cache_length is not None
         )
         self._can_go_back, self._turns = fixed.can_go_back, Turns("Chat")
+        self._switch_length, self._prompt_length = fixed.metadata.switch_length, 0
 
     def ask(
         self,
@@ -172,6 +173,9 @@ class Chat:
         pairs = enumerate(zip(prompt, held, strict=False))
         shared = next((index for index, (new, old) in pairs if new != old), min(len(prompt), len(held)))
         kept = shared if self._can_go_back or shared == len(held) else 0
+        if (switch := self._switch_length) and len(prompt) > switch >= min(kept, self._prompt_length):
+            kept = 0  # those tokens have a short text's angles
+        self._prompt_length = len(prompt)
         self._decoder.rewind(kept)
         return kept
 

@@ -55,6 +55,15 @@ class PositionLimit:
     silent: bool
 
 
+@dataclass(frozen=True)
+class Switch(PositionLimit):
+    """A limit that a file passes if each call makes one choice for all its tokens, as its farthest token would."""
+
+    # The truth value that holds the choice, and what that is in a long text.
+    name: str
+    when_long: bool = True
+
+
 def first_position(holds: Callable[[int], bool]) -> int | None:
     """Return the position from which something holds for good, if it ever does."""
     return bisect_left(range(FARTHEST), True, key=holds) if holds(FARTHEST) else None

@@ -1,5 +1,6 @@
 """Build a target's model: run its passes, declare its interface, and lower each Op."""
 
+import contextlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -66,6 +67,9 @@ def _draft(program: Program, target: Target, options: Options, configuration: Co
         if options.strict:
             raise UnfixableError(f"The context keeps its exported length: {program.context_bound}. Drop --strict.")
         program = replace(program, warnings=(f"the context keeps its exported length: {program.context_bound}",))
+    if program.beyond and not options.sequence_length:
+        with contextlib.suppress(Unsupported):
+            return _draft(program.past_switch(), target, options, configuration)
     program = replace(program, step=program.step.copy())
     for rewrite in target.passes:
         program = rewrite(program, options)
@@ -87,6 +91,8 @@ def _draft(program: Program, target: Target, options: Options, configuration: Co
 
 def _lower(program: Program, target: Target, call: Call, options: Options) -> Draft:
     step, limit, interface = program.step, program.limit, call.interface
+    if program.switch_length and isinstance(call.sizes.sequence, int):
+        raise Unsupported(None, "Calls of one size cut or pad a prompt, which changes the choice by its length")
     moves = target.wants_llm_opset(step) and not any(node.op_type in VERSION_BOUND for node in step.nodes())
     emitter = Emitter(program, call, target.lowerings, max(step.opsets[""], LLM_OPSET if moves else 0))
     mapper = vmap(step, call.axes, emitter.lower, last_token_nodes(step))
@@ -99,6 +105,7 @@ def _lower(program: Program, target: Target, call: Call, options: Options) -> Dr
         {**step.opsets, "": emitter.opset},
         warnings=[*call.sizes.warnings, *limited, *program.warnings, *emitter.warnings],
         max_positions=program.max_positions,
+        switch_length=program.switch_length,
         max_cache_length=program.bounds[CACHE].size if CACHE in program.bounds else None,
         needs=emitter.needs,
         context=emitter.context.split(mapper) if splits else None,

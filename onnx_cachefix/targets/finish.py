@@ -47,6 +47,7 @@ class Draft:
     opsets: Opsets
     warnings: Sequence[str]
     max_positions: int | None = None
+    switch_length: int | None = None
     max_cache_length: int | None = None
     # The oldest onnxruntime that has each of its operators, beyond their opset.
     needs: Collection[str] = ()
@@ -80,6 +81,7 @@ def finish(source: Source, options: Options, draft: Draft) -> Bundle:
         converted_to=options.precision or source.inherited.converted_to,
         quantized_to=source.inherited.quantized_to,
         max_positions=draft.max_positions,
+        switch_length=draft.switch_length,
         max_cache_length=draft.max_cache_length,
         min_onnxruntime=oldest,
         roles=interface.describe()["inputs"],

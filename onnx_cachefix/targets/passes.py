@@ -11,12 +11,14 @@ from onnx_cachefix.analysis.fusions.norm import join_residuals, recognise_norms
 from onnx_cachefix.analysis.fusions.rotary import recognise_rotary
 from onnx_cachefix.analysis.program import Program
 from onnx_cachefix.analysis.recurrence import cut_states
+from onnx_cachefix.graph.nodes import Unsupported
 from onnx_cachefix.options import Options, Precision
 from onnx_cachefix.step.function import Step
 from onnx_cachefix.step.inputs import CACHE
 from onnx_cachefix.step.ops.attention import FusedAttend
 from onnx_cachefix.step.ops.experts import Experts
 from onnx_cachefix.step.ops.op import Op, placed
+from onnx_cachefix.step.ops.switch import AnyInCall, marked_choice
 from onnx_cachefix.weights.layout import as_matmuls
 from onnx_cachefix.weights.precision import convert, keep_in_float32
 from onnx_cachefix.weights.ranges import measure_ranges
@@ -61,7 +63,15 @@ def _cut_out_states(program: Program, options: Options) -> Program:
     return replace(program, step=cut_states(program.step))
 
 
-COMMON_PASSES = (_cut_to_last_token, _recognise, _convert_types, _lay_out_weights, _cut_out_states)
+def _choose_by_call(program: Program, options: Options) -> Program:
+    if program.switch_length:
+        if (choice := marked_choice(program.step)) is None:
+            raise Unsupported(None, "The choice by the text's length cannot be made once for each call")
+        AnyInCall().substitute([choice], choice)
+    return program
+
+
+COMMON_PASSES = (_cut_to_last_token, _recognise, _convert_types, _lay_out_weights, _cut_out_states, _choose_by_call)
 
 
 def pack_for_float16(program: Program, options: Options) -> Program:

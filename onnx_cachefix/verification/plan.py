@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
-from onnx_cachefix.analysis.program import Analysis
+from onnx_cachefix.analysis.program import Analysis, Program
 from onnx_cachefix.errors import CannotVerifyError
 from onnx_cachefix.frontends.source import Source
 from onnx_cachefix.graph import values
@@ -54,6 +54,8 @@ class SourceFacts:
     # Whether it picks among experts, where the last bit of a score can change a token's output.
     routes: bool
     encoder: Encoder | None = None
+    # A call that ends a longer text than this differs from its tokens one by one.
+    switch_length: int | None = None
 
     @property
     def step(self) -> Step:
@@ -68,7 +70,9 @@ class SourceFacts:
         return sum(4 * values.size(state.past) for state in self.step.states)
 
 
-def facts_of(analysis: Analysis) -> SourceFacts:
+def facts_of(analysis: Analysis, fixed: Bundle | None = None) -> SourceFacts:
+    if isinstance(analysis, Program) and fixed and fixed.metadata.switch_length:
+        analysis = analysis.past_switch()
     step, layers = analysis.source.step, analysis.layers
     nodes, caches = step.nodes(), step.states_of(Kind.SLOTS)
     rounding = [
@@ -81,6 +85,7 @@ def facts_of(analysis: Analysis) -> SourceFacts:
         weights=tuple(analysis.source.model.weights()),
         vocabulary=analysis.source.vocabulary,
         length=analysis.length,
+        switch_length=analysis.switch_length,
         max_positions=analysis.max_positions,
         horizons=_horizons(layers),
         skippable_until=0 if len(caches) < len(step.states) else analysis.skippable_until,
@@ -172,7 +177,7 @@ def make_plan(facts: SourceFacts, fixed: Bundle) -> Plan:
     wanted = max(2 * unit, budget.positions, *(each.least_positions for each in facts.source.witnesses))
     limits = [limit for limit in (facts.length, fixed.cache_length) if limit]
     span = min(limits, default=max(wanted, *facts.horizons, 0) + 2 * unit)
-    dense = range(min(wanted, span) // unit * unit)
+    dense = range(min(wanted, span, facts.switch_length or span) // unit * unit)
     if not dense:
         raise CannotVerifyError(
             f"The source works for {span} positions, fewer than one call of {unit} tokens, so there is nothing to "
@@ -216,7 +221,10 @@ def make_plan(facts: SourceFacts, fixed: Bundle) -> Plan:
 def prompt_scenarios(fixed: Bundle, rows: Sequence[int], length: int) -> list[Scenario]:
     """Return the calls that give the file a long prompt in each of `rows`: chunks, and then the last token alone."""
     size, batch = fixed.sequence_length, fixed.batch_size or len(rows)
-    if size:
+    if fixed.metadata.switch_length:  # the source had each row in a call of its own, and chose its angles by that
+        rows, parts = [row for row in rows for _ in range(fixed.batch_size or 1)], [range(length)]
+        batch = fixed.batch_size or 1
+    elif size:
         parts = list(_split(range(length), [size]))
     else:
         chunk = PROMPT_CHUNK if batch == 1 or fixed.takes_batched_chunks else length
@@ -239,7 +247,8 @@ def _with_second_call(facts: SourceFacts, fixed: Bundle, span: int) -> range:
 
 def _jumps(facts: SourceFacts, reached: int, span: int, unit: int) -> Iterator[range]:
     """Across each window's edge, and to the last position. Slots that are jumped over hold zeros on both sides."""
-    for first, end in [*((horizon - 1, horizon + 1) for horizon in facts.horizons), (span - 1, span)]:
+    edges = sorted(filter(None, {*facts.horizons, facts.switch_length}))
+    for first, end in [*((edge - 1, edge + 1) for edge in edges), (span - 1, span)]:
         size = -(-(end - max(first, reached)) // unit) * unit
         start = max(reached, min(first, span - size))
         may_skip = facts.skippable_until is None or start <= facts.skippable_until or start == reached

@@ -75,7 +75,7 @@ def _wanted(facts: SourceFacts, budget: Budget, prompts: Prompts) -> int:
     # A source of one length costs the same however much of it is compared.
     if facts.has_unknown_mask or prompts.length:
         return budget.longest_prompt
-    past = (horizon + PAST_HORIZON for horizon in facts.horizons)
+    past = (horizon + PAST_HORIZON for horizon in (*facts.horizons, facts.switch_length or 0))
     return max([budget.prompt, *(each for each in past if each <= budget.longest_prompt)])
 
 

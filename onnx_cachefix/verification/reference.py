@@ -166,7 +166,9 @@ def _calls(fixed: Bundle, length: int) -> Iterator[Array]:
         sizes = cycle([1])
     start = 0
     for size in sizes:
-        size = size if fixed.sequence_length else min(size, length - start)
+        # A call across the switch would give its first tokens other angles than they get alone.
+        end = switch if (switch := fixed.metadata.switch_length or 0) > start else length
+        size = size if fixed.sequence_length else min(size, end - start, length - start)
         if not size or start + size > length:
             return
         yield np.arange(start, start + size)

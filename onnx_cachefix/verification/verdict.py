@@ -93,7 +93,7 @@ class Verifier:
     def _verify(
         self, analysis: Analysis, fixed: Bundle, unrounded: Callable[[], Bundle], choice: Choice
     ) -> Verification:
-        facts, reference = facts_of(analysis), self._reference
+        facts, reference = facts_of(analysis, fixed), self._reference
         require_same_interface(facts, fixed)
         plan = make_plan(facts, fixed)
         if facts.encoder and fixed.encoder is None and fixed.padding is not None:

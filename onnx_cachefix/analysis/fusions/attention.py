@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnx_cachefix.graph import build
-from onnx_cachefix.graph.nodes import kind, operand, operands
+from onnx_cachefix.graph.nodes import kind, made_by, operand, operands
 from onnx_cachefix.graph.paths import before_reshapes, reached
 from onnx_cachefix.graph.tensors import BLOCK_ELEMENTS, FLOAT, HALF, Array, Derived, load, rows_of, shape_of
 from onnx_cachefix.graph.values import dims, dtype, is_static, size
@@ -15,6 +15,7 @@ from onnx_cachefix.step.function import Step
 from onnx_cachefix.step.inputs import Role
 from onnx_cachefix.step.ops.attention import Attend, FusedAttend
 from onnx_cachefix.step.ops.op import op_of, placed
+from onnx_cachefix.step.ops.switch import AnyInCall
 from onnx_cachefix.step.ops.tokenwise import Rotate
 
 HEAD_MULTIPLE, ROTARY_HEAD_MULTIPLE = 8, 16
@@ -25,7 +26,8 @@ FLASH_HEAD, LARGEST_HEAD = 256, 512
 def fuse_attention(step: Step) -> list[str]:
     """Return, for each layer that keeps standard operators, the reason."""
     # The operator finds its angles by slot.
-    own_positions = reached(step.nodes(), (value for value in step.controls if value is not step.position))
+    others = [*(value for value in step.controls if value is not step.position), *made_by(placed(step, AnyInCall))]
+    own_positions = reached(step.nodes(), others)
     slot_masks = {each.name for each in step.with_roles([Role.SLOT_MASK])}
     obstacles, written = [], set()
     for node, layer in placed(step, Attend).items():

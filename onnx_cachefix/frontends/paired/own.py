@@ -42,6 +42,8 @@ from onnx_cachefix.step.inputs import (
 from onnx_cachefix.step.ops.guard import remove_guards
 from onnx_cachefix.step.ops.op import PortKind
 from onnx_cachefix.step.ops.stages import show_stage
+from onnx_cachefix.step.ops.switch import PAST_SWITCH
+from onnx_cachefix.step.positions import Switch
 from onnx_cachefix.step.samples import Samples, grid
 from onnx_cachefix.step.stepper import Rollout, Stepper
 from onnx_cachefix.step.uses import logits_first
@@ -71,6 +73,7 @@ def recover_own(model: Model, hints: Hints) -> Source | None:
     counted = set(read_by(node for node in untouched.nodes() if kind(node) == "Shape"))
     positions = (each for each in fixed.with_roles(POSITION_ROLES - {Role.START}) if not fixed.padding)
     starts = {each.name for each in positions if each.value in counted or fixed.sequence_length == 1}
+    switch = fixed.metadata.switch_length
     return Source(
         form="given",
         model=replace(fixed.model, metadata={k: v for k, v in model.metadata.items() if not k.startswith(PREFIX)}),
@@ -78,6 +81,7 @@ def recover_own(model: Model, hints: Hints) -> Source | None:
         witnesses=(_witness(fixed, untouched, step), FORGETFUL),
         free_contexts=[each.name for each in fixed.inputs if CONTEXT in each.shape],
         possible_starts=frozenset(starts - hints.roles.keys()),
+        limit=Switch(switch, "a longer text changes all angles", False, PAST_SWITCH) if switch else None,
         inherited=fixed.metadata,
         inherited_doubt=fixed.metadata.doubt,
         layouts=given.layouts,

@@ -31,7 +31,7 @@ from onnx_cachefix.operators.table import PRODUCTS, operator
 from onnx_cachefix.step.function import Kind, Step
 from onnx_cachefix.step.inputs import CACHE, CONTROL_ROLES, DATA_ROLES, HIDDEN_SCORE, MASK_ROLES, Placement
 from onnx_cachefix.step.ops.attention import HIDDEN
-from onnx_cachefix.step.positions import FARTHEST, PositionLimit, telling_positions
+from onnx_cachefix.step.positions import FARTHEST, PositionLimit, Switch, telling_positions
 
 DIFFERS = "treats a token in a prompt otherwise than the same token after a past"
 
@@ -46,7 +46,21 @@ def require_prompts_like_steps(export: Step, extents: Extents, stepped: Followed
             raise Unsupported(state.update.producer(), "is read by later tokens of its call, and no past keeps it")
     ends = [each.tokens.algebra.end for each in (whole, stepped)] + ([switches.limit.count] if switches.limit else [])
     _require_same_places(whole, stepped, min(ends))
-    return switches.limit
+    return _passable(switches, whole, stepped, extents) or switches.limit
+
+
+def _passable(switches: Switches, whole: Followed, stepped: Followed, extents: Extents) -> Switch | None:
+    """Return the switch, if a prompt is also like its steps when both choose as a long text does."""
+    if (found := switches.of_long_text()) is None:
+        return None
+    switch, rules = found
+    try:
+        one = follow_tokens(whole.tokens.parts.study, Extents(), rules)
+        other = follow_tokens(stepped.tokens.parts.study, extents, rules)
+        _require_same_places(one, other, min(each.tokens.algebra.end for each in (one, other)))
+    except Unsupported:
+        return None
+    return switch
 
 
 def _shifts_tokens(tokens: Tokens) -> bool:

@@ -13,9 +13,10 @@ from onnx_cachefix.graph import build
 from onnx_cachefix.graph.nodes import RESHAPES, describe, kind, operand, operands
 from onnx_cachefix.graph.paths import behind, leaves
 from onnx_cachefix.graph.region import Region
+from onnx_cachefix.graph.tensors import Array
 from onnx_cachefix.graph.values import dims, dtype, size
 from onnx_cachefix.step.inputs import POSITION_ROLES
-from onnx_cachefix.step.positions import PositionLimit
+from onnx_cachefix.step.positions import PositionLimit, Switch
 
 # Given a constant and a line, these never come back to a result that they have left.
 MONOTONE = ("Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Max")
@@ -26,6 +27,8 @@ class Switches:
 
     def __init__(self) -> None:
         self.limit: PositionLimit | None = None
+        # Each choice that was read, with what a short text makes it.
+        self._choices: dict[ir.Node, Array] = {}
         self.rules: dict[str, Rule] = {"ReduceMax": _highest_position, **dict.fromkeys(MONOTONE, self._of_short_text)}
 
     def _of_short_text(self, reader: Reader, node: ir.Node, picks: Picks) -> ir.Value | None:
@@ -43,7 +46,21 @@ class Switches:
         if self.limit is None or count < self.limit.count:
             reason = f"in a longer text, {describe(node)} changes the result of every token in the call"
             self.limit = PositionLimit(count, reason, silent=False)
+        self._choices[node] = short
         return build.literal(short, dtype(result))
+
+    def of_long_text(self) -> tuple[Switch, dict[str, Rule]] | None:
+        """Return the only choice, if it has two outcomes, with rules that read it as a long text makes it."""
+        if self.limit is None or len(self._choices) != 1:
+            return None
+        ((choice, short),) = self._choices.items()
+        if not (name := choice.outputs[0].name) or short.dtype != bool:
+            return None
+
+        def long(_: Reader, node: ir.Node, __: Picks) -> ir.Value | None:
+            return build.literal(~short) if node.outputs[0].name == name else None
+
+        return Switch(**vars(self.limit), name=name, when_long=not short.item()), {kind(choice): long}
 
 
 def _highest_position(reader: Reader, node: ir.Node, picks: Picks) -> ir.Value | None:

@@ -15,6 +15,7 @@ from onnx_cachefix.step.ops.experts import Experts
 from onnx_cachefix.step.ops.guard import Guard, spoiled_unless
 from onnx_cachefix.step.ops.op import placed
 from onnx_cachefix.step.ops.recurrence import Cell, Convolve, LatestTokens, Recur
+from onnx_cachefix.step.ops.switch import AnyInCall
 from onnx_cachefix.step.ops.tokenwise import RmsNorm, Rotate
 from onnx_cachefix.targets.conventions.call import on_device
 from onnx_cachefix.targets.lowering.attention import attend, cross_attend
@@ -120,6 +121,17 @@ def _rotate(emitter: Emitter, mapper: Mapper, node: ir.Node, rotate: Rotate) -> 
     mapper.define(node, rotated, (heads, *paired) if rest is None else (heads, width))
 
 
+def _any_in_call(emitter: Emitter, mapper: Mapper, node: ir.Node, _: AnyInCall) -> None:
+    truth = operand(node, 0)
+    # Few providers reduce truth values.
+    found = op(
+        "Greater",
+        op("ReduceMax", op("Cast", mapper.get(truth).value, to=FLOAT.value), keepdims=0),
+        build.literal(0, FLOAT),
+    )
+    mapper.define(node, op("Expand", found, mapper.lead_shape(node, dims(truth))), dims(truth))
+
+
 STANDARD: Lowerings = {
     Attend: attend,
     CrossAttend: cross_attend,
@@ -131,4 +143,5 @@ STANDARD: Lowerings = {
     RmsNorm: rms_norm,
     Rotate: _rotate,
     Guard: _guard,
+    AnyInCall: _any_in_call,
 }
