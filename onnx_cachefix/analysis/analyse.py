@@ -13,6 +13,7 @@ from onnx_cachefix.analysis.attention.spellings import (
     mask_instead_of_slicing,
     scale_queries_last,
     sinks_as_logits,
+    without_empty_row_guards,
     without_position_buffers,
 )
 from onnx_cachefix.analysis.attention.stored import slots_of_fallback, slots_of_layers
@@ -107,6 +108,7 @@ def _understand_step(source: Source, *, frees_context: bool) -> Program:
     scale_queries_last(step)
     mask_instead_of_slicing(step)
     sinks_as_logits(step)
+    without_empty_row_guards(step)
     step = without_position_buffers(step)
     step, probes = _cut_attention(step, source)
     if frees_context:

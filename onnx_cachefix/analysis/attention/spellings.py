@@ -1,5 +1,6 @@
 """Rewrite the other spellings of attention into the one form that a record has."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -14,7 +15,10 @@ from onnx_cachefix.graph.paths import behind, is_reshape, reached
 from onnx_cachefix.graph.shapes import InvalidNode, Shapes
 from onnx_cachefix.graph.tensors import INT64
 from onnx_cachefix.graph.values import constant, dims, dtype, is_static, size
+from onnx_cachefix.operators.axes import Use
+from onnx_cachefix.operators.table import ELEMENTWISE, operator
 from onnx_cachefix.step.function import Dependence, Kind, State, Step
+from onnx_cachefix.step.inputs import Role
 from onnx_cachefix.step.positions import telling_positions
 from onnx_cachefix.step.uses import Uses
 
@@ -70,6 +74,7 @@ def mask_instead_of_slicing(step: Step) -> None:
             if _bounds(softmaxes.setdefault(softmax, cut), step) != _bounds(cut, step):
                 raise Unsupported(cut, "cuts a cache at other slots than the rest of its layer")
         for softmax, cut in softmaxes.items():
+            _count_all_slots(softmax, cut, step)
             _hide_outside(softmax, cut)
         for cut in cuts:
             build.replace(cut.outputs[0], operand(cut, 0))
@@ -108,11 +113,26 @@ def _softmax_before(product: ir.Node) -> ir.Node:
     return next(node for node in _just_before(product) if kind(node) == "Softmax")
 
 
-def _bounds(cut: ir.Node, step: Step) -> list[list[int]]:
-    """The first slot and the end, at each of the cache's positions."""
-    region, count = step.region([operand(cut, 1), operand(cut, 2)]), dims(operand(cut, 0))[_axis(cut) or 0]
+def _bounds(cut: ir.Node, step: Step, others: Sequence[ir.Value] = ()) -> list[list[int]]:
+    """The first slot and the end, or else two `others`, at each of the cache's positions."""
+    region, count = step.region(others or [operand(cut, 1), operand(cut, 2)]), dims(operand(cut, 0))[_axis(cut) or 0]
     starts = np.unique(np.linspace(0, count - step.count, 64).astype(int)).tolist()
     return [[int(bound.item()) for bound in region(*step.controls_at(start))] for start in starts]
+
+
+def _count_all_slots(softmax: ir.Node, cut: ir.Node, step: Step) -> None:
+    """Give the layer's mask a count of all slots, in the place of one that ends where the cut does."""
+    position = Dependence.of(step).position
+    own = upstream([operand(softmax, 0)], {n.outputs[0] for n in step.nodes() if kind(n) == "MatMul"})
+    for count in (n for n in own if kind(n) == "Range" and n.outputs[0] in position and not is_static(n.outputs[0])):
+        counted = reached(own, count.outputs)
+        after = [node for node in own if node.outputs[0] in counted and node is not count]
+        is_by_slot = all(kind(node) in ELEMENTWISE | {"Cast", "Unsqueeze", "Identity"} for node in after)
+        length = dims(operand(cut, 0))[_axis(cut) or 0]
+        is_alike = _bounds(cut, step) == _bounds(cut, step, operands(count)[:2])
+        if is_by_slot and is_alike and constant(count.inputs[2]) == 1:
+            slots = build.literal(np.arange(length), dtype(count.outputs[0]))
+            softmax.replace_input_with(0, build.clone(after, {count.outputs[0]: slots})[operand(softmax, 0)])
 
 
 def _hide_outside(softmax: ir.Node, cut: ir.Node) -> None:
@@ -120,6 +140,28 @@ def _hide_outside(softmax: ir.Node, cut: ir.Node) -> None:
     begin, end = (build.cast(operand(cut, index), INT64) for index in (1, 2))
     inside = op("And", op("GreaterOrEqual", slots, begin), op("Less", slots, end))
     softmax.replace_input_with(0, op("Where", inside, scores, build.literal(-np.inf, dtype(scores))))
+
+
+# Drop the guard that blanks the result of a token for which a mask input shows no slot. Only padding is such a token.
+# Before: `Where(ReduceSum(Cast(mask)) < 1, 0, attended)`. After: `attended`.
+
+
+def without_empty_row_guards(step: Step) -> None:
+    """Rewrites the nodes in place."""
+    masks = {each.value for each in step.with_roles([Role.BOOL_MASK]) if each.value.dtype == ir.DataType.BOOL}
+    for node in (node for node in step.nodes() if kind(node) == "Where" and masks):
+        test, total, kept = (
+            _behind(operand(node, 0), "Less"),
+            _behind(operand(node, 0), "Less", "ReduceSum"),
+            operand(node, 2),
+        )
+        if test is None or total is None or _unchanged(operand(total, 0)) not in masks or not is_static(kept):
+            continue
+        least, summed, mask = constant(test.inputs[1]), operand(total, 0), _unchanged(operand(total, 0))
+        is_over_slots = operator(total).axes(total).axes_used(0, Use.MIXED) == [len(dims(summed)) - 1]
+        is_guard = least is not None and (least <= 1).all() and is_over_slots and dims(summed)[-1] == dims(mask)[-1]
+        if is_guard and kept.shape == node.outputs[0].shape and node.outputs[0] not in step.outputs:
+            build.replace(node.outputs[0], kept)
 
 
 # Write sinks that are spelled with a log-sum-exp as one more logit, which is the form that a record has.

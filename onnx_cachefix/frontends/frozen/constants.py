@@ -19,6 +19,7 @@ from onnx_cachefix.graph.values import dims, is_blank, is_static, size
 from onnx_cachefix.operators.follow import before_views
 from onnx_cachefix.operators.table import ELEMENTWISE, PRODUCTS, SCATTERS, TABLE_READS, VIEWS
 from onnx_cachefix.step.function import Dependence, Kind, Step
+from onnx_cachefix.step.uses import Uses
 
 PASSING = VIEWS | {"Cast"}
 # A node, the constant that it reads, and what it does with it.
@@ -143,9 +144,12 @@ class _ConstantUses:
                 yield node, value, "joins '{}' to the tokens' data"
 
     def _joins(self) -> Iterator[tuple[ir.Node, ir.Value]]:
+        uses = Uses.of(self.step)
         for node in self.nodes:
             result = node.outputs[0]
-            if kind(node) == "Concat" and result in self.dependence.token and result not in self.written:
+            # The shape of a cache's filled part holds none of the tokens' data.
+            holds_data = result in self.dependence.token and uses.sources(result)
+            if kind(node) == "Concat" and holds_data and result not in self.written:
                 yield from ((node, value) for value in operands(node) if self._is_constant(value))
                 # A buffer that the position has scaled or cleared is still a buffer.
                 changed = (value for value in operands(node) if value in self.dependence.position and is_static(value))
