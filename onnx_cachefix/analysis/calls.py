@@ -12,9 +12,10 @@ import numpy as np
 import onnx_ir as ir
 import z3
 
+from onnx_cachefix.analysis.attention.spellings import mask_instead_of_slicing
 from onnx_cachefix.errors import refusal
 from onnx_cachefix.graph.bounds import clone_clamped
-from onnx_cachefix.graph.nodes import describe, kind, operand, read_by, upstream
+from onnx_cachefix.graph.nodes import Unsupported, describe, kind, operand, read_by, upstream
 from onnx_cachefix.graph.region import EvaluationError, Region
 from onnx_cachefix.graph.tensors import Array
 from onnx_cachefix.graph.values import dims, dtype, is_static
@@ -73,6 +74,7 @@ class _Placing:
 
 def call_limits(one: Step, longer: Collection[Step], lengths: set[int], *, rolls: bool) -> Iterator[PositionLimit]:
     """Yield a limit for each difference. Scores are not compared if a cache `rolls`: its slots then follow the call."""
+    one, longer = _unsliced(one), [_unsliced(step) for step in longer]
     singles, fewest = dict(_placings(one, lengths)), min((step.count for step in longer), default=0)
     for step in longer:
         named = ((singles[name], each) for name, each in _placings(step, lengths) if name in singles)
@@ -88,10 +90,22 @@ def call_limits(one: Step, longer: Collection[Step], lengths: set[int], *, rolls
             yield PositionLimit(count, f"in a longer text, {reason}", silent=False)
 
 
+def _unsliced(step: Step) -> Step:
+    """The step with a mask for each slice of a cache. One that takes a prompt only as its first call has none such."""
+    if all(is_static(node.outputs[0]) for node in step.nodes() if kind(node) == "Slice"):
+        return step
+    try:
+        mask_instead_of_slicing(copy := step.copy())
+    except (Unsupported, EvaluationError):
+        return step
+    return copy
+
+
 def _placings(step: Step, lengths: set[int]) -> Iterator[tuple[str, _Placing]]:
     """Yield each with the name of its value. What only tells a write where to go is left out."""
     dependence, writes = Dependence.of(step), {state.write for state in step.states}
     meeting = [node for node in step.nodes() if node.outputs[0] in dependence.token and node not in writes]
+    meeting = [node for node in meeting if kind(node) != "Slice" or is_static(node.outputs[0])]
     products = {node.outputs[0] for node in meeting if kind(node) in PRODUCTS}
     for value in read_by(meeting):
         is_placing = value in dependence.position and is_static(value) and lengths.isdisjoint(dims(value))

@@ -50,11 +50,7 @@ def attended_inputs(step: Step) -> list[ir.Value]:
     for node in step.nodes():
         if not masks.isdisjoint(operands(node)):
             raise Unsupported(node, "reads the context's mask outside cross-attention")
-    attended = [each for each in step.with_roles([Role.CONTEXT]) if each.value in behind and each.rank > 2]
-    lengths = {dims(operand(layer, 2))[-2] for layer in layers}
-    if odd := [each for each in attended if each.rank > 3 and each.shape[1] not in lengths]:
-        raise Unsupported(None, f"the context '{odd[0].name}' does not begin with the rows and its elements")
-    return [each.value for each in attended]
+    return [each.value for each in step.with_roles([Role.CONTEXT]) if each.value in behind and each.rank > 2]
 
 
 def _sites(step: Step, dependence: Dependence) -> list[Site]:

@@ -175,7 +175,7 @@ def _other_roles(value: ir.Value, main: ir.Value, uses: Uses) -> list[Role]:
         return _whole_number_roles(value, Role.POSITIONS if has_token_axis else Role.START, main, uses)
     if is_whole and has_token_axis and len(shape) < 4:
         return _whole_number_roles(value, Role.ROW_POSITIONS if len(shape) == 2 else Role.ROTARY_POSITIONS, main, uses)
-    if _could_be_embeddings(value, uses) and _may_equal(shape[1], count):
+    if _could_be_embeddings(value, uses) and _may_equal(shape[1], count) and not uses.is_only_attended(value, main):
         return [Role.EMBEDS, Role.CONTEXT] if count == 1 else [Role.EMBEDS]
     if value.dtype in FLOATS or (is_whole and uses.tables(value)):
         return [Role.CONTEXT]

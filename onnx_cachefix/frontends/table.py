@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from onnx_cachefix.errors import UsageError
+from onnx_cachefix.frontends.contexts import with_usual_contexts
 from onnx_cachefix.frontends.frozen.recover import recover_frozen
 from onnx_cachefix.frontends.fused import Expansion
 from onnx_cachefix.frontends.paired.given import recover_given
@@ -35,10 +36,13 @@ def recover(model: Model, hints: Hints) -> Source:
 
 
 def _recover_export(model: Model, hints: Hints) -> Source:
-    if not is_fused_decoder(model.outputs):
-        return _ask_front_ends(model, hints)
-    expansion = Expansion.of(model, hints)
-    return expansion.witnessed(_ask_front_ends(expansion.plain, hints))
+    model, layouts = with_usual_contexts(model, hints)
+    if is_fused_decoder(model.outputs):
+        expansion = Expansion.of(model, hints)
+        source = expansion.witnessed(_ask_front_ends(expansion.plain, hints))
+    else:
+        source = _ask_front_ends(model, hints)
+    return replace(source, layouts={**layouts, **source.layouts})
 
 
 def _ask_front_ends(model: Model, hints: Hints) -> Source:

@@ -55,14 +55,19 @@ def grouped(fixed: Bundle, lengths: Sequence[int], count: int, rows: int) -> lis
 
 
 def differs_by_row(fixed: Bundle, context: Mapping[str, Array]) -> bool:
-    by_row = (each.name for each in fixed.with_roles(CONTEXT_ROLES) if each.shape[:1] == [fixed.batch_size or BATCH])
-    return any((context[name] != context[name][:1]).any() for name in by_row)
+    axes = _row_axes(fixed, fixed.batch_size or BATCH)
+    return any((context[name] != context[name].take([0], axis)).any() for name, axis in axes.items())
 
 
 def context_for(fixed: Bundle, context: Mapping[str, Array], rows: int) -> dict[str, Array]:
     """Return a context whose rows are all alike, for another number of rows."""
-    free = (each.name for each in fixed.with_roles(CONTEXT_ROLES) if each.shape[:1] == [BATCH])
-    return {**context, **{name: context[name][:1].repeat(rows, 0) for name in free}}
+    return {**context, **{name: context[name].take([0] * rows, axis) for name, axis in _row_axes(fixed, BATCH).items()}}
+
+
+def _row_axes(fixed: Bundle, rows: int | str) -> dict[str, int]:
+    """By name, the axis of each context that declares these `rows` there."""
+    axes = ((each, fixed.layout_of(each.value).rows) for each in fixed.with_roles(CONTEXT_ROLES))
+    return {each.name: axis for each, axis in axes if each.shape[axis : axis + 1] == [rows]}
 
 
 def answer_together(

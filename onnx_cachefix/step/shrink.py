@@ -24,6 +24,8 @@ from onnx_cachefix.operators.reduction import slides_densely
 from onnx_cachefix.operators.table import operator
 from onnx_cachefix.step.function import Dependence, Kind, Step
 from onnx_cachefix.step.inputs import BATCH, SEQUENCE
+from onnx_cachefix.step.ops.attention import CrossAttend
+from onnx_cachefix.step.ops.op import placed
 from onnx_cachefix.step.positions import read_each_position, symbolic_positions
 
 
@@ -59,8 +61,10 @@ def shrink_context(step: Step, attended: Sequence[ir.Value]) -> Step:
         raise Unsupported(None, "the contexts differ in length, or were exported with one element")
     shrinker = _Shrinker(step, dict.fromkeys(attended, 1), lengths.pop())
     shrunk = shrinker.run()
-    if placed := [value for value in step.outputs if value in shrinker.places]:
-        raise Unsupported(None, f"the output '{placed[0].name}' has the context's length")
+    if along := [value for value in step.outputs if value in shrinker.places]:
+        raise Unsupported(None, f"the output '{along[0].name}' has the context's length")
+    if any((dims(operand(node, 1))[-1], dims(operand(node, 2))[-2]) != (1, 1) for node in placed(shrunk, CrossAttend)):
+        raise Unsupported(None, "cross-attention does not run over the elements of its context alone")
     return shrunk
 
 

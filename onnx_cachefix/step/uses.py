@@ -8,7 +8,7 @@ from functools import cached_property
 import onnx_ir as ir
 
 from onnx_cachefix.graph.nodes import attribute, kind, operand, operands, optional, read_by, upstream
-from onnx_cachefix.graph.paths import behind, stored_constants
+from onnx_cachefix.graph.paths import behind, reached, stored_constants
 from onnx_cachefix.graph.tensors import FLOATS, INDEX_TYPES, shape_of
 from onnx_cachefix.graph.values import Dims
 from onnx_cachefix.operators.follow import before_views
@@ -35,6 +35,7 @@ def is_attention(node: ir.Node) -> bool:
 class Uses:
     def __init__(self, inputs: Sequence[ir.Value], outputs: Sequence[ir.Value]) -> None:
         self.inputs, self.outputs, self.nodes = inputs, outputs, upstream(outputs)
+        self._crossing: dict[ir.Value, set[ir.Node]] = {}
 
     @classmethod
     def of(cls, step: Step) -> "Uses":
@@ -140,24 +141,36 @@ class Uses:
         return []
 
     def is_only_attended(self, value: ir.Value, tokens: ir.Value) -> bool:
-        """Whether the input meets the tokens' data only as the keys or values of attention, with none of theirs."""
-        own, weights = {value}, set[ir.Value]()
-        for node in self.nodes:
-            read = data_operands(node)
-            if node in self.attentions or (kind(node) not in PRODUCTS and not weights.isdisjoint(read)):
-                weights.update(node.outputs if not is_attention(node) else ())
-            if own.isdisjoint(read):
-                continue
+        """Whether the input meets the tokens' data only as keys or values, in attention that has no keys of theirs."""
+        if tokens not in self._crossing:
+            self._crossing[tokens] = self._cross_attention(tokens)
+        own = {value}
+        for node in (node for node in self.nodes if not own.isdisjoint(data_operands(node))):
             if tokens not in self.sources(node.outputs[0]):
                 own.update(node.outputs)
-            elif is_attention(node):
-                if node.inputs[0] in own or any(tokens in self.sources(each) for each in node.inputs[1:3]):
-                    return False
-            elif kind(node) not in PRODUCTS or (
-                weights.isdisjoint(read) and all(own.isdisjoint(self.keys_of(each)) for each in self.attentions)
-            ):
+            elif node not in self._crossing[tokens] or (is_attention(node) and own.isdisjoint(node.inputs[1:3])):
                 return False
         return True
+
+    def _cross_attention(self, tokens: ir.Value) -> set[ir.Node]:
+        """The attention operators, and the products around each Softmax, whose keys owe nothing to the tokens."""
+        products = {node.outputs[0] for node in self.nodes if kind(node) in PRODUCTS}
+        found, weights = set(), set[ir.Value]()
+        for node in self.attentions:
+            if is_attention(node):
+                found |= {node} if all(tokens not in self.sources(each) for each in node.inputs[1:3]) else set()
+                continue
+            scores, pending, seen = list[ir.Node](), [node], set()
+            while pending:
+                for value in (each for each in data_operands(pending.pop()) if tokens in self.sources(each)):
+                    if (before := value.producer()) is not None and before not in seen:
+                        seen.add(before)
+                        (scores if value in products else pending).append(before)
+            if all(any(tokens not in self.sources(each) for each in operands(product)) for product in scores):
+                found.update(scores)
+                weights.update(node.outputs)
+        weights = reached(self.nodes, weights, lambda node: kind(node) not in (*PRODUCTS, "Shape"))
+        return found | {node for node in self.nodes if kind(node) in PRODUCTS and not weights.isdisjoint(node.inputs)}
 
     @cached_property
     def attentions(self) -> list[ir.Node]:

@@ -226,7 +226,7 @@ def _within(tolerance: Tolerance, errors: list[tuple[Part, float]], who: str, sc
 def as_fixed_context(arrays: Mapping[str, Array], step: Step, fixed: Interface) -> dict[str, Array]:
     """Return the source's context as the fixed file takes it. A runtime has one, and a mask, under its own names."""
     if fixed.padding is not Padding.NONE:
-        return {each.name: arrays[each.name] for each in fixed.with_roles(CONTEXT_ROLES)}
+        return {e.name: fixed.layout_of(e.value).array_in_file(arrays[e.name]) for e in fixed.with_roles(CONTEXT_ROLES)}
     states = arrays[step.with_roles([Role.CONTEXT])[0].name]
     seen = np.ones(states.shape[:2], bool)
     for mask in step.with_roles([Role.CONTEXT_MASK]):

@@ -96,7 +96,7 @@ def check_reference(reference: Reference, facts: SourceFacts, fixed: Bundle, tol
 def _in_usual_layouts(reference: Reference, fixed: Bundle) -> Reference:
     """Return the reference with the rows and the tokens first, and with one row of logits for each token."""
     arrays = dict(reference.arrays)
-    named = {each.name: each.value for each in fixed.with_roles(DATA_ROLES)}
+    named = {each.name: each.value for each in fixed.with_roles(DATA_ROLES | CONTEXT_ROLES)}
     named |= {"logits": fixed.results[0], str(main_input(fixed.inputs).role): fixed.tokens}
     for key, value in named.items():
         if key in arrays and arrays[key].ndim == len(declared_shape(value)):
