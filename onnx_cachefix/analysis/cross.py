@@ -10,6 +10,7 @@ from onnx_cachefix.analysis.attention.find import ScoreProduct, Site
 from onnx_cachefix.analysis.attention.form import softmax_of
 from onnx_cachefix.analysis.attention.measure import slope_and_cap
 from onnx_cachefix.analysis.attention.probe import before_scaling
+from onnx_cachefix.analysis.attention.spellings import mask_instead_of_slicing
 from onnx_cachefix.graph.nodes import Unsupported, kind, operand, operands, read_by, subgraphs, upstream
 from onnx_cachefix.graph.region import Region
 from onnx_cachefix.graph.shapes import attributes_key
@@ -151,6 +152,7 @@ def account_for_context_length(short: Step, long: Step) -> None:
 
 def _for_one_element(step: Step) -> Step:
     step = step.copy()
+    mask_instead_of_slicing(step)
     expand_compounds(step.nodes(), step.opsets)
     cut_cross_attention(step)
     attended = attended_inputs(step)

@@ -41,5 +41,5 @@ def _layout(context: ir.Value, rows: int | str) -> TokenLayout:
     shape = declared_shape(context)
     free = [axis for axis, dim in enumerate(shape) if isinstance(dim, str) and dim != rows]
     by_row = shape.index(rows) if rows in shape[:-1] else free.pop(0) if len(free) > 1 else 0
-    elements = max(free, default=len(shape) - 2)
+    elements = max((axis for axis in free if axis != by_row), default=len(shape) - 2)
     return USUAL if by_row == elements else TokenLayout(by_row, elements)

@@ -60,7 +60,9 @@ def fold(
             pending.extendleft(reversed(take_branch(node, bool(condition.any()))))
             continue
         is_output = not set(node.outputs).isdisjoint(outputs)
-        if not is_output and (replacements := _unroll(node) or _compute_in_float32(node, opsets)):
+        if not is_output and (
+            replacements := _unroll(node) or _slice_blank(node, sampled) or _compute_in_float32(node, opsets)
+        ):
             pending.extendleft(reversed(replacements))
             continue
         if spell and (spelled := spell(node)):
@@ -142,6 +144,20 @@ def _drop_empty(node: ir.Node) -> bool:
 
 def _is_empty(value: ir.Value) -> bool:
     return is_static(value) and 0 in dims(value)
+
+
+def _slice_blank(node: ir.Node, sampled: Collection[ir.Value]) -> list[ir.Node]:
+    """Let a Slice that is made only for its shape cut zeros, so that it can be measured. Returns the nodes to visit.
+
+    `buffer[start : start + n] = new` is traced so, and the buffer may hold the data of an earlier write.
+    """
+    if kind(node) != "Slice" or any(kind(each) != "Shape" for each in node.outputs[0].consumers()):
+        return []
+    source, start = operand(node, 0), operand(node, 1)
+    if start.const_value is not None or source in sampled or source.const_value is not None or not is_static(source):
+        return []
+    node.replace_input_with(0, blank := op("Expand", build.literal(0, dtype(source)), dims(source)))
+    return [*upstream([blank]), node]
 
 
 def _measure_shapes(node: ir.Node, opsets: Opsets, samples: Mapping[ir.Value, Sequence[Array]]) -> None:

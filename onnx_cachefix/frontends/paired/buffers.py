@@ -1,16 +1,16 @@
-"""Pair the buffers and counters that an export takes with the outputs that return them, and give the buffers sizes."""
+"""Pair the buffers that an export takes with the outputs that return them, and give them sizes."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from itertools import product
 
 import onnx_ir as ir
 
 from onnx_cachefix.errors import refusal
 from onnx_cachefix.graph.nodes import kind, operands
-from onnx_cachefix.graph.paths import before_reshapes, reached
+from onnx_cachefix.graph.paths import reached
 from onnx_cachefix.graph.read import Model
-from onnx_cachefix.graph.tensors import FLOATS, INDEX_TYPES
-from onnx_cachefix.graph.values import declared_shape, is_static, size
+from onnx_cachefix.graph.tensors import FLOATS
+from onnx_cachefix.graph.values import declared_shape, is_static
 from onnx_cachefix.operators.table import PRODUCTS, SCATTERS, VIEWS
 from onnx_cachefix.step.inputs import BATCH, CACHE, CACHE_RANK
 from onnx_cachefix.step.uses import Uses, data_operands, is_attention
@@ -81,21 +81,6 @@ def _may_match(past: ir.Value, present: ir.Value) -> bool:
     sizes = zip(before, after, strict=False)
     are_alike = all(x == y or isinstance(x, str) or isinstance(y, str) for x, y in sizes)
     return past.dtype == present.dtype and len(before) == len(after) and are_alike
-
-
-def find_counters(model: Model, uses: Uses, named: Collection[str]) -> dict[ir.Value, ir.Value]:
-    """Return each whole number that comes back raised by what no input's contents decide, unless it is `named`."""
-    counters = {}
-    for output in model.outputs[1:]:
-        node = before_reshapes(output).producer()
-        if node is None or kind(node) != "Add" or len(read := uses.sources(output)) != 1:
-            continue
-        (value,) = read
-        is_number = value.dtype in INDEX_TYPES and is_static(value) and size(value) == 1
-        varying = [before_reshapes(each) for each in operands(node) if uses.sources(each)]
-        if is_number and varying == [value] and value.name not in named and value.name not in model.defaults:
-            counters[value] = output
-    return counters
 
 
 def buffer_sizes(pairs: Pairs, rows: int | str) -> Iterator[Sizes]:

@@ -1,47 +1,38 @@
 """Freeze the buffers that an export takes as inputs, so that they are understood and freed like any others."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-import numpy as np
 import onnx_ir as ir
 
 from onnx_cachefix.errors import refusal
 from onnx_cachefix.frontends.frozen.recover import recover_frozen
 from onnx_cachefix.frontends.frozen.signature import Mutation, Signature, read_signature
-from onnx_cachefix.frontends.frozen.tokens import TOLERANCE
 from onnx_cachefix.frontends.layouts import with_usual_layouts
 from onnx_cachefix.frontends.paired.buffers import (
     Pairs,
     Sizes,
     buffer_sizes,
-    find_counters,
     find_pairs,
-    holders,
     is_cache,
 )
+from onnx_cachefix.frontends.paired.counters import driven_by_position, find_bounds, find_counters, require_counting
 from onnx_cachefix.frontends.paired.lengths import account_for_length
+from onnx_cachefix.frontends.paired.presents import WRITTEN_IN_PLACE, account_for_presents, writes_behind
 from onnx_cachefix.frontends.roles import data_inputs, find_roles
 from onnx_cachefix.frontends.sizes import SEVERAL_TOKENS, Extents, at_extents, guesses
 from onnx_cachefix.frontends.source import Hints, Source
 from onnx_cachefix.frontends.whole.step import SLOTS
 from onnx_cachefix.frontends.witness import SOURCE, Witness
-from onnx_cachefix.graph import build
-from onnx_cachefix.graph.nodes import describe, kind, made_by, upstream
-from onnx_cachefix.graph.paths import behind
+from onnx_cachefix.graph.nodes import made_by, upstream
 from onnx_cachefix.graph.read import Model
-from onnx_cachefix.graph.region import Region
 from onnx_cachefix.graph.shapes import InvalidNode
-from onnx_cachefix.graph.tensors import INT64, zeros
+from onnx_cachefix.graph.tensors import zeros
 from onnx_cachefix.graph.values import declared_shape, dims, dtype, is_static
-from onnx_cachefix.operators.table import MOVES, SCATTERS, passed_on
-from onnx_cachefix.step.function import Kind, State, Step
-from onnx_cachefix.step.inputs import ADDED_INPUT, BATCH, CACHE, Input, Role
-from onnx_cachefix.step.samples import Samples
+from onnx_cachefix.step.function import State, Step
+from onnx_cachefix.step.inputs import BATCH, CACHE, Input, Role
 from onnx_cachefix.step.stepper import Rollout, Stepper
-from onnx_cachefix.step.uses import Uses, data_operands
-
-WRITTEN_IN_PLACE = "Export it again with each buffer returned as it was written, or with a past that grows"
+from onnx_cachefix.step.uses import Uses
 
 
 def recover_given(model: Model, hints: Hints) -> Source | None:
@@ -53,6 +44,9 @@ def recover_given(model: Model, hints: Hints) -> Source | None:
         return None
     if lost := [value for value in caches if value not in pairs and value.name not in model.defaults]:
         raise refusal(f"The input '{lost[0].name}' is used as a cache, but no output returns it", WRITTEN_IN_PLACE)
+    if any(bounds := find_bounds(model, uses, pairs, hints.roles)):
+        states = {*pairs, *find_counters(model, uses, hints.roles)}
+        return recover_given(*driven_by_position(model, hints, states, *bounds))
     stored = {name: model.defaults[name] for value in caches if (name := str(value.name)) in model.defaults}
     counters = find_counters(model, uses, hints.roles)
     export = _Export.of(model, hints, pairs, counters, stored)
@@ -70,7 +64,7 @@ def recover_given(model: Model, hints: Hints) -> Source | None:
     if not pairs:
         return replace(source, form="given")
     stepper = export.stepper(source, sizes, extents)
-    _account_for_presents(source.step, stepper, pairs, uses)
+    account_for_presents(source.step, stepper, pairs, uses)
     # A state that was frozen beside these has no memory in the file as it is, so a difference is no complaint.
     stepped = Witness(
         stepper=stepper, rollouts=lambda trial: [Rollout.of(trial.step, trial.positions)], evidence=SOURCE
@@ -96,7 +90,7 @@ class _Export:
         returned = {*pairs.values(), *counters.values()}
         driven = replace(model, outputs=tuple(value for value in model.outputs if value not in returned))
         if counters:
-            driven, hints = _without_counters(driven, hints, counters, {*pairs, *counters})
+            driven, hints = driven_by_position(driven, hints, pairs, counters)
         return cls(model, hints, pairs, counters, stored, driven)
 
     def valid_sizes(self) -> tuple[Sizes, Extents]:
@@ -169,14 +163,14 @@ class _Export:
         for state in step.states:
             if is_static(state.next) and dims(state.next) != dims(state.past):
                 raise InvalidNode(f"'{state.past.name}' of shape {state.past.shape} comes back as {state.next.shape}")
-        _require_counting(step, self.counters)
+        require_counting(step, self.counters)
         if self.counters and not isinstance(declared_shape(self.driven.inputs[-1])[0], int):
             try:
                 several = self.at(sizes, replace(extents, tokens=SEVERAL_TOKENS))
                 several.fold()
             except InvalidNode:
                 return
-            _require_counting(several, self.counters)
+            require_counting(several, self.counters)
 
     def _signature(self) -> Signature | None:
         """torch's list of changed buffers, with the pairs in the place of the inputs that it lists as returned."""
@@ -189,94 +183,10 @@ class _Export:
         own = (
             Mutation(str(past.name), str(value.name))
             for past, present in self.pairs.items()
-            for value in _writes_behind(present, named) or [present]
+            for value in writes_behind(present, named) or [present]
         )
         return replace(signature, mutations=(*others, *own))
 
 
 def _shape(sizes: list[int | str], extents: Extents) -> list[int]:
     return [n if isinstance(n, int) else {BATCH: extents.rows, CACHE: extents.slots}[n] for n in sizes]
-
-
-def _writes_behind(present: ir.Value, live: set[str | None]) -> list[ir.Value]:
-    """The scatters that a present is put together from, if the logits read them and not it. Otherwise none."""
-    found, pending = [], [] if present.name in live else [present]
-    while pending:
-        node = (value := pending.pop()).producer()
-        if kind(node) in SCATTERS and value.name in live:
-            found.append(value)
-        elif node is not None and kind(node) in MOVES:
-            pending += passed_on(node)
-        else:
-            return []
-    return found
-
-
-def _without_counters(model: Model, hints: Hints, counters: Pairs, states: set[ir.Value]) -> tuple[Model, Hints]:
-    """The model with the first position for each counter. If no input has that, one is added."""
-    own = [value for value in model.inputs if value not in states]
-    inputs = find_roles(Uses(own, model.outputs), hints.roles)
-    position = next((each.value for each in inputs if each.role in (Role.POSITIONS, Role.START)), None)
-    kept = [value for value in model.inputs if value not in counters]
-    if position is None:
-        tokens = data_inputs(Uses(own, model.outputs), hints.roles)[0]
-        kept = [value for value in kept if value.name != ADDED_INPUT or Uses(own, model.outputs).is_read(value)]
-        kept.append(position := build.variable(INT64, declared_shape(tokens)[1:2], ADDED_INPUT))
-        hints = replace(hints, roles={**hints.roles, ADDED_INPUT: Role.POSITIONS})
-    first = build.op(
-        "Gather", build.op("Reshape", position, [-1]) if len(declared_shape(position)) != 1 else position, 0
-    )
-    driven = {}
-    for value in counters:
-        number = build.op("Cast", first, to=dtype(value).value)
-        driven[value] = build.op("Reshape", number, list(dims(value))) if dims(value) else number
-    copies = build.clone(upstream(model.outputs), driven)
-    return replace(model, inputs=tuple(kept), outputs=tuple(copies.get(each, each) for each in model.outputs)), hints
-
-
-def _require_counting(step: Step, counters: Pairs) -> None:
-    names = {value.name for value in counters}
-    for state in (state for state in step.states if state.past.name in names):
-        if (Region([state.past], [state.next], step.opsets)(state.blank())[0] != step.count).any():
-            raise refusal(
-                f"The input '{state.past.name}' comes back raised by something else than the number of tokens",
-                f"Pass --role {state.past.name}=start if it is the first token's position",
-            )
-
-
-def _account_for_presents(step: Step, stepper: Stepper, pairs: Pairs, uses: Uses) -> None:
-    """Refuse unless the export hands on what the step does. Only a present that is more than a write is run."""
-    if len(step.states_of(Kind.SLOTS)) < len(step.states):
-        return
-    held = {value.name for past in pairs for value in holders(past, uses)}
-    written = {state.written.name for state in step.states}
-    doubtful = [present for present in pairs.values() if not any(each.name in written for each in _views(present))]
-    for node in _after_writes(doubtful, written):
-        if kind(node) not in MOVES or any(map(uses.sources, set(data_operands(node)) - set(passed_on(node)))):
-            raise refusal(f"{describe(node)} changes a buffer after its write, for the next call", WRITTEN_IN_PLACE)
-    if doubtful and written <= held and not _agree(step, stepper):
-        raise refusal(f"'{doubtful[0].name}' does not return the slots where they were written", WRITTEN_IN_PLACE)
-
-
-def _views(value: ir.Value) -> list[ir.Value]:
-    return behind(value, lambda node: kind(node) in ("Identity", "Transpose", "Reshape", "Squeeze", "Unsqueeze"))
-
-
-def _after_writes(presents: list[ir.Value], written: set[str | None]) -> Iterator[ir.Node]:
-    pending, seen = list(presents), set()
-    while pending:
-        node = (value := pending.pop()).producer()
-        if node is not None and node not in seen and value.name not in written:
-            seen.add(node)
-            yield node
-            pending += passed_on(node)
-
-
-def _agree(step: Step, stepper: Stepper) -> bool:
-    samples, rollout = (
-        Samples.draw(step, step.rows, unpadded=True),
-        Rollout.of(step, range(SEVERAL_TOKENS * step.count)),
-    )
-    found, expected = (each.parts(samples, rollout) for each in (stepper, Stepper(step)))
-    stepper.release()
-    return all(np.allclose(found[at], x, 0, TOLERANCE * x.std(), equal_nan=True) for at, x in expected.items())

@@ -1,0 +1,75 @@
+"""Account for what an export does to a buffer between its write and the output that returns it."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import onnx_ir as ir
+
+from onnx_cachefix.errors import refusal
+from onnx_cachefix.frontends.frozen.tokens import TOLERANCE
+from onnx_cachefix.frontends.paired.buffers import (
+    Pairs,
+    holders,
+)
+from onnx_cachefix.frontends.sizes import SEVERAL_TOKENS
+from onnx_cachefix.graph.nodes import describe, kind
+from onnx_cachefix.graph.paths import behind
+from onnx_cachefix.operators.table import MOVES, SCATTERS, passed_on
+from onnx_cachefix.step.function import Kind, Step
+from onnx_cachefix.step.samples import Samples
+from onnx_cachefix.step.stepper import Rollout, Stepper
+from onnx_cachefix.step.uses import Uses, data_operands
+
+WRITTEN_IN_PLACE = "Export it again with each buffer returned as it was written, or with a past that grows"
+
+
+def account_for_presents(step: Step, stepper: Stepper, pairs: Pairs, uses: Uses) -> None:
+    """Refuse unless the export hands on what the step does. Only a present that is more than a write is run."""
+    if len(step.states_of(Kind.SLOTS)) < len(step.states):
+        return
+    held = {value.name for past in pairs for value in holders(past, uses)}
+    written = {state.written.name for state in step.states}
+    doubtful = [present for present in pairs.values() if not any(each.name in written for each in _views(present))]
+    for node in _after_writes(doubtful, written):
+        if kind(node) not in MOVES or any(map(uses.sources, set(data_operands(node)) - set(passed_on(node)))):
+            raise refusal(f"{describe(node)} changes a buffer after its write, for the next call", WRITTEN_IN_PLACE)
+    if doubtful and written <= held and not _agree(step, stepper):
+        raise refusal(f"'{doubtful[0].name}' does not return the slots where they were written", WRITTEN_IN_PLACE)
+
+
+def _views(value: ir.Value) -> list[ir.Value]:
+    return behind(value, lambda node: kind(node) in ("Identity", "Transpose", "Reshape", "Squeeze", "Unsqueeze"))
+
+
+def _after_writes(presents: list[ir.Value], written: set[str | None]) -> Iterator[ir.Node]:
+    pending, seen = list(presents), set()
+    while pending:
+        node = (value := pending.pop()).producer()
+        if node is not None and node not in seen and value.name not in written:
+            seen.add(node)
+            yield node
+            pending += passed_on(node)
+
+
+def _agree(step: Step, stepper: Stepper) -> bool:
+    samples, rollout = (
+        Samples.draw(step, step.rows, unpadded=True),
+        Rollout.of(step, range(SEVERAL_TOKENS * step.count)),
+    )
+    found, expected = (each.parts(samples, rollout) for each in (stepper, Stepper(step)))
+    stepper.release()
+    return all(np.allclose(found[at], x, 0, TOLERANCE * x.std(), equal_nan=True) for at, x in expected.items())
+
+
+def writes_behind(present: ir.Value, live: set[str | None]) -> list[ir.Value]:
+    """The scatters that a present is put together from, if the logits read them and not it. Otherwise none."""
+    found, pending = [], [] if present.name in live else [present]
+    while pending:
+        node = (value := pending.pop()).producer()
+        if kind(node) in SCATTERS and value.name in live:
+            found.append(value)
+        elif node is not None and kind(node) in MOVES:
+            pending += passed_on(node)
+        else:
+            return []
+    return found
