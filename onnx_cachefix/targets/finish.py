@@ -9,13 +9,12 @@ import onnx_ir as ir
 
 from onnx_cachefix.errors import UnfixableError
 from onnx_cachefix.frontends.source import Source
-from onnx_cachefix.graph import build
 from onnx_cachefix.graph.assemble import assemble
 from onnx_cachefix.graph.build import op
 from onnx_cachefix.graph.fold import MAX_ELEMENTS
-from onnx_cachefix.graph.nodes import Opsets, attribute, kind, upstream
+from onnx_cachefix.graph.nodes import Opsets, upstream
 from onnx_cachefix.graph.ort import ir_version_needing, version_tuple
-from onnx_cachefix.graph.paths import permutation, readers
+from onnx_cachefix.graph.paths import readers
 from onnx_cachefix.graph.read import Model
 from onnx_cachefix.graph.tensors import load, shape_of
 from onnx_cachefix.graph.values import declared_shape, dtype
@@ -26,6 +25,7 @@ from onnx_cachefix.run.ports import Interface
 from onnx_cachefix.run.purposes import CONTEXT_WORK
 from onnx_cachefix.step.inputs import BATCH, CONTEXT, CONTEXT_ROLES, Role, TokenLayout
 from onnx_cachefix.step.ops.experts import WrittenExperts
+from onnx_cachefix.targets.layouts import as_in_file
 from onnx_cachefix.targets.lowering.emitter import ContextPart
 from onnx_cachefix.targets.lowering.standard import LLM_OPSET
 from onnx_cachefix.version import __version__
@@ -102,11 +102,11 @@ def _with_layouts(draft: Draft, layouts: Mapping[str, TokenLayout]) -> Draft:
     inputs = [each.value for each in interface.inputs]
     for old in (value for value in (*inputs, *interface.results) if value.name in layouts):
         layout = layouts[str(old.name)]
-        moved[old] = _as_in_file(old, layout)
+        moved[old] = as_in_file(old, layout)
         if old not in inputs:
             computed[old] = op("Transpose", computed[old], perm=layout.from_step(len(declared_shape(old))))
     if (part := draft.context) is not None:
-        own = (replace(e, value=_as_in_file(e.value, layouts[e.name])) if e.name in layouts else e for e in part.inputs)
+        own = (replace(e, value=as_in_file(e.value, layouts[e.name])) if e.name in layouts else e for e in part.inputs)
         draft = replace(draft, context=replace(part, inputs=list(own)))
     interface = replace(
         interface,
@@ -115,24 +115,6 @@ def _with_layouts(draft: Draft, layouts: Mapping[str, TokenLayout]) -> Draft:
         layouts=layouts,
     )
     return replace(draft, interface=interface, computed={moved.get(old, old): new for old, new in computed.items()})
-
-
-def _as_in_file(old: ir.Value, layout: TokenLayout) -> ir.Value:
-    """Return the value as the file declares it, and give that to its readers. None transposes it there and back."""
-    shape = declared_shape(old)
-    new = build.variable(dtype(old), layout.shape_in_file(shape), old.name)
-    for node in tuple(old.consumers()):
-        if (
-            kind(node) == "Shape"
-            and (start := attribute(node, "start", 0)) >= 0
-            and attribute(node, "end", 0) == start + 1
-        ):
-            axis = layout.to_step(len(shape))[start]
-            build.replace(node.outputs[0], op("Shape", new, start=axis, end=axis + 1))
-        elif kind(node) == "Transpose" and permutation(node) == layout.from_step(len(shape)):
-            build.replace(node.outputs[0], new)
-    build.replace(old, op("Transpose", new, perm=layout.to_step(len(shape))))
-    return new
 
 
 def _inputs(draft: Draft) -> list[ir.Value]:

@@ -6,6 +6,7 @@ from itertools import product
 import onnx_ir as ir
 
 from onnx_cachefix.errors import refusal
+from onnx_cachefix.frontends.paired.pairs import are_alike
 from onnx_cachefix.graph.nodes import kind, operands
 from onnx_cachefix.graph.paths import reached
 from onnx_cachefix.graph.read import Model
@@ -45,7 +46,7 @@ def find_pairs(model: Model, uses: Uses) -> dict[ir.Value, ir.Value]:
     for value in (each for each in candidates if is_static(each) or not _may_be_tokens(each, uses)):
         held = holders(value, uses)
         free = (each for each in model.outputs[1:] if each in held and each not in pairs.values())
-        if (found := next((each for each in free if _may_match(value, each)), None)) is not None:
+        if (found := next((each for each in free if each.shape and are_alike(value, each)), None)) is not None:
             pairs[value] = found
     for value in (each for each in candidates if is_static(each) and each not in pairs):
         free = (each for each in model.outputs[1:] if value in uses.sources(each) and each not in pairs.values())
@@ -74,13 +75,6 @@ def _is_before_attention(value: ir.Value, uses: Uses) -> bool:
 def _may_be_tokens(value: ir.Value, uses: Uses) -> bool:
     """Embeddings come back in their own shape too, as hidden states."""
     return _is_before_attention(value, uses) and isinstance(declared_shape(value)[1], str)
-
-
-def _may_match(past: ir.Value, present: ir.Value) -> bool:
-    before, after = declared_shape(past), declared_shape(present)
-    sizes = zip(before, after, strict=False)
-    are_alike = all(x == y or isinstance(x, str) or isinstance(y, str) for x, y in sizes)
-    return past.dtype == present.dtype and len(before) == len(after) and are_alike
 
 
 def buffer_sizes(pairs: Pairs, rows: int | str) -> Iterator[Sizes]:

@@ -93,7 +93,10 @@ def _in_usual_layouts(fixed: Bundle) -> Bundle:
         return fixed
     metadata = replace(fixed.metadata, interface=replace(fixed, layouts={}).describe())
     usual = with_usual_layouts(fixed.model, fixed.layouts)
-    return as_fixed(replace(usual, metadata={**usual.metadata, **metadata.to_props()}), fixed.members)
+    members = [
+        replace(e, model=with_usual_layouts(e.model, fixed.layouts)) if e in fixed.linked else e for e in fixed.members
+    ]
+    return as_fixed(replace(usual, metadata={**usual.metadata, **metadata.to_props()}), members)
 
 
 def _in_one_graph(fixed: Bundle) -> Bundle:

@@ -161,7 +161,7 @@ def _kept_by_caller(joins: dict[ir.Value, ir.Node], model: Model, old: Collectio
     holding = {output: _moved_into(output) for output in model.outputs[1:] if joins and output not in old}
     found = {}
     for value, join in joins.items():
-        alike = [output for output in holding if _are_alike(value, output, but_for=1)]
+        alike = [output for output in holding if are_alike(value, output, but_for=1)]
         for new in _moved_into(operands(join)[-1]):
             if outputs := [output for output in alike if new in holding[output]]:
                 if len(outputs) == 1:
@@ -170,7 +170,7 @@ def _kept_by_caller(joins: dict[ir.Value, ir.Node], model: Model, old: Collectio
     return found if len({past.present for past in found.values()}) == len(found) else {}
 
 
-def _are_alike(value: ir.Value, output: ir.Value, but_for: int = 0) -> bool:
+def are_alike(value: ir.Value, output: ir.Value, but_for: int = 0) -> bool:
     """Whether the two may have one type and, but for so many axes, one shape."""
     own, other = sizes_of(value) or [], sizes_of(output)
     if other is None or value.dtype != output.dtype or len(own) != len(other):
@@ -249,7 +249,7 @@ def find_recurrences(inputs: Sequence[ir.Value], outputs: Sequence[ir.Value], us
     for value in (each for each in inputs if each.dtype in FLOATS):
         if len(sizes := sizes_of(value) or []) > 2 and None not in sizes[1:] and sizes[1] != 1:
             carried = reached(uses.nodes, [value], keeps)
-            choices[value] = {output for output in outputs if output in carried and _are_alike(value, output)}
+            choices[value] = {output for output in outputs if output in carried and are_alike(value, output)}
     found = {}
     # An output may depend on the states of earlier layers too, so the last layer's is the first to be certain.
     while certain := next((each for each, own in choices.items() if len(own) == 1), None):
