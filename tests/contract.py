@@ -62,6 +62,7 @@ class Caller:
         second = path.with_suffix(".context.onnx")
         self.first = open_session(second) if second.exists() else None
         self.roles = {"cache_position": "positions", **export.roles}
+        self.context_rows = export.facts.get("context_row_axis", 0)
         self.rows = np.arange(batch) % len(self.arrays["logits"])
         self.hidden = np.array([padding, *[0] * (batch - 1)])[:, None]
         sizes, rng = {"batch_size": batch, "cache_length": length}, np.random.default_rng(0)
@@ -81,7 +82,7 @@ class Caller:
         seen = ((every <= slots[:, None]) & (every >= self.hidden[:, None])) | (every == slots[:, None])
         seen = seen.reshape(len(self.rows), *[1] * (rank - 3), len(slots), self.length)
         makers = {
-            "context": lambda: self.arrays[declared.name + self.suffix][self.rows],
+            "context": lambda: self.arrays[declared.name + self.suffix].take(self.rows, self.context_rows),
             "rotary_positions": lambda: self.arrays[declared.name][:, self.rows[:, None], positions],
             "slot_mask": lambda: (every <= slots[-1]) & (every >= self.hidden),
             "bool_mask": lambda: seen,
