@@ -88,7 +88,7 @@ def test_streaming_the_weights_finds_the_same_values(name, monkeypatch):
     monkeypatch.setattr(ranges, "STREAMED_ELEMENTS", 0)
     monkeypatch.setattr(ranges, "BLOCK_ELEMENTS", 500)
 
-    assert whole.large and ranges.measure_ranges(step, 40, Precision.FLOAT16) == whole
+    assert whole.large and ranges.measure_ranges(step, 40, Precision.FLOAT16).large == whole.large
 
 
 def test_large_scores_keep_their_layer_in_float32(out):
@@ -100,3 +100,39 @@ def test_large_scores_keep_their_layer_in_float32(out):
     config = write_configuration(out.with_name("config"), LLAMA, vocab_size=synthetic.VOCABULARY, head_dim=8)
     with pytest.raises(UnfixableError, match="all caches in one type"):
         onnx_cachefix.fix(source, out.with_name("folder"), dtype="float16", target="optimum", config=config)
+
+
+def casts(path):
+    return sum(node.op_type == "Cast" for node in onnx.load(path).graph.node)
+
+
+@pytest.mark.parametrize(
+    ("name", "target"),
+    [
+        pytest.param("tf5.27-llama", "onnxruntime", marks=FUSED.marks),
+        *(
+            pytest.param(name, "onnx", marks=pytest.mark.thorough)
+            for name in ("tf5.27-gpt2", "tf5.27-gemma3-window12", "tf4.57-qwen3-bf16", "tf5.27-llama-unoptimized")
+        ),
+    ],
+)
+def test_a_large_stream_is_scaled_and_stays_in_float16(name, target, out, monkeypatch):
+    """The stream's last sum is said to pass the limit by as much as SmolLM2's does."""
+    step = recover(read(Case(name).model), Hints()).step
+    measure = ranges.measure_ranges
+    sums = {node.outputs[0].name for node in step.nodes() if node.op_type == "Add" and node.outputs[0].shape[-1] > 16}
+    last = [name for name in measure(step, 40, Precision.FLOAT16).levels if name in sums][-1]
+
+    def with_a_loud_end(*arguments):
+        found = measure(*arguments)
+        loud = found.levels[last]._replace(peak=1.7 * ranges.NEAR_LIMIT)
+        return replace(found, large=frozenset([last]), levels={**found.levels, last: loud})
+
+    plain = onnx_cachefix.fix(Case(name).model, out, dtype="float16", target=target, batch_size=1)
+    unscaled, count = out.read_bytes(), casts(out)
+    monkeypatch.setattr("onnx_cachefix.targets.passes.measure_ranges", with_a_loud_end)
+    report = onnx_cachefix.fix(Case(name).model, out, dtype="float16", target=target, batch_size=1)
+
+    assert out.read_bytes() != unscaled and casts(out) == count
+    assert report["verification"]["checks"][0]["error"] < 1.5 * plain["verification"]["checks"][0]["error"]
+    assert (report["min_onnxruntime"] == "1.32.0") == (target == "onnxruntime") and plain["min_onnxruntime"] != "1.32.0"

@@ -22,6 +22,7 @@ from onnx_cachefix.step.ops.switch import AnyInCall, marked_choice
 from onnx_cachefix.weights.layout import as_matmuls
 from onnx_cachefix.weights.precision import convert, keep_in_float32
 from onnx_cachefix.weights.ranges import measure_ranges
+from onnx_cachefix.weights.streams import mark_loud_norms, scale_streams
 
 
 def _cut_to_last_token(program: Program, options: Options) -> Program:
@@ -42,7 +43,10 @@ def _convert_types(program: Program, options: Options) -> Program:
         return program
     ranges = measure_ranges(program.source.step, program.length, precision)
     mixtures = placed(program.step, Experts).items()
-    large = ranges.large | {str(node.outputs[0].name) for node, held in mixtures if held.replaced & ranges.large}
+    mark_loud_norms(program.step, ranges)
+    # Verification finds a quantised weight in the source by its numbers, so those must not be scaled.
+    large = ranges.large if options.quantize else scale_streams(program.step, ranges)
+    large |= {str(node.outputs[0].name) for node, held in mixtures if held.replaced & ranges.large}
 
     def converted(step: Step) -> Step:
         convert(step := keep_in_float32(step, large), precision)

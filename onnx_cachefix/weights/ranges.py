@@ -3,8 +3,11 @@
 All calls pass through the model together, one large product after another. So each weight is read once, in blocks.
 """
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -35,10 +38,23 @@ STREAMED_ELEMENTS = 1 << 19
 Arrays = list[Array]
 
 
+class Level(NamedTuple):
+    """The largest element that a value had, and its root mean square in each call."""
+
+    peak: float = 0.0
+    rms: tuple[float, ...] = ()
+
+    def after(self, sizes: Array) -> "Level":
+        finite = sizes[np.isfinite(sizes)].astype(np.float64)
+        rms = math.sqrt(finite @ finite / max(1, finite.size))
+        return Level(max(self.peak, float(finite.max(initial=0))), (*self.rms, rms))
+
+
 @dataclass(frozen=True)
 class Ranges:
     # The names of the source's values that must stay in float32.
     large: frozenset[str] = frozenset()
+    levels: Mapping[str, Level] = field(default_factory=dict)
     # Why nothing was measured.
     obstacle: str | None = None
 
@@ -52,22 +68,22 @@ def measure_ranges(step: Step, length: int | None, precision: Precision | None) 
     if precision is not Precision.FLOAT16:
         return Ranges()
     nodes, dependence = step.nodes(), Dependence.of(step)
-    scores, large = _scores(nodes), set()
+    scores, levels = _scores(nodes), defaultdict[ir.Value, Level](Level)
     try:
         for value, array in _Run(step, length).values():
             if value.dtype in FLOATS and dependence.is_data(value) and before_views(value) is value:
                 # A mask makes scores very negative on purpose.
-                sizes = array if value in scores else np.abs(array)
-                if sizes.max(initial=0, where=np.isfinite(sizes)) > NEAR_LIMIT:
-                    large.add(value)
+                levels[value] = levels[value].after(array if value in scores else np.abs(array))
     except EvaluationError as error:
         return Ranges(obstacle=f"the source does not run here: {error}")
+    large = {value for value, level in levels.items() if level.peak > NEAR_LIMIT}
     # Attention computes its scores in the type of its queries and keys.
     products = (node for node in nodes if kind(node) in PRODUCTS)
     projected = {node.outputs[0] for node in products if not all(map(dependence.varies, operands(node)))}
     overflowing = large.intersection(before_views(operand(node, 0)) for node in nodes if kind(node) == "Softmax")
     large.update(v for v in read_by(upstream(overflowing, projected)) if dependence.is_data(v))
-    return Ranges(frozenset(value.name for value in large if value.name))
+    named = {value.name: level for value, level in levels.items() if value.name}
+    return Ranges(frozenset(value.name for value in large if value.name), named)
 
 
 def _scores(nodes: Sequence[ir.Node]) -> set[ir.Value]:

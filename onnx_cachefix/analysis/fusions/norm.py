@@ -102,7 +102,7 @@ def join_residuals(step: Step) -> None:
         if not is_norm or (total := operand(node, 0)) not in dependence.token or not (sides := _summands(total)):
             continue
         if isinstance(norm, RmsNorm):
-            AddRmsNorm(norm.epsilon).substitute([node.outputs[0], total], *sides, node.inputs[1])
+            AddRmsNorm(**vars(norm)).substitute([node.outputs[0], total], *sides, node.inputs[1])
             continue
         for old, new in zip((node.outputs[0], total), _skip_layer_norm(node, sides), strict=True):
             build.replace(old, build.typed(new, dtype(old), dims(old)))

@@ -12,6 +12,8 @@ class RmsNorm(Op):
 
     narrowing = Narrowing.WITH_ITS_DATA
     epsilon: float
+    # Whether the mean square, or epsilon, is known to lie outside float16's range.
+    needs_wide_sum: bool = False
 
 
 @dataclass(frozen=True)

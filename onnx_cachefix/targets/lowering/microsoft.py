@@ -165,7 +165,8 @@ def _add_rms_norm(emitter: Emitter, mapper: Mapper, node: ir.Node, norm: AddRmsN
     mapper.define(node, normed, dims(weight))
     mapper.define(node, total, dims(weight), 1)
     declare_norm(emitter, mapper, node)
-    emitter.needs.add(GQA_VERSION)
+    # CUDA's kernel once summed the squares in float16, and gave zeros when they overflowed.
+    emitter.needs.add(LATEST_VERSION if norm.needs_wide_sum and dtype(node.outputs[0]) == FLOAT16 else GQA_VERSION)
 
 
 def _rotate(emitter: Emitter, mapper: Mapper, node: ir.Node, rotate: Rotate) -> None:
