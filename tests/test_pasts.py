@@ -110,11 +110,12 @@ def test_a_padded_past_whose_slots_differ_by_more_than_the_mask_is_refused(spec,
     assert_is_refused(pasts.padded(growing(spec, MASKED), SLOTS), "apart by their mask alone", out)
 
 
-def with_history(length, start, *, pads=(0, 0)):
+def with_history(length, start, padding=0):
     def graph(g, x, spec):
         joined = g.Concat("history", g.Transpose(x, perm=[0, 2, 1]), axis=2)
         g.Slice(joined, [start], [END], [2], name="next_history")
-        return g.Transpose(g.Conv(joined, KERNEL, group=spec.width, pads=pads), perm=[0, 2, 1])
+        result = g.Conv(joined, KERNEL, group=spec.width, pads=[padding, 0])
+        return g.Transpose(g.Slice(result, g.Neg(g.Shape(x, start=1, end=2)), [END], [2]), perm=[0, 2, 1])
 
     effect = Effect("x", graph, lambda x: sum(delayed(x, 2 - tap) * KERNEL[:, 0, tap] for tap in range(3)))
     spec = replace(SPEC, effects=(effect,))
@@ -134,6 +135,7 @@ def with_recurrence(**sizes):
 STATES = {
     "history": lambda: with_history(2, -2),
     "history of a symbolic length": lambda: with_history("latest", -2),
+    "history with padding that no token reads": lambda: with_history(3, -3, padding=2),
     "recurrence": lambda: with_recurrence(tokens=1),
 }
 
@@ -147,6 +149,10 @@ def test_a_state_beside_a_past_is_kept(name, verify, out):
 @pytest.mark.parametrize("make", [lambda: with_history(2, 1), with_recurrence], ids=["shift", "sum"])
 def test_a_state_that_is_right_for_one_token_alone_is_refused_if_a_call_takes_several(make, out):
     assert_is_refused(make()[0], "several tokens change the state", out)
+
+
+def test_a_history_that_is_shorter_than_its_convolution_is_refused(out):
+    assert_is_refused(with_history(1, -1, padding=1)[0], "no past keeps it", out)
 
 
 @pytest.mark.parametrize("name", ["whole", "growing"])

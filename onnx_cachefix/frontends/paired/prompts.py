@@ -20,7 +20,7 @@ from onnx_cachefix.frontends.whole.step import Followed, follow_tokens
 from onnx_cachefix.frontends.whole.study import LENGTHS, Study
 from onnx_cachefix.frontends.whole.tokens import Tokens
 from onnx_cachefix.graph.bounds import clone_clamped
-from onnx_cachefix.graph.nodes import RESHAPES, Unsupported, attribute, kind, operands, read_by, upstream
+from onnx_cachefix.graph.nodes import RESHAPES, Unsupported, kind, operands, read_by, upstream
 from onnx_cachefix.graph.paths import reached
 from onnx_cachefix.graph.tensors import FLOATS, Array
 from onnx_cachefix.graph.values import Dims, dims, dtype, size
@@ -70,8 +70,9 @@ def _shifts_tokens(tokens: Tokens) -> bool:
         name, result = kind(node), node.outputs[0]
         if not parts.picks.get(result) or name in RESHAPES | PRODUCTS - {"Conv"} or name == "Slice":
             continue
-        is_plain = not any(attribute(node, "pads", ())) if name == "Conv" else name == "Concat"
-        if is_plain and (name == "Conv" or sum(size(value) > 0 for value in operands(node)) == 1):
+        if name == "Conv" and node not in parts.padded:
+            continue
+        if name == "Concat" and sum(size(value) > 0 for value in operands(node)) == 1:
             continue
         relation = operator(node).axes(node)
         for index, value in enumerate(node.inputs):

@@ -41,6 +41,8 @@ class TokenParts:
     states: list[State] = field(default_factory=list)
     # The export's values that convolutions look back on.
     convolved: list[ir.Value] = field(default_factory=list)
+    # The convolutions whose own padding a token reads.
+    padded: set[ir.Node] = field(default_factory=set)
 
     def define(self, value: ir.Value, picks: Picks, part: ir.Value) -> None:
         self.picks[value], self.computed[value, picks] = picks, part

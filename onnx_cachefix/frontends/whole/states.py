@@ -85,6 +85,8 @@ def convolve(parts: TokenParts, reader: Reader, node: ir.Node, picks: Picks) -> 
         raise Unsupported(node, LOOKS_AHEAD if newest.offset > 0 and parts.is_in_step(source) else MIXES)
     new = reader.read(source, frozenset([along(source, 2, newest)]))
     parts.convolved.append(source)
+    if newest.offset < reach:
+        parts.padded.add(node)
     latest = history(parts, new, dims(new)[0], reach) if reach else new
     unpadded = {"auto_pad": "NOTSET"} if "auto_pad" in node.attributes else {}  # onnxruntime refuses both at once
     (result,) = build.like(

@@ -15,7 +15,7 @@ from onnx_cachefix.frontends.whole.study import Study
 from onnx_cachefix.frontends.whole.tokens import Tokens
 from onnx_cachefix.frontends.witness import FORGETFUL, Witness
 from onnx_cachefix.graph import build
-from onnx_cachefix.graph.nodes import Unsupported, kind, operand, upstream
+from onnx_cachefix.graph.nodes import Unsupported, kind, operand, read_by, upstream
 from onnx_cachefix.graph.read import Model
 from onnx_cachefix.graph.shapes import InvalidNode
 from onnx_cachefix.graph.values import dims, dtype, is_static, size
@@ -168,11 +168,18 @@ def _is_present(output: ir.Value, tokens: Tokens) -> bool:
     step = tokens.parts.study.step
     if not is_static(output) or (len(dims(output)) < CACHE_RANK and output not in tokens.parts.picks):
         return False
-    if output in tokens.parts.picks:
-        # What a convolution reads may be hidden states, which are an output like any other.
-        kept = _moved_from([*tokens.cached, *(() if _is_by_token(output, tokens) else tokens.parts.convolved)])
-        return bool(tokens.parts.picks[output]) and _moved_from([output]) <= kept
-    return bool(Uses([each.value for each in step.with_roles([Role.CONTEXT])], [output]).sources(output))
+    if output not in tokens.parts.picks:
+        return bool(Uses([each.value for each in step.with_roles([Role.CONTEXT])], [output]).sources(output))
+    origins = _moved_from([output]) - _moved_from(tokens.cached)
+    if origins and not _is_by_token(output, tokens):  # hidden states are an output like any other
+        kept = {*tokens.cached, *tokens.parts.convolved}
+        origins -= _moved_from(tokens.parts.convolved) | _read_only_through(kept, step.outputs[0])
+    return bool(tokens.parts.picks[output]) and not origins
+
+
+def _read_only_through(kept: set[ir.Value], logits: ir.Value) -> set[ir.Value]:
+    """The values that reach the logits by no other way, as a latent does through its keys and values."""
+    return set(read_by(upstream(list(kept)))) - set(read_by(upstream([logits], kept)))
 
 
 def _moved_from(values: Sequence[ir.Value]) -> set[ir.Value]:
