@@ -27,7 +27,7 @@ from onnx_cachefix.graph.nodes import (
     read_by,
     upstream,
 )
-from onnx_cachefix.graph.paths import reached
+from onnx_cachefix.graph.paths import behind, reached
 from onnx_cachefix.graph.region import EvaluationError, Region
 from onnx_cachefix.graph.tensors import FLOATS, HALF, Array, load, stacked
 from onnx_cachefix.graph.values import constant, dims, dtype, is_static, size
@@ -168,6 +168,8 @@ def _is_explained(node: ir.Node) -> bool:
 
 def _scalars(nodes: Sequence[ir.Node], kinds: set[str]) -> list[float]:
     values = (value for node in nodes if kind(node) in kinds for value in operands(node) if value.dtype in FLOATS)
+    # A number that half precision would round is stored in float32, and cast.
+    values = (behind(value, lambda node: kind(node) == "Cast")[-1] for value in values)
     arrays = (constant(value) for value in values if value.const_value is not None and size(value) == 1)
     return [float(each.item()) for each in arrays if each is not None]
 
