@@ -387,6 +387,9 @@ def total_length(g):
 SWITCHES = {
     "by the positions": lambda g: g.Where(g.Greater(highest_position(g), TABLE), 2.0, 1.0),
     "by the length": lambda g: g.Where(g.LessOrEqual(total_length(g), TABLE), 1.0, 2.0),
+    "by counted positions": lambda g: g.Where(
+        g.Less(g.ReduceMax(g.Range(count_of(g, "past_keys0", 2), total_length(g), 1), keepdims=0), TABLE), 1.0, 2.0
+    ),
     "stretching": lambda g: g.Div(g.Max(g.Cast(highest_position(g), to=FLOAT), float(TABLE)), float(TABLE)),
 }
 

@@ -6,7 +6,7 @@ import onnxruntime as ort
 import pytest
 from contract import Export, assert_equals_pytorch, exports
 from onnx import TensorProto, helper, numpy_helper
-from support import needs_batched_chunks, operators, save
+from support import FIXTURES, needs_batched_chunks, operators, save
 
 import onnx_cachefix
 from onnx_cachefix import UnfixableError
@@ -102,6 +102,25 @@ def test_a_windows_cache_is_read_as_the_operator_keeps_it(out):
         logits, *presents = session.run(["logits", *(n.replace("past_key_values", "present") for n in pasts)], feeds)
         pasts = dict(zip(pasts, presents, strict=True))
         np.testing.assert_allclose(decoder.feed(feeds["input_ids"]), logits[:, 0], atol=LLAMA.tolerance())
+
+
+@thorough
+def test_a_fused_mixture_is_recognised_or_refused_by_name(out):
+    experts = next(FIXTURES.glob("*/tf5.27-qwen3-moe-bf16/model.onnx"))
+    onnx_cachefix.fix(experts, out, target="onnxruntime", dtype="float16", verify=False)
+
+    def again(name, value):
+        model = onnx.load(out)
+        for node in (node for node in model.graph.node if node.op_type == "MoE"):
+            kept = [each for each in node.attribute if each.name != name]
+            node.ClearField("attribute")
+            node.attribute.extend([*kept, helper.make_attribute(name, value)])
+        source = save(model, out.with_name("model.onnx"))
+        return onnx_cachefix.fix(source, out.with_name("again.onnx"), target="onnx", verify=False)
+
+    assert not again("activation_alpha", 1.702)["warnings"]
+    with pytest.raises(UnfixableError, match="use_sparse_mixer=1"):
+        again("use_sparse_mixer", 1)
 
 
 @thorough

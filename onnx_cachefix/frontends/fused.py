@@ -186,12 +186,6 @@ def _sums_rows(node: ir.Node) -> bool:
     return axes is not None and axes.tolist() in ([1], [-1]) and fits(_source(operand(node, 0)), Role.SLOT_MASK)
 
 
-def _is_highest(node: ir.Node) -> bool:
-    """Whether the node gives the largest of all elements, as a scalar."""
-    has_axes = optional(node, 1) or attribute(node, "axes") or attribute(node, "noop_with_empty_axes")
-    return kind(node) == "ReduceMax" and not has_axes and not attribute(node, "keepdims", 1)
-
-
 def _count_from_shapes(
     nodes: Sequence[ir.Node],
     tokens: ir.Value,
@@ -208,8 +202,6 @@ def _count_from_shapes(
         build.replace(node.outputs[0], op("Expand", op("Cast", total, to=element), shape))
     for mask in masks:
         build.replace(mask, op("Expand", build.literal(1, dtype(mask)), op("Concat", rows, total, axis=0)))
-    for node in (node for node in nodes if _is_highest(node) and operand(node, 0) in positions):
-        build.replace(node.outputs[0], build.cast(op("Squeeze", op("Sub", total, 1)), dtype(operand(node, 0))))
     for value in positions:
         own = build.cast(count(before, total), dtype(value))
         build.replace(value, op("Expand", own, op("Shape", tokens, end=2)))

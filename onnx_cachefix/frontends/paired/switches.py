@@ -6,11 +6,11 @@ import numpy as np
 import onnx_ir as ir
 
 from onnx_cachefix.frontends.whole import indexing
-from onnx_cachefix.frontends.whole.picks import Picks
+from onnx_cachefix.frontends.whole.picks import Index, Picks, along
 from onnx_cachefix.frontends.whole.reader import Reader, Rule
 from onnx_cachefix.frontends.whole.study import LENGTHS
 from onnx_cachefix.graph import build
-from onnx_cachefix.graph.nodes import RESHAPES, describe, kind, operand, operands
+from onnx_cachefix.graph.nodes import RESHAPES, Unsupported, describe, kind, operand, operands
 from onnx_cachefix.graph.paths import behind, leaves
 from onnx_cachefix.graph.region import Region
 from onnx_cachefix.graph.tensors import Array
@@ -65,12 +65,26 @@ class Switches:
 
 def _highest_position(reader: Reader, node: ir.Node, picks: Picks) -> ir.Value | None:
     """The highest of a call's positions stands for the text's last: a limit on the one is a limit on the other."""
-    positions, result = {each.value for each in reader.study.step.with_roles(POSITION_ROLES)}, node.outputs[0]
-    if picks or size(result) != 1 or _before_views(operand(node, 0)) not in positions:
+    result = node.outputs[0]
+    if picks or size(result) != 1 or not _holds_positions(reader, node, operand(node, 0)):
         return indexing.reduce(reader, node, picks)
     algebra = reader.algebra
     highest = algebra.simplified(build.reshape(algebra.last, dims(result)))
     return algebra.op("Cast", highest, to=dtype(result).value)
+
+
+def _holds_positions(reader: Reader, node: ir.Node, value: ir.Value) -> bool:
+    """Whether the value is an input of positions, or is proved to count the text's tokens."""
+    if _before_views(value) in {each.value for each in reader.study.step.with_roles(POSITION_ROLES)}:
+        return True
+    algebra, axes = reader.algebra, [axis for axis in range(len(dims(value))) if reader.spans(value, axis)]
+    if len(axes) != 1 or reader.given.is_data(value) or reader.extent(value, axes[0]) != (1, 1):
+        return False
+    try:
+        own = reader.part_for(node, value, frozenset([along(value, axes[0], Index(algebra.position))]))
+    except Unsupported:
+        return False
+    return algebra.follows(own, np.zeros(dims(own), np.int64), 1, algebra.at_position)
 
 
 def _before_views(value: ir.Value) -> ir.Value:
