@@ -120,3 +120,25 @@ def test_a_choice_by_the_highest_position_is_kept(out):
     onnx_cachefix.fix(save(model, out.with_name("model.onnx")), out, strict=True, verify=False)
 
     assert_close(Decoder(out).feed(TOKENS[:, :50], all_logits=True), source_logits(50))
+
+
+@thorough
+def test_a_choice_that_changes_the_scores_is_refused(out):
+    model = onnx.load(PHI3.model)
+    graph = model.graph
+    index, choice = next(each for each in enumerate(graph.node) if each[1].op_type == "Greater")
+    numbers = {"zero": np.array(0), "one": np.array(1), "axes": np.array([0, 1, 2])}
+    graph.initializer.extend(numpy_helper.from_array(array, name) for name, array in numbers.items())
+    nodes = [
+        helper.make_node("Range", ["zero", choice.input[0], "one"], ["slots"]),
+        helper.make_node("Where", [choice.output[0], "slots", "zero"], ["slope"]),
+        helper.make_node("Unsqueeze", ["slope", "axes"], ["row"]),
+        helper.make_node("Cast", ["row"], ["bias"], to=TensorProto.FLOAT),
+    ]
+    for node in reversed(nodes):
+        graph.node.insert(index + 1, node)
+    for node in (node for node in graph.node if node.op_type == "GroupQueryAttention"):
+        node.input[10] = "bias"
+
+    with pytest.raises(onnx_cachefix.UnfixableError, match="length of the text"):
+        onnx_cachefix.fix(save(model, out.with_name("model.onnx")), out, verify=False)

@@ -153,7 +153,7 @@ def _understand_step(source: Source, *, frees_context: bool) -> Program:
 def _ends(exported: int | None, limits: list[PositionLimit]) -> tuple[int | None, PositionLimit | None]:
     """Return the number of positions that the source works for, and the first limit."""
     first = min(limits, key=lambda limit: limit.count, default=None)
-    return min(filter(None, (exported, first and first.count)), default=None), first
+    return min(filter(None, (exported, first.count if first else None)), default=None), first
 
 
 def _cut_attention(step: Step, source: Source) -> tuple[Step, list[tuple[Probe, ScoreProbe]]]:

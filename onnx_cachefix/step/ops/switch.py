@@ -5,11 +5,8 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from onnx_cachefix.graph import build
-from onnx_cachefix.graph.nodes import kind
-from onnx_cachefix.graph.paths import reached
 from onnx_cachefix.graph.values import dims, dtype
-from onnx_cachefix.operators.table import PRODUCTS
-from onnx_cachefix.step.function import Dependence, Step
+from onnx_cachefix.step.function import Step
 from onnx_cachefix.step.ops.op import Op
 from onnx_cachefix.step.positions import Switch
 
@@ -25,15 +22,13 @@ class AnyInCall(Op):
 def mark_choice(step: Step, switch: Switch) -> None:
     """Put a `PAST_SWITCH` behind the choice. It is a plain node, since the analysis must still run it.
 
-    A choice that attention's scores read stays unmarked: those become part of an Op, which chooses for each token.
+    No Op hides a reader of it: the front end refuses attention scores that depend on the text's length.
     """
 
     def like(value: ir.Value, name: str, *operands: ir.Value) -> ir.Value:
         return build.typed(build.op(name, value, *operands), dtype(value), dims(value))
 
     for choice in _named(step, switch.name):
-        if _reaches_scores(step, choice):
-            continue
         readers, choice.name = tuple(choice.uses()), None
         marked = like(choice, "Or", choice) if switch.when_long else like(choice, "Not")
         marked.name, same = PAST_SWITCH, marked if switch.when_long else like(marked, "Not")
@@ -44,12 +39,6 @@ def mark_choice(step: Step, switch: Switch) -> None:
 def marked_choice(step: Step) -> ir.Value | None:
     found = _named(step, PAST_SWITCH)
     return found[0] if len(found) == 1 else None
-
-
-def _reaches_scores(step: Step, choice: ir.Value) -> bool:
-    data = Dependence.of(step).token
-    spread = reached(step.nodes(), [choice], lambda node: kind(node) not in PRODUCTS or node.outputs[0] not in data)
-    return any(kind(value.producer()) == "Softmax" for value in spread)
 
 
 def _named(step: Step, name: str) -> list[ir.Value]:
