@@ -8,7 +8,7 @@ PROVIDER ?= cpu
 
 .PHONY: demo test test-thorough lint test-oldest test-wheel test-devices test-gpu test-runtimes test-real clean
 .PHONY: bench bench-quantised bench-long bench-size bench-genai bench-whisper bench-whisper-folders bench-hybrid bench-launches
-.PHONY: bench-decoding bench-service bench-forms bench-experts
+.PHONY: bench-decoding bench-service bench-forms bench-experts bench-pair
 .DELETE_ON_ERROR:
 
 demo: $(VENV)/.done
@@ -43,10 +43,11 @@ ON_LAVAPIPE = LD_LIBRARY_PATH=$(DEVICES)/vulkan/lib ORT_WEBGPU_EP_ALLOW_SOFTWARE
 DEVICE_TESTS = $(VENV)/bin/pytest -n auto --dist worksteal -m devices
 
 # Needs Linux on x86-64, g++ and micromamba, and no GPU.
-test-devices: $(VENV)/.webgpu $(ENVS)/standin/.built $(ENVS)/vulkan/.done $(ENVS)/others/.done
+test-devices: $(VENV)/.webgpu $(ENVS)/standin/.built $(ENVS)/vulkan/.done $(ENVS)/others/.done $(ENVS)/qnn/.done
 	$(ON_STANDIN) $(DEVICE_TESTS) tests/devices/test_cuda_files.py tests/devices/test_cuda_experts.py tests/devices/test_cuda_machines.py
 	$(ON_LAVAPIPE) $(DEVICE_TESTS) tests/devices/test_webgpu.py
 	PYTHONPATH=$(DEVICES)/others $(DEVICE_TESTS) tests/devices/test_other_runtimes.py
+	PYTHONPATH=$(DEVICES)/qnn $(DEVICE_TESTS) tests/devices/test_qnn.py
 
 test-gpu: $(ENVS)/gpu/.done
 	ONNX_CACHEFIX_REQUIRE_GPU=1 $(ENVS)/gpu/bin/pytest -m gpu
@@ -97,6 +98,9 @@ bench-whisper-folders: $(VENV)/.done $(ENVS)/tf5.27/.done $(ENVS)/optimum/.done
 
 bench-hybrid: $(VENV)/.done $(ENVS)/tf5.27/.done
 	$(VENV)/bin/python benchmarks/hybrid.py
+
+bench-pair: $(VENV)/.done $(ENVS)/tf5.27/.done
+	$(VENV)/bin/python benchmarks/pair.py
 
 bench-experts: $(VENV)/.done $(ENVS)/tf5.27/.done
 	$(VENV)/bin/python benchmarks/experts.py
@@ -152,6 +156,9 @@ $(ENVS)/standin/.built: $(ENVS)/standin/.done $(wildcard tests/devices/standin/*
 
 $(ENVS)/others/.done: | $(VENV)/.done
 	$(call unpack,'openvino==2026.5.*' 'tensorrt-rtx-cu13-bindings==1.7.1.*' onnxruntime-ep-nv-tensorrt-rtx-cu13==0.5.0)
+
+$(ENVS)/qnn/.done: | $(VENV)/.done
+	$(call unpack,onnxruntime-qnn==2.7.0)
 
 $(ENVS)/vulkan/.done:
 	micromamba create --quiet --yes --prefix $(abspath $(@D)) --channel conda-forge mesa-lavapipe libvulkan-loader

@@ -13,6 +13,8 @@ PathLike = str | os.PathLike[str]
 Names = str | Sequence[str]
 # How many inputs of a quantised matrix can share a scale. The first is the default.
 BLOCK_SIZES = (32, 64, 128)
+# The rules and the lowerings are written for this opset and later ones.
+BASE_OPSET = 18
 PINS = ("batch_size", "sequence_length", "cache_length")
 
 
@@ -21,6 +23,7 @@ class Provider(StrEnum):
     CPU = "cpu"
     CUDA = "cuda"
     WEBGPU = "webgpu"
+    QNN = "qnn"
 
 
 class Precision(StrEnum):
@@ -73,7 +76,10 @@ class Options(VerifyOptions):
     batch_size: int | None = None
     sequence_length: int | None = None
     cache_length: int | None = None
+    # How many tokens a second graph takes, beside the one that then takes one.
+    prefill_length: int | None = None
     strict: bool = False
+    opset: int | None = None
     # By default "onnx", or the source's own if this tool wrote it.
     target: str | None = None
     config: PathLike | None = None
@@ -88,11 +94,15 @@ class Options(VerifyOptions):
 
     def __post_init__(self) -> None:
         _ = self.precision, self.quantization  # each refuses a name that it does not know
-        for name, size in self.pins.items():
+        for name in (*PINS, "prefill_length"):
+            size = getattr(self, name)
             if size is not None and not (isinstance(size, int) and 0 < size < 2**31):
                 raise UsageError(f"{flag(name)} must be a whole number from 1 to {2**31 - 1}, not {size!r}.")
         if self.sequence_length and self.cache_length and self.sequence_length > self.cache_length:
             raise UsageError("--sequence-length cannot exceed --cache-length: each token of a call needs a slot.")
+        self._check_pair()
+        if self.opset is not None and not (isinstance(self.opset, int) and BASE_OPSET <= self.opset < 2**31):
+            raise UsageError(f"--opset must be a whole number from {BASE_OPSET}, not {self.opset!r}.")
         if self.window_caches and self.sequence_length not in (None, 1):
             raise UsageError(
                 "--window-caches cannot go with a --sequence-length above 1: "
@@ -106,6 +116,18 @@ class Options(VerifyOptions):
                 raise UsageError("--block-size sets the blocks of --quantize. Add that flag, or drop this one.")
         if self.reference is not None and not self.verify:
             raise UsageError("--reference is a part of verification, so it cannot go with --no-verify.")
+
+    def _check_pair(self) -> None:
+        if self.prefill_length is None:
+            return
+        if self.batch_size is None or self.cache_length is None:
+            raise UsageError("--prefill-length needs --batch-size and --cache-length: a static pair has no free size.")
+        if not 1 < self.prefill_length <= self.cache_length:
+            raise UsageError(f"--prefill-length must be from 2 to the --cache-length, not {self.prefill_length}.")
+        if self.sequence_length not in (None, 1):
+            raise UsageError("--prefill-length cannot go with a --sequence-length above 1: OUT then takes one token.")
+        if self.split_context:
+            raise UsageError("--prefill-length cannot go with --split-context: a static pair is two graphs.")
 
     @property
     def precision(self) -> Precision | None:
@@ -122,7 +144,8 @@ class Options(VerifyOptions):
 
     @property
     def pins(self) -> dict[str, int | None]:
-        return {name: getattr(self, name) for name in PINS}
+        """The sizes of OUT, which in a pair takes one token."""
+        return {name: getattr(self, name) for name in PINS} | ({"sequence_length": 1} if self.prefill_length else {})
 
 
 def flag(name: str) -> str:

@@ -92,6 +92,10 @@ def fix(
     batch_size: Pin = None,
     sequence_length: Pin = None,
     cache_length: Pin = None,
+    prefill_length: Annotated[
+        int | None, whole_number("Write a static pair: OUT for one token, and OUT.prefill.onnx for N.")
+    ] = None,
+    opset: Annotated[int | None, whole_number("Write this opset, from 18, and spell out what came later.")] = None,
     strict: Annotated[bool, typer.Option("--strict", help="Fail if a size cannot be made free.")] = False,
     target: Annotated[
         str | None, typer.Option(metavar="NAME", help="What to write: see Targets below.", show_default=False)

@@ -14,6 +14,7 @@ MICROSOFT = "com.microsoft"
 # Operators that stand for a recognised piece until a target writes it out. They never reach a file.
 PLACEHOLDER = "onnx_cachefix"
 RESHAPES = frozenset({"Reshape", "Squeeze", "Unsqueeze", "Flatten", "Identity"})
+WAVES = frozenset({"Sin", "Cos"})
 CONTROL_FLOW = frozenset({"If", "Loop", "Scan", "SequenceMap", "BeamSearch", "GreedySearch", "Sampling"})
 
 

@@ -15,9 +15,8 @@ from onnx_cachefix.graph import build
 from onnx_cachefix.graph.nodes import Opsets, kind, optional, read_by, subgraphs, upstream
 from onnx_cachefix.graph.tensors import INT64, load, shape_of
 from onnx_cachefix.graph.validate import LFS_POINTER, Damaged, all_nodes, real_location, resolve_external_data, validate
+from onnx_cachefix.options import BASE_OPSET
 
-# The rules and the emitters are written for this opset and later ones.
-BASE_OPSET = 18
 MAX_PROTO_BYTES = onnx.checker.MAXIMUM_PROTOBUF
 CHANGED_MEANING = ("GroupNormalization", "RoiAlign")
 

@@ -89,7 +89,9 @@ def _check_text(model: onnx.ModelProto) -> None:
 
 
 @cache
-def _runtime_knows(opset: int) -> bool:
+def can_load(opset: int) -> bool:
+    if opset > onnx.defs.onnx_opset_version():
+        return False
     try:
         ort.InferenceSession(one_node_model("Neg", opset), quiet_options(), [CPU], enable_fallback=False)
     except ERRORS:
@@ -101,7 +103,7 @@ def _check_opset(model: onnx.ModelProto) -> None:
     opset = max((entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")), default=0)
     if opset < OLDEST_OPSET:
         raise Damaged(f"uses opset {opset}. Export it again with opset {OLDEST_OPSET} or later")
-    if opset > onnx.defs.onnx_opset_version() or not _runtime_knows(opset):
+    if not can_load(opset):
         raise Damaged(
             f"uses opset {opset}, which is newer than onnxruntime {ort.__version__} with onnx {onnx.__version__} "
             "can load. Upgrade them, or export with an older opset"

@@ -1,9 +1,10 @@
 """Write a model, streaming its weights into a data file when they are external."""
 
 import errno
+import itertools
 import os
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -27,8 +28,8 @@ CHUNK_BYTES = 2_000_000_000
 COPY_BYTES = 32 << 20
 NO_KERNEL_COPY = (errno.EXDEV, errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP, errno.EPERM)
 
-# A weight by its name and its tensor's identity, which are the same in each model that shares it.
-Shared = tuple[str | None, int]
+# A weight by its tensor's identity, and by how often its model has held that tensor before.
+Shared = tuple[int, int]
 # The weights of each data file, by its name. Each is given as the values that stand for it in the models.
 DataFiles = Mapping[str, Sequence[Sequence[ir.Value]]]
 
@@ -37,10 +38,12 @@ def plan_data_files(models: Collection[Model], name: str, *, chunked: bool = Fal
     """Return the weights that leave the graphs. Chunks are `name`, `name_1`, ..., and never split a tensor."""
     holders: dict[Shared, list[ir.Value]] = defaultdict(list)
     sizes: dict[Shared, int] = {}
-    for value, tensor in (each for model in models for each in model.constants().items()):
-        holders[key := (value.name, id(tensor))].append(value)
-        sizes[key] = tensor.nbytes
-    if not any(model.data_files for model in models) and sum(sizes.values()) <= MAX_INLINE_BYTES:
+    for model in models:
+        numbers: dict[int, Iterator[int]] = defaultdict(itertools.count)
+        for value, tensor in model.constants().items():
+            holders[key := (id(tensor), next(numbers[id(tensor)]))].append(value)
+            sizes[key] = tensor.nbytes
+    if len(models) == 1 and not any(model.data_files for model in models) and sum(sizes.values()) <= MAX_INLINE_BYTES:
         return {}
     chunks: list[list[list[ir.Value]]] = []
     end = 0

@@ -5,6 +5,7 @@ import ctypes
 import io
 import math
 import mmap
+import os
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping
@@ -12,14 +13,16 @@ from dataclasses import dataclass, field
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from onnx_cachefix.graph.nodes import MICROSOFT, attribute, kind, operand, optional
+from onnx_cachefix.graph.nodes import MICROSOFT, WAVES, attribute, kind, operand, optional
 from onnx_cachefix.graph.ort import CPU, VERSION, ort
-from onnx_cachefix.graph.tensors import HALF, Array
+from onnx_cachefix.graph.paths import leaves
+from onnx_cachefix.graph.tensors import FLOAT16, HALF, Array
 from onnx_cachefix.graph.values import declared_shape
 from onnx_cachefix.options import Provider
 
@@ -32,6 +35,7 @@ FLASH_CAPABILITY, FLASH_HEAD = 8, 256
 SOUND_MIXTURES = (1, 32)
 CAPABILITY_MAJOR = 75  # CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR
 WARNING, FATAL = 2, 4
+STDOUT = 1
 
 
 class ProviderMissing(RuntimeError):
@@ -56,6 +60,8 @@ class Backend:
     plugin: str | None = None
     preload: Callable[[], None] = lambda: None
     options: Mapping[str, str] = field(default_factory=dict)
+    # Those that are added where the plugin finds no such device, and emulates one on the CPU.
+    emulation: Mapping[str, str] = field(default_factory=dict)
     # The option that chooses a card, if there is one.
     device_option: str | None = None
     device: int = 0
@@ -63,14 +69,23 @@ class Backend:
     # The first onnxruntime in which `copy` is known to work.
     min_onnxruntime: str = "0"
     missing_types: frozenset[ir.DataType] = frozenset()
+    # The type in which it computes, whatever the file's.
+    arithmetic: ir.DataType | None = None
+    needs_static_shapes: bool = False
     # Says how the card of that number gets a node wrong, where it runs it without an error.
     flaw: Callable[[ir.Node, int], str | None] | None = None
+    # What gives a file without such a node.
+    remedy: str = "Fix the export with --target onnx"
     # onnxruntime's name for the arena of its memory, if that must be told to shrink.
     arena: str | None = None
 
     @property
     def is_host(self) -> bool:
         return self.name == CPU
+
+    @property
+    def is_emulated(self) -> bool:
+        return bool(self.plugin and self.emulation and _is_cpu(_plugin_device(self.plugin, self.name)))
 
     def is_installed(self) -> bool:
         return find_spec(self.plugin) is not None if self.plugin else self.name in ort.get_available_providers()
@@ -90,7 +105,7 @@ class Backend:
     def open_session(self, model: str | bytes, options: Any, more: Mapping[str, str] | None = None) -> Any:
         """Return a session on this provider. onnxruntime would fall back to the CPU, even when told not to."""
         settings = {**self.options, **({self.device_option: str(self.device)} if self.device_option else {})}
-        settings |= more or {}
+        settings |= {**(self.emulation if self.is_emulated else {}), **(more or {})}
         providers = None
         if self.plugin:
             options.add_provider_for_devices([_plugin_device(self.plugin, self.name)], settings)
@@ -110,7 +125,7 @@ class Backend:
         return value
 
     def _allocate(self, shape: tuple[int, ...], element: ir.DataType) -> Any:
-        if not self.is_host:
+        if self.memory != HOST.memory:
             return ort.OrtValue.ortvalue_from_shape_and_type(shape, element.value, self.memory, self.device)
         # Pages of its own go back to the system when a cache grows. The heap would keep each smaller one as a hole.
         try:
@@ -132,16 +147,25 @@ def host_value(array: Array, element: ir.DataType) -> Any:
 
 
 @cache
-def _register(plugin: str) -> None:
-    ort.register_execution_provider_library(plugin, import_module(plugin).get_library_path())
+def _register(plugin: str, name: str) -> None:
+    ort.register_execution_provider_library(name, import_module(plugin).get_library_path())
+
+
+def _is_cpu(device: Any) -> bool:
+    return bool(device.device.type == ort.OrtHardwareDeviceType.CPU)
+
+
+def _rank(device: Any) -> tuple[bool, bool]:
+    """An NPU comes first, and a CPU last."""
+    return device.device.type != ort.OrtHardwareDeviceType.NPU, _is_cpu(device)
 
 
 def _plugin_device(plugin: str, name: str) -> Any:
     def find() -> Any:
-        return next((device for device in ort.get_ep_devices() if device.ep_name == name), None)
+        return min((device for device in ort.get_ep_devices() if device.ep_name == name), key=_rank, default=None)
 
     if find() is None:  # the application may have registered it already
-        _register(plugin)
+        _register(plugin, name)
     if (device := find()) is None:
         raise ProviderMissing("it finds no GPU")
     return device
@@ -166,6 +190,16 @@ def on_webgpu(node: ir.Node, _: int) -> str | None:
     return "ignores a soft cap and query_seqlens, and can get prompts wrong" if kind(node) == ATTENTION else None
 
 
+def on_qnn(node: ir.Node, _: int) -> str | None:
+    if kind(node) in WAVES and leaves(operand(node, 0)):
+        return "gets its angle in float16, which is too coarse from about position 100"
+    # onnxruntime turns the square of a difference from the mean into a LayerNormalization before the NPU sees it.
+    if kind(node) == "Pow" and kind(operand(node, 0).producer()) != "Sub":
+        is_norm = any(kind(reader) == "ReduceMean" for reader in node.outputs[0].consumers())
+        return "gives -4 for the square of -0, which spoils a norm" if is_norm else None
+    return None
+
+
 def _compute_capability(card: int) -> int:
     """Return its major number, which onnxruntime does not tell. A card that the driver does not describe has 0."""
     try:
@@ -181,6 +215,24 @@ def _compute_capability(card: int) -> int:
 def _preload_cuda() -> None:
     with contextlib.redirect_stdout(io.StringIO()):  # it prints each library that it does not find
         ort.preload_dlls()
+
+
+def _preload_qnn() -> None:
+    """The emulator's libraries greet on standard output when they load, where a report or a text is expected."""
+    if not QNN.is_emulated or sys.platform != "linux":
+        return
+    folder, libc = Path(import_module(str(QNN.plugin)).get_qnn_htp_path()).parent, ctypes.CDLL(None)
+    libc.fflush(None)
+    output = os.dup(STDOUT)
+    try:
+        with Path(os.devnull).open("wb") as nowhere:
+            os.dup2(nowhere.fileno(), STDOUT)
+        for library in folder.glob("libQnnHtp.so"):
+            ctypes.CDLL(str(library))
+    finally:
+        libc.fflush(None)
+        os.dup2(output, STDOUT)
+        os.close(output)
 
 
 HOST = Backend(Provider.CPU, CPU, "cpu", missing_types=frozenset({ir.DataType.BFLOAT16}))
@@ -210,4 +262,21 @@ WEBGPU = Backend(
     missing_types=frozenset({ir.DataType.BFLOAT16}),
     flaw=on_webgpu,
 )
-BACKENDS = {backend.provider: backend for backend in (HOST, CUDA, WEBGPU)}
+QNN = Backend(
+    Provider.QNN,
+    "QNNExecutionProvider",
+    "cpu",
+    install="Install onnx-cachefix with its `qnn` extra",
+    repair="Check that onnxruntime-qnn supports this machine",
+    plugin="onnxruntime_qnn",
+    preload=_preload_qnn,
+    options={"backend_type": "htp"},
+    emulation={"soc_model": "60", "htp_arch": "73"},  # Snapdragon X Elite
+    min_onnxruntime="1.32.0",
+    missing_types=frozenset({ir.DataType.BFLOAT16}),
+    arithmetic=FLOAT16,
+    needs_static_shapes=True,
+    flaw=on_qnn,
+    remedy="Fix the export with --target onnx and --prefill-length",
+)
+BACKENDS = {backend.provider: backend for backend in (HOST, CUDA, WEBGPU, QNN)}

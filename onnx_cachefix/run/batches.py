@@ -12,13 +12,12 @@ import numpy as np
 from onnx_cachefix.graph.tensors import Array
 from onnx_cachefix.run.bundle import Bundle
 from onnx_cachefix.run.feeder import CHUNK_TOKENS, Feeder
+from onnx_cachefix.run.pair import TOKENS_PER_STEP
 from onnx_cachefix.run.sampling import Sampling
 from onnx_cachefix.step.inputs import BATCH, CONTEXT_ROLES, CONTROL_ROLES
 
 # Each row has a cache of its own, and more rows than this gain little.
 SHARED_ROWS = 16
-# About how many tokens of a prompt take as long as one step of an answer.
-TOKENS_PER_STEP = 8
 # The most tokens in one call, for a file that takes all of a batch's prompts at once.
 UNCHUNKED_TOKENS = 1024
 

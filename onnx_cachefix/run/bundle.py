@@ -1,6 +1,6 @@
 """A fixed model's graphs, with the interface that they store, and how a file or a folder is opened."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple, Self
@@ -14,7 +14,16 @@ from onnx_cachefix.run.encoder import TRAITS_KEY, Encoder
 from onnx_cachefix.run.legacy import guess_interface, legacy_context_file
 from onnx_cachefix.run.metadata import Metadata, digest_key
 from onnx_cachefix.run.ports import Interface, Padding
-from onnx_cachefix.run.purposes import CONTEXT_WORK, DECODER, ENCODER, FOLDER_NAMES, PURPOSES, Purpose, file_names
+from onnx_cachefix.run.purposes import (
+    CONTEXT_WORK,
+    DECODER,
+    ENCODER,
+    FOLDER_NAMES,
+    PREFILL,
+    PURPOSES,
+    Purpose,
+    file_names,
+)
 from onnx_cachefix.step.inputs import CONTEXT_ROLES, DATA_ROLES, POSITION_ROLES, Input, Role
 
 
@@ -45,6 +54,24 @@ class Bundle(Interface):
     metadata: Metadata
     # The graphs beside it, in the order that they run.
     members: Sequence[Member] = ()
+    # In a static pair, the same bundle with the prefill graph in the decoder's place.
+    prefill: "Bundle | None" = None
+
+    @property
+    def graphs(self) -> list["Bundle"]:
+        """The bundle for each number of tokens that a call may have."""
+        return [self, *filter(None, [self.prefill])]
+
+    @property
+    def prefill_length(self) -> int | None:
+        return self.prefill.sequence_length if self.prefill else None
+
+    def taking(self, count: int) -> Interface:
+        return self.prefill if self.prefill and count == self.prefill_length else self
+
+    def changed(self, change: Callable[["Bundle"], "Bundle"]) -> "Bundle":
+        """Return the bundle with each of its `graphs` passed through `change`."""
+        return replace(change(self), prefill=self.prefill and change(self.prefill))
 
     def graph_for(self, purpose: Purpose) -> Model | None:
         return next((each.model for each in self.members if each.purpose is purpose), None)
@@ -135,7 +162,15 @@ def open_fixed(path: Path) -> Bundle:
 def as_fixed(model: Model, members: Sequence[Member] | None = None) -> Bundle:
     """Return the bundle that a decoder's metadata describes. Its members are read unless they are given."""
     metadata = Metadata.from_props(model.metadata)
+    if metadata.version is None and metadata.purposes:
+        raise UsageError(f"'{model.path}' is the {metadata.purposes[0].noun} of a fixed file. Name that file.")
     members = _read_members(model.path, metadata) if members is None else members
+    fixed = _bound(model, metadata, members)
+    prefill = fixed.graph_for(PREFILL)
+    return fixed if prefill is None else replace(fixed, prefill=_bound(prefill, metadata, members))
+
+
+def _bound(model: Model, metadata: Metadata, members: Sequence[Member]) -> Bundle:
     linked = [each.model for each in members if each.purpose.is_linked]
     values = {str(v.name): v for v in (*(v for each in linked for v in each.inputs), *model.inputs, *model.outputs)}
     try:

@@ -10,6 +10,7 @@ from onnx_cachefix.errors import CannotVerifyError, UsageError, brief
 from onnx_cachefix.graph.nodes import upstream, with_inner_nodes
 from onnx_cachefix.graph.ort import ERRORS, VERSION, one_node_model, ort, quiet_options, version_tuple
 from onnx_cachefix.graph.tensors import type_name
+from onnx_cachefix.graph.values import is_static
 from onnx_cachefix.options import Provider, choose
 from onnx_cachefix.run.backends import BACKENDS, CUDA, HOST, Backend
 from onnx_cachefix.run.bundle import Bundle
@@ -119,12 +120,15 @@ def require_support(backend: Backend, fixed: Bundle) -> None:
     if fixed.precision in backend.missing_types:
         problem = f"{backend.name} has no {type_name(fixed.precision)}"
         raise MachineFault(problem, "Fix the export with --dtype float16, or use --provider cpu")
+    if backend.needs_static_shapes and not all(map(is_static, fixed.model.inputs)):
+        advice = "Pin --batch-size and --cache-length with --prefill-length or --sequence-length, or use --provider cpu"
+        raise MachineFault(f"{backend.name} takes only static shapes, and would leave this file to the CPU", advice)
     if backend.flaw is None:
         return
-    for node in with_inner_nodes(upstream(fixed.model.outputs)):
+    for node in with_inner_nodes(upstream(value for each in fixed.graphs for value in each.model.outputs)):
         if flaw := backend.flaw(node, backend.device):
             problem = f"{backend.name}'s {node.op_type} {flaw}"
-            raise MachineFault(problem, "Fix the export with --target onnx, or use --provider cpu")
+            raise MachineFault(problem, f"{backend.remedy}, or use --provider cpu")
 
 
 def require_loading(backend: Backend, source: Path) -> None:

@@ -51,7 +51,7 @@ class Conversation:
         `given` has inputs by name. Other positions equal `positions`, and other masks are causal.
         Data and results begin with the rows and the tokens, wherever the file has those.
         """
-        interface = self._interface
+        interface = self._interface.taking(positions.shape[1])
         self._skip_to(int(positions[:, 0].max()))
         self._reached = int(positions.max()) + 1
         feeds = {str(interface.tokens.name): tokens, **(given or {})}

@@ -33,8 +33,8 @@ from onnx_cachefix.run.choice import Choice, blame_machine, choose_backend, requ
 from onnx_cachefix.run.configuration import Configuration
 from onnx_cachefix.run.drafts import drafted, drafting_obstacle, drafts_are_harmless, require_drafting
 from onnx_cachefix.run.encoding import SharedEncoder, checked_inputs, context_from, is_for_encoder, shown_states
-from onnx_cachefix.run.engines import Engine, NativeEngine, WidenedEngine
 from onnx_cachefix.run.feeder import Feeder
+from onnx_cachefix.run.pair import open_engine
 from onnx_cachefix.run.sampling import Sampling, Settings
 from onnx_cachefix.run.spans import Span, joined_from
 from onnx_cachefix.run.turns import Turn, Turns
@@ -111,10 +111,10 @@ class Decoder:
             self._encode = SharedEncoder(fixed.encoder, backend, self._threads)
         try:
             if backend.is_host and fixed.precision in backend.missing_types:
-                self._engine: Engine = WidenedEngine(fixed, self._threads)
+                self._engine = open_engine(fixed, None, self._threads)
             else:
                 require_support(backend, fixed)
-                self._engine = NativeEngine(fixed, backend, self._threads)
+                self._engine = open_engine(fixed, backend, self._threads, joins=True)
             if not backend.is_host:
                 self._warm_up()
         except EvaluationError as error:

@@ -20,6 +20,7 @@ from onnx_cachefix.run.backends import HOST, Backend, host_value
 from onnx_cachefix.run.bundle import Bundle, Member
 from onnx_cachefix.run.ports import Port
 
+WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
 # By the input's name.
 Feeds = Mapping[str, Array]
 # Takes a state's port and its contents, and returns its new contents.
@@ -158,14 +159,17 @@ class _Store:
 class NativeEngine:
     """The file as a user loads it: in its own precision, with its caches in the backend's memory between calls."""
 
-    def __init__(self, interface: Bundle, backend: Backend, threads: int | None = None) -> None:
+    def __init__(self, interface: Bundle, backend: Backend, threads: int | None = None, graph: bytes = b"") -> None:
+        """`graph` is loaded in the place of the decoder's file, and reads the weights beside that."""
         self._interface, self._backend, self._store = interface, backend, _Store(backend)
         # Forks run side by side on a CPU. A device has one queue, and one logger that is silenced meanwhile.
         self._lock = contextlib.nullcontext() if backend.is_host else threading.RLock()
         options = quiet_options(threads)
         options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+        if graph:
+            options.add_session_config_entry(WEIGHTS_FOLDER, str(interface.model.path.absolute().parent))
         with self._reporting(LoadError):
-            self._session = backend.open_session(str(interface.model.path), options)
+            self._session = backend.open_session(graph or str(interface.model.path), options)
             written = (each for each in interface.linked if each.purpose in interface.files)
             self._sessions = {each: backend.open_session(str(each.model.path), options) for each in written}
         self._once, self._each_call = interface.schedule()

@@ -20,6 +20,7 @@ from onnx_cachefix.run.bundle import Bundle
 from onnx_cachefix.run.choice import blame_machine
 from onnx_cachefix.run.conversation import Conversation
 from onnx_cachefix.run.engines import Engine
+from onnx_cachefix.run.pair import pair_calls
 from onnx_cachefix.step.inputs import Placement
 
 # A prompt goes in this many tokens at a time, over all rows. Scores and logits take memory for each token of a call.
@@ -57,6 +58,11 @@ def _positions(slots: Array, own: Array | None) -> Array:
     return slots[None] if own is None else own
 
 
+def _padded(array: Array, size: int, axis: int) -> Array:
+    missing = size - array.shape[axis]
+    return np.pad(array, [(0, missing * (each == axis)) for each in range(array.ndim)]) if missing else array
+
+
 class Feeder:
     """Starts from empty states, which take the place of those that the engine held."""
 
@@ -81,21 +87,29 @@ class Feeder:
         `start` is the first slot, or each row's. `own` are positions that differ from the slots.
         """
         count, starts = tokens.shape[1], np.broadcast_to(start, self.rows)[:, None]
-        padded = padded_count(self.fixed, int(starts.max()), count, self._capacity)
-        tokens = np.pad(tokens, [(0, padded - count if axis == 1 else 0) for axis in range(tokens.ndim)])
-        own = None if own is None else np.pad(own, [(0, 0), (0, 0), (0, padded - count)])
-        slots, chunk = starts + np.arange(padded), self._chunk_size(count, bool(starts.any()), each_token)
-        least, outputs = self._inseparable(_positions(slots, own)), []
-        if least > 1 and self._goes_token_by_token(bool(starts.any()), each_token):
+        outputs, first = [], 0
+        for given, size in self._calls(starts + np.arange(count), own, each_token):
+            part, slots = slice(first, first + given), starts + first + np.arange(size)
+            own_part = None if own is None else _padded(own[..., part], size, axis=2)
+            output = self._fitted_call(_padded(tokens[:, part], size, axis=1), slots, own_part)
+            outputs += [output[:, :given]] if each_token else []
+            first += given
+        return np.concatenate(outputs, axis=1) if each_token else output[:, given - size - 1].copy()
+
+    def _calls(self, slots: Array, own: Array | None, each_token: bool) -> list[tuple[int, int]]:
+        """Return for each call how many of the tokens it is given, and how many it takes with its padding."""
+        fixed, start, count = self.fixed, int(slots[:, 0].max()), slots.shape[1]
+        padded = padded_count(fixed, start, count, self._capacity)
+        if fixed.prefill:
+            return pair_calls(fixed, count, self._capacity - start, each_token=each_token)
+        chunk, least = self._chunk_size(count, start > 0, each_token), self._inseparable(_positions(slots, own))
+        if least > 1 and self._goes_token_by_token(start > 0, each_token):
             raise UsageError(
-                f"These tokens pass position {self.fixed.metadata.switch_length}, which changes the angles of their "
+                f"These tokens pass position {fixed.metadata.switch_length}, which changes the angles of their "
                 "whole call, and this file would take them one by one. Use one row, and no all_logits."
             )
-        for first, stop in pairwise([0, *range(max(chunk, least), padded, chunk), padded]):
-            part = slice(first, stop)
-            output = self._fitted_call(tokens[:, part], slots[:, part], None if own is None else own[..., part])
-            outputs += [output] if each_token else []
-        return np.concatenate(outputs, axis=1)[:, :count] if each_token else output[:, count - padded - 1].copy()
+        ends = pairwise([0, *range(max(chunk, least), padded, chunk), padded])
+        return [(min(stop, count) - first, stop - first) for first, stop in ends]
 
     def fork(self) -> "Feeder":
         other = copy.copy(self)
@@ -146,7 +160,7 @@ class Feeder:
             given = {}
             if own is not None:
                 placement = replace(Placement.of(slots, 0), positions=own)
-                given = {each.name: each.control(placement) for each in self.fixed.own_positions}
+                given = {each.name: each.control(placement) for each in self.fixed.taking(slots.shape[1]).own_positions}
             output = conversation.feed(tokens, slots, given=given)[0]
         if output.ndim > 3 and math.prod(output.shape[2:-1]) > 1:  # logits for each codebook
             return output

@@ -35,6 +35,8 @@ class Metadata:
     logits: str = "all"
     converted_to: str | None = None
     quantized_to: str | None = None
+    # Given if the user named it.
+    opset: int | None = None
     max_positions: int | None = None
     # A call that ends a longer text than this gives all its tokens other angles, so a prompt is not cut before it.
     switch_length: int | None = None
@@ -92,7 +94,7 @@ class Metadata:
             own |= {
                 key: int(own[key])
                 for key in own.keys()
-                & {"format_version", "max_positions", "switch_length", "cache_length", "max_cache_length"}
+                & {"format_version", "opset", "max_positions", "switch_length", "cache_length", "max_cache_length"}
             }
             if own.get("format_version", 1) > FORMAT_VERSION:
                 raise UsageError(

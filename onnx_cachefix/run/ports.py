@@ -63,6 +63,10 @@ class Interface(WithInputs):
     # By name, each input and output that does not begin with the rows and the tokens.
     layouts: Mapping[str, TokenLayout] = field(default_factory=dict)
 
+    def taking(self, count: int) -> "Interface":
+        """Return the interface for a call of that many tokens."""
+        return self
+
     def layout_of(self, value: ir.Value) -> TokenLayout:
         return self.layouts.get(str(value.name), USUAL)
 

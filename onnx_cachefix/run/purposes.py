@@ -22,8 +22,9 @@ class Purpose:
 DECODER = Purpose("decoder", "decoder", is_linked=False)
 ENCODER = Purpose("encoder", "encoder", is_linked=False)
 CONTEXT_WORK = Purpose("context", "context file")
+PREFILL = Purpose("prefill", "prefill graph", is_linked=False, shares_weights=True)
 # Those beside the decoder, in the order that they run.
-PURPOSES = [ENCODER, CONTEXT_WORK]
+PURPOSES = [ENCODER, CONTEXT_WORK, PREFILL]
 
 
 def given_purposes(options: SourceOptions) -> list[Purpose]:

@@ -8,6 +8,7 @@ from onnx_cachefix.analysis.analyse import fall_back
 from onnx_cachefix.analysis.program import Analysis, Bound, Fallback, Program
 from onnx_cachefix.errors import UnfixableError
 from onnx_cachefix.graph.nodes import Unsupported, upstream
+from onnx_cachefix.graph.read import Model
 from onnx_cachefix.options import Options
 from onnx_cachefix.run.bundle import Bundle
 from onnx_cachefix.run.configuration import Configuration
@@ -22,10 +23,9 @@ from onnx_cachefix.targets.fallback import draft_fallback, fallback_bounds
 from onnx_cachefix.targets.finish import Draft, finish
 from onnx_cachefix.targets.lowering.emitter import Emitter
 from onnx_cachefix.targets.lowering.standard import LLM_OPSET
+from onnx_cachefix.targets.opset import REDEFINED, move_to_opset
+from onnx_cachefix.targets.pair import no_pair, require_pair
 from onnx_cachefix.targets.target import Target
-
-# These changed their meaning between opset 18 and `LLM_OPSET`.
-VERSION_BOUND = ("GridSample", "DFT", "GroupNormalization")
 
 
 @dataclass(frozen=True)
@@ -35,20 +35,25 @@ class Built:
     fixed: Bundle
     # What was written. A program that cannot be mapped over tokens gives way to its source's fallback.
     analysis: Analysis
-    # Those in the decoder.
+    # Those in the decoder and in the prefill graph.
     mixtures: Sequence[WrittenExperts] = ()
+    # The second graph of a static pair, which joins the bundle once the weights of both are stored.
+    prefill: Model | None = None
 
 
 def build_model(analysis: Analysis, target: Target, options: Options, configuration: Configuration) -> Built:
     if isinstance(analysis, Program):
         try:
-            draft = _draft(analysis, target, options, configuration)
-            fixed = finish(analysis.source, options, draft)
-            nodes = set(upstream(fixed.model.outputs))
-            return Built(fixed, analysis, [each for each in draft.mixtures if each.result.producer() in nodes])
+            drafts = _drafts(analysis, target, options, configuration)
+            fixed, *others = graphs = [finish(analysis.source, options, draft) for draft in drafts]
+            nodes = set(upstream(value for each in graphs for value in each.model.outputs))
+            mixtures = [each for draft in drafts for each in draft.mixtures if each.result.producer() in nodes]
+            return Built(fixed, analysis, mixtures, others[0].model if others else None)
         except Unsupported as problem:
             analysis = replace(fall_back(analysis.source, str(problem)), encoder=analysis.encoder)
     assert isinstance(analysis, Fallback)
+    if options.prefill_length:
+        raise no_pair(f"the sizes stay as exported, since {analysis.reason}")
     sizes = _sizes(fallback_bounds(analysis), target, options)
     return Built(finish(analysis.source, options, draft_fallback(analysis, sizes, options)), analysis)
 
@@ -62,38 +67,46 @@ def _sizes(bounds: Mapping[str, Bound], target: Target, options: Options) -> Siz
     return sizes
 
 
-def _draft(program: Program, target: Target, options: Options, configuration: Configuration) -> Draft:
+def _drafts(program: Program, target: Target, options: Options, configuration: Configuration) -> list[Draft]:
+    """Return the decoder, and then the prefill graph of a pair."""
     if program.context_bound is not None:
         if options.strict:
             raise UnfixableError(f"The context keeps its exported length: {program.context_bound}. Drop --strict.")
         program = replace(program, warnings=(f"the context keeps its exported length: {program.context_bound}",))
-    if program.beyond and not options.sequence_length:
+    if program.beyond and not options.pins[SEQUENCE]:
         with contextlib.suppress(Unsupported):
-            return _draft(program.past_switch(), target, options, configuration)
+            return _drafts(program.past_switch(), target, options, configuration)
     program = replace(program, step=program.step.copy())
-    for rewrite in target.passes:
+    for rewrite in (*target.passes, move_to_opset):
         program = rewrite(program, options)
     show_stage("fused", program.step)
     program = replace(program, step=guard_outputs(program.step))
 
-    def lower(more: Mapping[str, Bound]) -> Draft:
-        sizes = _sizes({**output_bounds(program.step), **program.bounds, **more}, target, options)
+    bounds = {**output_bounds(program.step), **program.bounds}
+
+    def lower(sizes: Sizes) -> Draft:
         return _lower(program, target, target.convention(program, sizes, options, configuration), options)
 
+    if length := options.prefill_length:
+        require_pair(program, bounds, length)
+        sizes = _sizes(bounds, target, options)
+        one, many = lower(sizes), lower(replace(sizes, sequence=length))
+        return [replace(one, needs={*one.needs, *many.needs}), many]
     try:
-        return lower({})
+        return [lower(_sizes(bounds, target, options))]
     except Unsupported as problem:
         if (program.source.step.rows, program.source.step.count) != (1, 1):
             raise
         # For one token any operator can stay as it is. The cache length lives only inside attention, so it stays free.
-        return lower(dict.fromkeys((BATCH, SEQUENCE), Bound(1, str(problem))))
+        return [lower(_sizes(bounds | dict.fromkeys((BATCH, SEQUENCE), Bound(1, str(problem))), target, options))]
 
 
 def _lower(program: Program, target: Target, call: Call, options: Options) -> Draft:
     step, limit, interface = program.step, program.limit, call.interface
     if program.switch_length and isinstance(call.sizes.sequence, int):
         raise Unsupported(None, "Calls of one size cut or pad a prompt, which changes the choice by its length")
-    moves = target.wants_llm_opset(step) and not any(node.op_type in VERSION_BOUND for node in step.nodes())
+    may_move = options.opset is None and not any(node.op_type in REDEFINED for node in step.nodes())
+    moves = may_move and target.wants_llm_opset(step)
     emitter = Emitter(program, call, target.lowerings, max(step.opsets[""], LLM_OPSET if moves else 0))
     mapper = vmap(step, call.axes, emitter.lower, last_token_nodes(step))
     computed = dict(zip(interface.results, mapped_outputs(step, mapper), strict=True))

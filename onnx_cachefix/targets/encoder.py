@@ -19,6 +19,7 @@ from onnx_cachefix.run.encoder import Encoder
 from onnx_cachefix.run.purposes import CONTEXT_WORK, ENCODER
 from onnx_cachefix.step.function import Step
 from onnx_cachefix.step.inputs import BATCH, CONTEXT
+from onnx_cachefix.targets.opset import at_opset, ir_version_of
 from onnx_cachefix.targets.target import EncoderForm, Target
 from onnx_cachefix.weights.calibrate import calibrate_encoder
 from onnx_cachefix.weights.encoder_precision import float32_needs
@@ -32,14 +33,16 @@ STATES_MASK = "states_mask"
 def encoder_step(encoder: Encoder, options: Options) -> tuple[Step, list[str]]:
     """Return a copy of the encoder's nodes, with its weights as the options ask, and warnings."""
     step = Step((), tuple(encoder.results), encoder.model.opsets, arguments=encoder.model.inputs).copy()
-    if (precision := options.precision) is not None:
+    if options.precision or options.opset:
         _infer_types(step)
+    if (precision := options.precision) is not None:
         if precision is Precision.FLOAT16:
             needs = float32_needs(Encoder(replace(encoder.model, inputs=step.arguments, outputs=step.outputs)))
             for node in needs.exact:
                 node.meta[STAYS_FLOAT32] = True
             step = keep_in_float32(step, needs.large)
         convert(step, precision)
+    step = at_opset(step, options.opset)
     if (quantization := options.quantization) is None:
         return step, []
     as_matmuls(step.outputs)
@@ -75,6 +78,8 @@ def with_encoder(fixed: Bundle, source: Encoder | None, target: Target, options:
     results = {build.variable(dtype(context.value), shape, form.states if form else source.states.name): states}
     results |= {build.variable(ir.DataType.BOOL, shape[:2], STATES_MASK): shown for shown in step.outputs[1:]}
     metadata, opsets, version = fixed.metadata, dict(step.opsets), source.model.ir_version
+    if options.opset is not None:
+        version = ir_version_of(options.opset)
     if form and form.holds_context and (first := fixed.graph_for(CONTEXT_WORK)):
         copies = build.clone(upstream(first.outputs), {first.inputs[0]: states})
         results |= {build.twin(value): copies[value] for value in first.outputs}

@@ -24,6 +24,7 @@ from onnx_cachefix.step.ops.op import PortKind
 from onnx_cachefix.targets.conventions.call import buffer_port, numbered, started_afresh
 from onnx_cachefix.targets.conventions.declare import Sizes
 from onnx_cachefix.targets.finish import Draft
+from onnx_cachefix.targets.opset import at_opset
 from onnx_cachefix.weights.precision import convert, keep_in_float32
 from onnx_cachefix.weights.ranges import measure_ranges
 
@@ -40,7 +41,7 @@ def draft_fallback(fallback: Fallback, sizes: Sizes, options: Options) -> Draft:
     if options.split_context and step.with_roles(CONTEXT_ROLES):
         raise UnfixableError(f"The context cannot be split off: {fallback.reason}. Drop --split-context.")
     ranges = measure_ranges(fallback.source.step, fallback.length, options.precision)
-    step = keep_in_float32(step, ranges.large)
+    step = at_opset(keep_in_float32(step, ranges.large), options.opset)
     outputs = list(step.outputs)
     leads_with_tokens = is_static(outputs[0]) and dims(outputs[0])[:-1][:2] == (step.rows, step.count)
     if options.last_token_logits and step.count > 1 and leads_with_tokens:

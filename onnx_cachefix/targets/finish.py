@@ -28,6 +28,7 @@ from onnx_cachefix.step.ops.experts import WrittenExperts
 from onnx_cachefix.targets.layouts import as_in_file
 from onnx_cachefix.targets.lowering.emitter import ContextPart
 from onnx_cachefix.targets.lowering.standard import LLM_OPSET
+from onnx_cachefix.targets.opset import ir_version_of, restate
 from onnx_cachefix.version import __version__
 from onnx_cachefix.weights.quantise import PACKED_VERSION
 
@@ -59,12 +60,15 @@ def finish(source: Source, options: Options, draft: Draft) -> Bundle:
     if source.layouts and draft.interface.padding is None:
         draft = _with_layouts(draft, source.layouts)
     interface, part, opset = draft.interface, draft.context, draft.opsets[""]
+    if options.opset is not None:
+        restate(draft.computed.values(), source.step.opsets[""], opset)
     defaults, lost = _defaults(source, interface)
     needs = [*draft.needs, *([OPSET_VERSIONS.get(opset, LATER_OPSETS_VERSION)] if opset >= LLM_OPSET else [])]
     needs += [PACKED_VERSION] if source.inherited.quantized_to else []
     oldest = max(needs, key=version_tuple, default=None)
     # A source that we wrote may have a higher one, for the sake of operators that are gone now.
-    version = max(min(source.model.ir_version, LLM_IR_VERSION), ir_version_needing(oldest))
+    version = min(source.model.ir_version, LLM_IR_VERSION) if options.opset is None else ir_version_of(opset)
+    version = max(version, ir_version_needing(oldest))
 
     def assembled(inputs: Sequence[ir.Value], computed: Mapping[ir.Value, ir.Value]) -> Model:
         own = {name: defaults[name] for value in inputs if (name := str(value.name)) in defaults}
@@ -80,6 +84,7 @@ def finish(source: Source, options: Options, draft: Draft) -> Bundle:
         logits="last" if options.last_token_logits else "all",
         converted_to=options.precision or source.inherited.converted_to,
         quantized_to=source.inherited.quantized_to,
+        opset=options.opset,
         max_positions=draft.max_positions,
         switch_length=draft.switch_length,
         max_cache_length=draft.max_cache_length,

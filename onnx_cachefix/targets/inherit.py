@@ -52,7 +52,8 @@ def undone_warnings(earlier: Mapping[str, int], fixed: Bundle) -> list[str]:
     # A runtime that pads has these in its own way, and quantising stores a tied table once.
     kept |= {"per_row_positions", "split_context"} if fixed.padding else set()
     kept |= {"tie_weights"} if fixed.metadata.quantized_to else set()
-    undone = [flag(name) + f" {value}" * (name in PINS) for name, value in earlier.items() if name not in kept]
+    kept |= {"sequence_length"} if fixed.prefill else set()
+    undone = [flag(name) + f" {value}" * (value is not True) for name, value in earlier.items() if name not in kept]
     warning = f"this run undoes the source's {', '.join(undone)}: a pinned size or a flag stays only if given again"
     return [warning] if undone else []
 
@@ -60,6 +61,8 @@ def undone_warnings(earlier: Mapping[str, int], fixed: Bundle) -> list[str]:
 def _flags_in_effect(fixed: Bundle) -> dict[str, int]:
     found = {
         **{name: getattr(fixed, name) for name in PINS},
+        **({"sequence_length": None, "prefill_length": fixed.prefill_length} if fixed.prefill else {}),
+        "opset": fixed.metadata.opset,
         "per_row_positions": fixed.per_row and not fixed.padding,
         "window_caches": any(port.window for port in fixed.ports),
         "split_context": CONTEXT_WORK in fixed.files,

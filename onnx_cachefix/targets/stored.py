@@ -14,18 +14,24 @@ from onnx_cachefix.graph.read import Model
 from onnx_cachefix.options import Options
 from onnx_cachefix.run.bundle import Bundle, Member, as_fixed
 from onnx_cachefix.targets.build import Built
+from onnx_cachefix.targets.pair import with_prefill
 from onnx_cachefix.weights.layout import as_matmuls, declare_product_types, tie
 from onnx_cachefix.weights.quantise import PACKED_VERSION, Calibration, needed_version, quantise, quantise_member
 
 
 def store_weights(built: Built, options: Options, calibration: Callable[[], Calibration]) -> Bundle:
     """Return the model with its weights in their final form. Consumes `built`."""
-    fixed = built.fixed
-    if options.keeps_weights:
-        return fixed
-    results = _followed(fixed.model)
+    fixed, prefill = (built.fixed, built.prefill) if options.keeps_weights else _rewritten(built, options, calibration)
+    return fixed if prefill is None else with_prefill(fixed, prefill)
+
+
+def _rewritten(built: Built, options: Options, calibration: Callable[[], Calibration]) -> tuple[Bundle, Model | None]:
+    """The two graphs of a pair are rewritten as one, so that each matrix is laid out and rounded once."""
+    fixed, prefill = built.fixed, built.prefill
+    results, prefilled = _followed(fixed.model), _followed(prefill) if prefill else {}
+    outputs = [*results.values(), *prefilled.values()]
     if (quantization := options.quantization) is not None:
-        outputs, seen, block_size = list(results.values()), calibration(), options.block_size
+        seen, block_size = calibration(), options.block_size
         warnings = quantise(outputs, quantization.bits, seen, block_size, mixtures=built.mixtures)
         needs = max(fixed.metadata.min_onnxruntime or PACKED_VERSION, needed_version(outputs), key=version_tuple)
         for member in fixed.members:
@@ -38,7 +44,8 @@ def store_weights(built: Built, options: Options, calibration: Callable[[], Cali
         metadata = replace(fixed.metadata, quantized_to=quantization, min_onnxruntime=needs, warnings=warnings)
         fixed = fixed.with_metadata(metadata)
     version = max(fixed.model.ir_version, ir_version_needing(fixed.metadata.min_onnxruntime))
-    return as_fixed(replace(_stored(fixed.model, results), ir_version=version), fixed.members)
+    decoder = replace(_stored(fixed.model, results), ir_version=version)
+    return as_fixed(decoder, fixed.members), prefill and _stored(prefill, prefilled)
 
 
 def _followed(model: Model) -> dict[ir.Value, ir.Value]:

@@ -18,8 +18,10 @@ from onnx_cachefix.targets.genai import GenaiPackager, genai_obstacle, keep_one_
 from onnx_cachefix.targets.lowering.attention import attend_to_kept_context
 from onnx_cachefix.targets.lowering.microsoft import FUSED, needs_norm_operator
 from onnx_cachefix.targets.lowering.standard import STANDARD, llm_opset_pays
+from onnx_cachefix.targets.opset import require_known
 from onnx_cachefix.targets.optimum import OptimumPackager, optimum_convention, optimum_obstacle
 from onnx_cachefix.targets.passes import COMMON_PASSES, fuse, pack_for_float16, shorten_windows
+from onnx_cachefix.targets.static import tabulate_angles
 from onnx_cachefix.targets.target import EncoderForm, Target
 from onnx_cachefix.targets.text_only import as_text_only, mask_as_the_encoder, require_one_cache_type
 from onnx_cachefix.targets.transformers_js import TransformersJsPackager, transformers_js_obstacle
@@ -27,7 +29,7 @@ from onnx_cachefix.targets.transformers_js import TransformersJsPackager, transf
 UNFUSED_REFUSALS = {"window_caches": ". Use onnxruntime or genai"}
 FILE_REFUSALS = {"config": ", which writes no configuration"}
 FOLDER_REFUSALS = {
-    **dict.fromkeys(PINS, ": that runtime chooses the sizes"),
+    **dict.fromkeys(("prefill_length", *PINS), ": that runtime chooses the sizes"),
     "per_row_positions": ": that interface has no cache_position, and its position_ids are per row already",
     "split_context": ", which does the work on a context once in any case",
 }
@@ -49,7 +51,7 @@ _GROWING = Target(
 )
 TARGETS = {
     "onnx": Target(
-        passes=(*COMMON_PASSES, pack_for_float16),
+        passes=(*COMMON_PASSES, pack_for_float16, tabulate_angles),
         convention=_by_position,
         lowerings=STANDARD,
         wants_llm_opset=llm_opset_pays,
@@ -85,6 +87,7 @@ def choose_target(options: Options, home: Path | None = None) -> tuple[Target, O
     target = TARGETS[str(options.target)]
     if target.packager.is_folder and options.config is None and home and has_configuration(home):
         options = replace(options, config=home)
+    require_known(options.opset)
     for name, ending in target.refuses.items():
         if getattr(options, name) not in (None, False):
             raise UsageError(f"{flag(name)} cannot go with --target {options.target}{ending}.")

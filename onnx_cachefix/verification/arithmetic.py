@@ -33,9 +33,9 @@ PACKING = ("expert_weight_bits", "block_size", "weights_prepacked", "accuracy_le
 def overflowing(fixed: Bundle) -> Bundle:
     """Return the file, read again, with an infinity for each float16 result that is out of that type's range."""
     fixed = open_fixed(fixed.model.path)
-    for model in fixed.models:
+    for model in (*fixed.models, *(each.model for each in fixed.graphs[1:])):
         overflow_inside(model)
-    return replace(fixed, results=tuple(map(_overflowed_output, fixed.results)))
+    return fixed.changed(lambda graph: replace(graph, results=tuple(map(_overflowed_output, graph.results))))
 
 
 def overflow_inside(model: Model) -> None:

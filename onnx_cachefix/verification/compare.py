@@ -14,7 +14,8 @@ from onnx_cachefix.run.backends import HOST, Backend
 from onnx_cachefix.run.bundle import Bundle, open_fixed
 from onnx_cachefix.run.choice import blame_machine, require_loading
 from onnx_cachefix.run.conversation import Conversation
-from onnx_cachefix.run.engines import Engine, LoadError, NativeEngine, WidenedEngine
+from onnx_cachefix.run.engines import Engine, LoadError
+from onnx_cachefix.run.pair import arithmetic_on_cpu, open_engine
 from onnx_cachefix.run.ports import Interface, Padding
 from onnx_cachefix.step.function import Step, main_input
 from onnx_cachefix.step.inputs import CONTEXT, CONTEXT_ROLES, CONTROL_ROLES, DATA_ROLES, Role
@@ -70,17 +71,19 @@ class Comparison:
 
         A file whose own arithmetic rounds is checked twice: strictly when widened, and then as it is.
         """
+        if self.plan.further is not None:
+            return self._stepped_further(fixed, self.plan.further).checks(fixed, backend, tolerance)
         facts = self.facts
         adds_rounding = bool(rounding_products(fixed.model))
-        is_half = fixed.precision != FLOAT or is_narrowed(facts, fixed)
+        is_half = fixed.precision != FLOAT or is_narrowed(facts, fixed) or backend.arithmetic is not None
         rounds = is_half or facts.dequantises_weights or adds_rounding
-        fits = ram.loaded_bytes(fixed.weights(), facts.state_bytes) <= ram.available_bytes()
+        fits = len(fixed.graphs) * ram.loaded_bytes(fixed.weights(), facts.state_bytes) <= ram.available_bytes()
         runs_natively = (fits or not backend.is_host) and fixed.precision not in backend.missing_types
         # Only a widened run can look at the scores behind an argmax.
         results = []
         if rounds or not runs_natively or self.expected.scores:
             widened = overflowing(fixed) if is_narrowed(facts, fixed) else fixed
-            results.append(self._check(unpack_experts(widened), None, tolerance, is_strictest=True))
+            results.append(self._check(widened.changed(unpack_experts), None, tolerance, is_strictest=True))
         if runs_natively:
             noise = self._activation_noise(fixed) if adds_rounding else 0.0
             narrow = replace(
@@ -95,10 +98,30 @@ class Comparison:
         is_one_call = len(self.plan.dense) <= self.facts.step.count
         return check["tolerance"] < (FROZEN_ERROR if is_one_call else min(frozen, FROZEN_ERROR))
 
+    def _stepped_further(self, fixed: Bundle, steps: Scenario) -> "Comparison":
+        """Return the comparison with the one-token graph's outputs as the oracle's, where the source has none."""
+        graph = self._with_scores(unpack_experts(replace(open_fixed(fixed.model.path), prefill=None)))
+        try:
+            parts = dict(self._parts(graph, open_engine(graph, None), steps))
+        except EvaluationError as error:
+            blame_machine(HOST, str(error))
+            raise failure(f"it does not run in float32 on {HOST.name}: {error}") from error
+        if any(np.isnan(numbers).any() for numbers in parts.values()):
+            raise failure(f"it gives NaN within {steps.length} positions")
+        expected = replace(self.expected, parts=parts | self.expected.parts)
+        return replace(self, plan=replace(self.plan, further=None), expected=expected)
+
+    def _with_scores(self, graph: Bundle) -> Bundle:
+        """Return the graph with the scores behind each argmax as further results, if it shows them."""
+        behind, wanted = scores_behind(graph.results), self.expected.scores
+        scores = [behind[index] for index in wanted] if behind.keys() >= wanted.keys() else []
+        return replace(graph, results=(*graph.results, *scores))
+
     def _activation_noise(self, fixed: Bundle) -> float:
         """The error that 8-bit activations alone give a file which has passed the strict check without them."""
         rounding = open_fixed(fixed.model.path)
-        round_activations(rounding.model)
+        for graph in rounding.graphs:
+            round_activations(graph.model)
         check, _ = self._check(rounding, None, replace(NARROW_ARITHMETIC, limit=FROZEN_ERROR))
         return check["error"]
 
@@ -108,15 +131,13 @@ class Comparison:
         """One run through the plan, and the far horizons that it reached. Without a backend, the file runs widened."""
         gc.collect()  # the previous model's session
         facts, runner = self.facts, backend or HOST
-        precision = "float32" if backend is None else type_name(fixed.precision)
+        precision = "float32" if backend is None else type_name(backend.arithmetic or fixed.precision)
         where, worst = f"in {precision} on {runner.name}", 0.0
         if backend is None and is_narrowed(facts, fixed):
             where += ", overflowing where float16 does,"
-        behind = scores_behind(fixed.results)
-        if backend is None and behind.keys() >= self.expected.scores.keys():
-            fixed = replace(fixed, results=(*fixed.results, *(behind[index] for index in self.expected.scores)))
+        fixed = fixed.changed(self._with_scores) if backend is None else fixed
         try:
-            engine = WidenedEngine(fixed) if backend is None else NativeEngine(fixed, backend)
+            engine = open_engine(fixed, backend)
             compared: set[int] = set()
             for done, scenario in enumerate(self.plan.scenarios):
                 progress.advance(f"Checking {where}", done / len(self.plan.scenarios))
@@ -135,7 +156,7 @@ class Comparison:
             if isinstance(error, LoadError) and not runner.is_host:
                 require_loading(runner, facts.path)
             raise failure(f"it does not run {where}: {error}") from error
-        on_cpu = engine.arithmetic_on_cpu() if isinstance(engine, NativeEngine) and not runner.is_host else []
+        on_cpu = [] if runner.is_host else arithmetic_on_cpu(engine)
         check = Check(
             provider=runner.name,
             precision=precision,
@@ -165,32 +186,37 @@ class Comparison:
     def _errors(
         self, fixed: Bundle, engine: Engine, scenario: Scenario, tolerance: Tolerance
     ) -> Iterator[tuple[Part, float]]:
+        expected, has_logits = self.expected, False
+        for part, numbers in self._parts(fixed, engine, scenario):
+            if part not in expected.parts:
+                continue
+            if numbers.shape != expected.parts[part].shape:
+                name = fixed.results[part.output].name
+                raise failure(f"'{name}' has {numbers.size} values a token, the source's {expected.parts[part].size}")
+            has_logits |= part.output == 0
+            yield part, tolerance.error_of(part, numbers, expected)
+        if not has_logits:
+            rows = len(scenario.calls[0].rows)
+            raise failure(f"its logits do not have one row for each of {rows} sequences ({scenario.name})")
+
+    def _parts(self, fixed: Bundle, engine: Engine, scenario: Scenario) -> Iterator[tuple[Part, Array]]:
+        """Yield what the file gives for each token of the scenario."""
         expected, first = self.expected, scenario.calls[0]
         noise = np.random.default_rng(1) if scenario.dirty else None
         conversation = Conversation(fixed, engine, len(first.rows), scenario.length, noise)
-        contexts, has_logits, rows = fixed.with_roles(CONTEXT_ROLES), False, None
+        contexts, rows = fixed.with_roles(CONTEXT_ROLES), None
         for call in scenario.calls:
             # A row that starts again is another conversation, with a context of its own.
             if contexts and rows != call.rows[:, 0].tolist():
                 rows = call.rows[:, 0].tolist()
                 engine.set_context(self._context(fixed, call, scenario.context_repeats))
             tokens = expected.samples.data(main_input(self.facts.step.inputs).name, call.rows, call.positions)
-            outputs = conversation.feed(
-                tokens, call.positions, call.is_token, self._given(fixed, call, conversation.length)
-            )
+            given = self._given(fixed.taking(call.rows.shape[1]), call, conversation.length)
+            outputs = conversation.feed(tokens, call.positions, call.is_token, given)
             parts = dict(
                 by_token(outputs, call.rows, call.positions, call.is_token, self.facts.step.last_token_outputs)
             )
-            for part in sorted(parts.keys() & expected.parts.keys()):
-                if parts[part].shape != expected.parts[part].shape:
-                    name = fixed.results[part.output].name
-                    raise failure(
-                        f"'{name}' has {parts[part].size} values a token, the source's {expected.parts[part].size}"
-                    )
-                has_logits |= part.output == 0
-                yield part, tolerance.error_of(part, parts[part], expected)
-        if not has_logits:
-            raise failure(f"its logits do not have one row for each of {len(first.rows)} sequences ({scenario.name})")
+            yield from ((part, parts[part]) for part in sorted(parts))
 
     def _context(self, fixed: Bundle, call: Chunk, repeats: int) -> dict[str, Array]:
         step, samples = self.facts.step, self.expected.samples
@@ -201,7 +227,7 @@ class Comparison:
             for each in fixed.with_roles(CONTEXT_ROLES)
         }
 
-    def _given(self, fixed: Bundle, call: Chunk, length: int) -> dict[str, Array]:
+    def _given(self, fixed: Interface, call: Chunk, length: int) -> dict[str, Array]:
         """The source's own inputs beside the tokens and the slots. A runtime that pads builds those itself."""
         others = [] if fixed.padding else fixed.with_roles(DATA_ROLES | CONTROL_ROLES)
         samples, slots = self.expected.samples, fixed.slots

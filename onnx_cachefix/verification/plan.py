@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import chain, cycle, islice, repeat
+from itertools import accumulate, chain, cycle, islice, pairwise, repeat
 from pathlib import Path
 
 import numpy as np
@@ -132,6 +132,8 @@ BUDGETS = (
 )
 # A long prompt goes into the fixed file in chunks of this size, which no usual window or block divides.
 PROMPT_CHUNK = 149
+# How many single tokens go with one call of a prefill graph: two before it, and one after.
+CROSSING_STEPS = 3
 # Not the same when reversed or rotated, even with only two distinct rows.
 OTHER_ROWS = (1, 0, 2)
 
@@ -164,6 +166,8 @@ class Plan:
     # The last calls of `dense`, where a source with no memory is furthest off.
     late_starts: Sequence[int]
     scenarios: Sequence[Scenario]
+    # Where a pair's calls go further than the source can, the steps of its one-token graph that stand in for it.
+    further: Scenario | None = None
 
 
 def budget_for(facts: SourceFacts) -> Budget:
@@ -175,6 +179,8 @@ def make_plan(facts: SourceFacts, fixed: Bundle) -> Plan:
     unit = math.lcm(facts.step.count, fixed.sequence_length or 1)
     budget = budget_for(facts)
     wanted = max(2 * unit, budget.positions, *(each.least_positions for each in facts.source.witnesses))
+    crossed = fixed.prefill_length + CROSSING_STEPS if fixed.prefill_length else 0
+    wanted = max(wanted, math.ceil(crossed / unit) * unit)
     limits = [limit for limit in (facts.length, fixed.cache_length) if limit]
     span = min(limits, default=max(wanted, *facts.horizons, 0) + 2 * unit)
     dense = range(min(wanted, span, facts.switch_length or span) // unit * unit)
@@ -215,7 +221,25 @@ def make_plan(facts: SourceFacts, fixed: Bundle) -> Plan:
     if fixed.per_row and len(other_rows) > 1 and len(dense) >= 2 * unit + 2:
         ragged = _padded if fixed.padding else _restarted
         scenarios.append(Scenario("ragged rows", short, True, ragged(fixed, other_rows, dense)))
-    return Plan(rows, dense, jumps, dense[:: facts.step.count][-1 - budget.thorough :], scenarios)
+    further = None
+    if crossed:
+        reach = min(filter(None, [max(len(dense), crossed), fixed.cache_length, facts.max_positions]))
+        scenarios += _crossings(fixed, other_rows, reach)
+        further = Scenario("steps", reach, False, calls(other_rows, range(reach), [1])) if reach > len(dense) else None
+    return Plan(rows, dense, jumps, dense[:: facts.step.count][-1 - budget.thorough :], scenarios, further)
+
+
+def _crossings(fixed: Bundle, rows: Sequence[int], reach: int) -> Iterator[Scenario]:
+    """Yield the calls within `reach` positions in which each graph of a pair goes on from the other's states."""
+    size = fixed.prefill_length or 1
+    orders = {"prefill, then steps": [size, 1, 1, size, 1], "steps, then prefill": [1, 1, size, 1]}
+    if reach == size + 1:
+        orders["steps, then prefill"] = [1, size]
+    for name, sizes in orders.items():
+        parts = [range(*ends) for ends in pairwise(accumulate([0, *sizes])) if ends[1] <= reach]
+        if len(parts[-1]) == size and fixed.can_go_back:  # nothing has read that call's states yet
+            parts.append(parts[-1][-1:])
+        yield Scenario(name, reach, True, [_chunk(rows, [part] * len(rows)) for part in parts])
 
 
 def prompt_scenarios(fixed: Bundle, rows: Sequence[int], length: int) -> list[Scenario]:
@@ -225,7 +249,8 @@ def prompt_scenarios(fixed: Bundle, rows: Sequence[int], length: int) -> list[Sc
         rows, parts = [row for row in rows for _ in range(fixed.batch_size or 1)], [range(length)]
         batch = fixed.batch_size or 1
     elif size:
-        parts = list(_split(range(length), [size]))
+        prefill = fixed.prefill_length or size
+        parts = list(_split(range(length), [prefill] * (length // prefill) + [size]))
     else:
         chunk = PROMPT_CHUNK if batch == 1 or fixed.takes_batched_chunks else length
         parts = [*_split(range(length - 1), [chunk]), range(length - 1, length)]

@@ -64,7 +64,9 @@ def _lengths(facts: SourceFacts, fixed: Bundle, prompts: Prompts, stepped: int) 
     budget, size = budget_for(facts), fixed.sequence_length
     limits = [_wanted(facts, budget, prompts), prompts.length, fixed.cache_length, facts.max_positions]
     limits += [facts.length, facts.rolls_from] if prompts.fills_caches else []
-    longest = min(filter(None, [*limits, size and size * budget.prompt_calls]))
+    if fixed.prefill and fixed.cache_length and fixed.own_positions:  # these too must lie within a pair's cache
+        limits.append(max(1, fixed.cache_length - FIRST_POSITION))
+    longest = min(filter(None, [*limits, size and (fixed.prefill_length or size) * budget.prompt_calls]))
     while not prompts.length and longest > stepped and _bytes_for(facts, longest) > ram.available_bytes():
         longest = longest * 3 // 4
     lengths = {min(longest, each) // (size or 1) * (size or 1) for each in (longest, facts.length or longest)}

@@ -34,6 +34,7 @@ def make_report(analysis: Analysis | None, fixed: Bundle) -> Report:
         after=_tensors(fixed.model),
         context=None,
         encoder=None,
+        prefill=None,
         dimensions={BATCH: fixed.batch_size, SEQUENCE: fixed.sequence_length, CACHE: fixed.cache_length},
         max_positions=metadata.max_positions,
         min_onnxruntime=metadata.min_onnxruntime,

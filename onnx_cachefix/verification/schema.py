@@ -101,6 +101,8 @@ class Report(TypedDict):
     # Each further file's, under the name of its purpose: that of --split-context, and that of --encoder.
     context: Tensors | None
     encoder: Tensors | None
+    # The second graph of a static pair.
+    prefill: Tensors | None
     # Each of batch_size, sequence_length and cache_length: its size, or None where it is free.
     dimensions: dict[str, int | None]
     max_positions: int | None

@@ -6,7 +6,7 @@ from itertools import chain, groupby, repeat
 from pathlib import Path
 from typing import cast
 
-from onnx_cachefix.run.purposes import PURPOSES
+from onnx_cachefix.run.purposes import PREFILL, PURPOSES
 from onnx_cachefix.verification.schema import AttentionLayer, LongPrompt, Report, Tensor, Tensors, Verification
 
 # A label, and its text.
@@ -75,12 +75,11 @@ def _rows(report: Report) -> Iterator[Row]:
         yield "", f"{counted(count, 'layer')} with {description}"
     if report["before"] is not None:
         yield from _signature("before", report["before"], 0)
-    yield from _signature(
-        "after" if report["before"] else "has", report["after"], 2 * report["caches"] + report["other_states"]
-    )
+    states = 2 * report["caches"] + report["other_states"]
+    yield from _signature("after" if report["before"] else "has", report["after"], states)
     for purpose in PURPOSES:
         if (tensors := cast("Tensors | None", report.get(purpose.name))) is not None:
-            yield from _signature(purpose.name, tensors, 0)
+            yield from _signature(purpose.name, tensors, states if purpose is PREFILL else 0)
     if not {"tokens", "positions"}.issuperset(report["roles"].values()):
         roles = Counter(report["roles"].values())
         firsts = {role: name for name, role in reversed(report["roles"].items())}

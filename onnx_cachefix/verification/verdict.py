@@ -49,6 +49,8 @@ REWRITING = (
     "split_context",
     "per_row_positions",
     "last_token_logits",
+    "prefill_length",
+    "opset",
 )
 DECLARING = ("role", "assume_constant")
 
@@ -147,6 +149,7 @@ class Verifier:
                 *check_encoder(facts.encoder, fixed.encoder, choice.backend),
                 *_machine_notes(fixed, choice, checks),
                 *_source_notes(facts, fixed, expected, horizons, reached or 0),
+                *_pair_notes(plan),
             ],
             loss=None,
         )
@@ -183,6 +186,8 @@ def _cache_lengths(fixed: Bundle, plan: Plan) -> list[int]:
 def _machine_notes(fixed: Bundle, choice: Choice, checks: Sequence[Check]) -> Iterator[str]:
     if choice.note:
         yield choice.note
+    if choice.backend.is_emulated:
+        yield f"{choice.backend.name} found no such device, so it compiled for one and ran that in its emulator"
     if "GroupQueryAttention" in checks[-1]["arithmetic_on_cpu"] and fixed.precision == FLOAT:
         yield "GroupQueryAttention has no float32 kernel on this GPU: add --dtype float16"
     if checks[-1]["widened"] and fixed.precision == ir.DataType.BFLOAT16:
@@ -190,6 +195,12 @@ def _machine_notes(fixed: Bundle, choice: Choice, checks: Sequence[Check]) -> It
         yield "it was cast to float32 for the check: `verify` on a CUDA card checks it in bfloat16"
     elif checks[-1]["streamed"]:
         yield "memory was too short to load the file in the ordinary way, so its weights were streamed"
+
+
+def _pair_notes(plan: Plan) -> Iterator[str]:
+    if plan.further is not None:
+        positions = f"{plan.dense.stop}-{plan.further.length - 1}"
+        yield f"at positions {positions} the prefill graph was compared with the one-token graph instead"
 
 
 def _source_notes(

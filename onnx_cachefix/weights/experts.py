@@ -2,14 +2,13 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
-import onnx_ir as ir
 
 from onnx_cachefix.graph.tensors import Array
-from onnx_cachefix.step.ops.experts import Mixture, Stack, WrittenExperts
+from onnx_cachefix.step.ops.experts import Mixture, Stack
 from onnx_cachefix.weights.rounding import GROUP, Grid, block_for, group_moments, packed_stack, unit_rows
 
 # An expert sees few tokens. With this many, its correlations count by half, and its inputs' mean squares do.
@@ -26,20 +25,17 @@ class Routed:
     chosen: Array
 
 
-def quantise_mixture(
-    written: WrittenExperts, routed: Routed | None, bits: int, block_size: int | None
-) -> ir.Value | None:
-    """Return the mixture's result from packed stacks, or None if no block divides their inputs."""
-    mixture = written.mixture
+def packed_stacks(mixture: Mixture, routed: Routed | None, bits: int, block_size: int | None) -> tuple[Stack, ...]:
+    """Return the mixture's stacks with their weights packed, or none if no block divides their inputs."""
     # QMoE has one block size for both products.
     if (block := block_for(math.gcd(*(each.shape[1] for each in mixture.stacks)), block_size)) is None:
-        return None
+        return ()
     grid, stacks = Grid(bits, mixture.element, block), []
     for stack in mixture.stacks:
         experts = partial(_experts, mixture, stack, routed)
         levels, scales = packed_stack(str(stack.weights.name), stack.shape, experts, grid)
         stacks.append(Stack(levels, stack.bias, is_flipped=True, scales=scales, bits=bits))
-    return written.write(replace(mixture, stacks=tuple(stacks)))
+    return tuple(stacks)
 
 
 def _experts(mixture: Mixture, stack: Stack, routed: Routed | None) -> Iterator[tuple[Array, Sequence[Array] | None]]:

@@ -108,7 +108,7 @@ def matrices_in(nodes: Sequence[ir.Node]) -> list[Matrix]:
 
     def matrix(name: str | None, tensor: ir.TensorProtocol) -> Matrix:
         group = similar[tensor.dtype, shape_of(tensor), _first_element(tensor)]
-        found = next((each for each in group if _equal(each.tensor, tensor)), None)
+        found = next((each for each in group if are_equal(each.tensor, tensor)), None)
         if found is None:
             group.append(found := Matrix(str(name), tensor))
         return found
@@ -127,7 +127,7 @@ def _first_element(tensor: ir.TensorProtocol) -> bytes:
     return next(blocks(stored, 1))[:1].tobytes()
 
 
-def _equal(first: ir.TensorProtocol, second: ir.TensorProtocol) -> bool:
+def are_equal(first: ir.TensorProtocol, second: ir.TensorProtocol) -> bool:
     if isinstance(first, Transposed) and isinstance(second, Transposed):
         first, second = first.original, second.original
     pairs = zip(*(regrouped(blocks(tensor), BLOCK_ELEMENTS) for tensor in (first, second)), strict=True)

@@ -1,7 +1,7 @@
 """Replace the large products and the token table by operators that read packed weights."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import onnx_ir as ir
@@ -17,7 +17,7 @@ from onnx_cachefix.operators.table import CHOICES
 from onnx_cachefix.options import BLOCK_SIZES
 from onnx_cachefix.run.purposes import Purpose
 from onnx_cachefix.step.ops.experts import PACKED_EXPERTS, WrittenExperts
-from onnx_cachefix.weights.experts import Routed, quantise_mixture
+from onnx_cachefix.weights.experts import Routed, packed_stacks
 from onnx_cachefix.weights.layout import Matrix, matrices_in, products_in, source_name
 from onnx_cachefix.weights.rounding import Grid, block_for, pack, packed_matrix
 
@@ -79,13 +79,15 @@ def quantise(
             if matrix.products and moments is None:
                 obstacles.append(calibration.obstacle or f"the sampled tokens did not reach '{matrix.name}'")
             _replace(matrix, moments, Grid(bits, matrix.tensor.dtype, block))
-    for written in mixtures:
-        routed = calibration.routed.get(written.name)
-        if (new := quantise_mixture(written, routed, bits, block_size)) is not None:
-            build.replace(written.result, new)
+    # Each graph of a pair has written the same mixture.
+    for name, mixture in {written.name: written.mixture for written in mixtures}.items():
+        routed = calibration.routed.get(name)
+        if stacks := packed_stacks(mixture, routed, bits, block_size):
+            for written in (written for written in mixtures if written.name == name):
+                build.replace(written.result, written.write(replace(written.mixture, stacks=stacks)))
             if routed is None:
-                why = calibration.obstacle or f"the sampled tokens did not reach '{written.name}'"
-                obstacles += [why] * sum(stack.shape[0] for stack in written.mixture.stacks)
+                why = calibration.obstacle or f"the sampled tokens did not reach '{name}'"
+                obstacles += [why] * sum(stack.shape[0] for stack in stacks)
 
     rule = (
         f"--quantize takes the token table and float matrices with a multiple of {BLOCK_SIZES[0]} inputs, but no router"

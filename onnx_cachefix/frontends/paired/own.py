@@ -10,7 +10,14 @@ from onnx_cachefix.errors import UnfixableError, refusal
 from onnx_cachefix.frontends.frozen.writes import find_writes, with_states
 from onnx_cachefix.frontends.layouts import with_usual_layouts
 from onnx_cachefix.frontends.paired.runtimes import drop_kept_context, drop_padding, is_spare, with_position
-from onnx_cachefix.frontends.paired.spell import Speller, by_position, spell_experts, take_rotary_rows, write_slots
+from onnx_cachefix.frontends.paired.spell import (
+    Speller,
+    by_position,
+    spell_experts,
+    take_rotary_rows,
+    take_tabled_rows,
+    write_slots,
+)
 from onnx_cachefix.frontends.sizes import Extents, at_extents
 from onnx_cachefix.frontends.source import Hints, Source
 from onnx_cachefix.frontends.witness import FORGETFUL, SOURCE, Prompts, Trial, Witness
@@ -147,6 +154,7 @@ def _studied(fixed: Bundle, step: Step, length: int) -> Step:
     others = {state: _open_state(state.past) for state, port in ports.items() if port.kind is PortKind.OTHER}
     step = replace(step, states=tuple(others))
     take_rotary_rows(step)
+    take_tabled_rows(step)
     spell_experts(step)
     step.fold(spell=Speller(step, length))
     writes = find_writes(step, ())

@@ -9,11 +9,12 @@ import onnx_ir as ir
 from onnx_cachefix.graph import build
 from onnx_cachefix.graph.nodes import attribute, kind, operand, operands, optional, read_by, upstream
 from onnx_cachefix.graph.paths import behind, leaves, reached
-from onnx_cachefix.graph.read import BASE_OPSET, Model
+from onnx_cachefix.graph.read import Model
 from onnx_cachefix.graph.region import Region
 from onnx_cachefix.graph.tensors import FLOATS, INT64
 from onnx_cachefix.graph.values import constant, declared_shape, sizes_of
 from onnx_cachefix.operators.table import MOVES, PRODUCTS, passed_on
+from onnx_cachefix.options import BASE_OPSET
 from onnx_cachefix.step.function import Kind, State, Step
 from onnx_cachefix.step.positions import FARTHEST
 from onnx_cachefix.step.uses import Uses, data_operands

@@ -9,8 +9,19 @@ import onnx_ir as ir
 
 from onnx_cachefix.graph import build
 from onnx_cachefix.graph.build import op
-from onnx_cachefix.graph.nodes import MICROSOFT, Unsupported, attribute, kind, operand, operands, optional, upstream
-from onnx_cachefix.graph.paths import behind, permutation, readers
+from onnx_cachefix.graph.nodes import (
+    MICROSOFT,
+    RESHAPES,
+    WAVES,
+    Unsupported,
+    attribute,
+    kind,
+    operand,
+    operands,
+    optional,
+    upstream,
+)
+from onnx_cachefix.graph.paths import behind, leaves, permutation, readers
 from onnx_cachefix.graph.shapes import Shapes
 from onnx_cachefix.graph.tensors import END, FLOAT, INT64
 from onnx_cachefix.graph.values import dims, dtype, size
@@ -104,6 +115,18 @@ def take_rotary_rows(step: Step) -> None:
     for node in (node for node in step.nodes() if kind(node) == GQA and attribute(node, "do_rotary")):
         for index in (COS, SIN):
             node.replace_input_with(index, rows_of(operand(node, index)))
+
+
+def take_tabled_rows(step: Step) -> None:
+    """Compute the angles of the call's own positions, where a pinned file reads them from a table that it computes."""
+    for node in (node for node in step.nodes() if kind(node) == "Gather" and kind(operand(node, 0).producer())):
+        table, positions = operands(node)
+        if kind(behind(table, lambda each: kind(each) in RESHAPES)[-1].producer()) in WAVES and not leaves(table):
+            nodes = upstream([table])
+            own = {each.outputs[0]: op("Reshape", positions, [-1]) for each in nodes if kind(each) == "Range"}
+            if len(own) == 1:
+                rows = build.clone(upstream([table], own), own)[table]
+                build.replace(node.outputs[0], op("Reshape", rows, op("Concat", op("Shape", positions), [-1], axis=0)))
 
 
 class Speller:

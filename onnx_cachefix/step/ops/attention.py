@@ -139,6 +139,9 @@ class Attend(Op):
     def converted(self, convert: Callable[[Step], Step]) -> Self:
         return self if self.slot_work is None else replace(self, slot_work=convert(self.slot_work.copy()))
 
+    def with_steps(self, change: Callable[[Step], Step]) -> Self:
+        return self.converted(change)
+
 
 @dataclass(frozen=True)
 class FusedAttend(Attend):

@@ -56,7 +56,11 @@ class Op:
         return node.outputs if self.states(node) else ()
 
     def converted(self, convert: Callable[[Step], Step]) -> Self:
-        """Return the Op with each step that it holds passed through `convert`."""
+        """Return the Op with each step that it holds passed through `convert`, unless that stays in float32."""
+        return self
+
+    def with_steps(self, change: Callable[[Step], Step]) -> Self:
+        """Return the Op with a copy of each step that works on the tokens' data passed through `change`."""
         return self
 
     def place(self, *inputs: build.Operand, outputs: int = 1) -> Sequence[ir.Value]:

@@ -1,7 +1,8 @@
 """Ops with a state of a fixed size: histories of the latest tokens, and recurrences."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 import onnx_ir as ir
@@ -40,6 +41,9 @@ class Recur(Stateful):
     body: Step
     # Unique in the step.
     name: str
+
+    def with_steps(self, change: Callable[[Step], Step]) -> Self:
+        return replace(self, body=change(self.body.copy()))
 
 
 @dataclass(frozen=True)

@@ -29,6 +29,10 @@ class Sizes:
     warnings: tuple[str, ...]
 
     @property
+    def are_static(self) -> bool:
+        return all(isinstance(size, int) for size in (self.batch, self.sequence, self.cache))
+
+    @property
     def pinned_cache(self) -> int | None:
         return self.cache if isinstance(self.cache, int) else None
 

@@ -42,22 +42,28 @@ def declare_norm(emitter: Emitter, mapper: Mapper, node: ir.Node) -> None:
             found.value.meta[DECLARED] = source.dtype, shape
 
 
-def rms_norm(emitter: Emitter, mapper: Mapper, node: ir.Node, norm: RmsNorm) -> None:
+def rms_norm(emitter: Emitter, mapper: Mapper, node: ir.Node, norm: RmsNorm, *, for_npu: bool = False) -> None:
     source, weight = operands(node)
     shape, element = Core(dims(source), [-1]).of(source), dtype(source)
     x = mapper.view(source, shape)
     # When it loads the file, onnxruntime fuses the spelling with Pow, and takes in a Cast before it. From
     # bfloat16, with a float32 weight as in Gemma, CUDA has no kernel for the result.
-    must_not_fuse = element == FLOAT and emitter.has_bfloat16
-    if must_not_fuse and emitter.opset >= LLM_OPSET:
+    avoids_pow = for_npu or (element == FLOAT and emitter.has_bfloat16)
+    if avoids_pow and emitter.opset >= LLM_OPSET:
         mapper.define(node, op("RMSNormalization", x, weight, epsilon=norm.epsilon), shape)
+        declare_norm(emitter, mapper, node)
         return
     wide = x if element == FLOAT else op("Cast", x, to=FLOAT.value)
-    squares = op("Mul", wide, wide) if must_not_fuse else op("Pow", wide, build.literal(2, FLOAT))
+    squares = op("Mul", wide, wide) if avoids_pow else op("Pow", wide, build.literal(2, FLOAT))
     mean = op("ReduceMean", squares, [-1])
     unit = op("Div", wide, op("Sqrt", op("Add", mean, build.literal(norm.epsilon, FLOAT))))
     mapper.define(node, op("Mul", build.cast(build.typed(unit, FLOAT, None), element), weight), shape)
     declare_norm(emitter, mapper, node)
+
+
+def _rms_norm(emitter: Emitter, mapper: Mapper, node: ir.Node, norm: RmsNorm) -> None:
+    """On Qualcomm's NPU, Pow gives -4 for the square of -0, and any square past float16's range overflows."""
+    rms_norm(emitter, mapper, node, norm, for_npu=emitter.call.sizes.are_static)
 
 
 def _guard(emitter: Emitter, mapper: Mapper, node: ir.Node, _: Guard) -> None:
@@ -140,7 +146,7 @@ STANDARD: Lowerings = {
     Recur: recur,
     Cell: run_cell,
     Experts: mix_experts,
-    RmsNorm: rms_norm,
+    RmsNorm: _rms_norm,
     Rotate: _rotate,
     Guard: _guard,
     AnyInCall: _any_in_call,
