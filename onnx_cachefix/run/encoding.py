@@ -55,7 +55,7 @@ class SharedEncoder:
     def __init__(self, encoder: Encoder, backend: Backend, threads: int | None) -> None:
         self._loaded, self._lock = cache(partial(load_encoder, encoder, backend, threads)), threading.Lock()
 
-    def __call__(self, *arrays: Array) -> list[Array]:
+    def __call__(self, *arrays: Array) -> Sequence[Array]:
         with self._lock:
             return self._loaded()(*arrays)
 

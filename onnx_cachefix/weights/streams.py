@@ -134,7 +134,7 @@ def _halvings(stream: _Stream, measured: Ranges) -> int:
     """Return how often to halve the stream, or 0 if its range is too wide for float16 at any scale."""
 
     def levels(values: set[ir.Value]) -> list[ranges.Level]:
-        return [measured.levels[name] for each in values if (name := before_views(each).name) in measured.levels]
+        return [measured.levels[name] for each in values if (name := str(before_views(each).name)) in measured.levels]
 
     entering = {operand(node, index) for node, index in stream.entries}
     heard = levels({operand(node, 0) for node in stream.norms})
