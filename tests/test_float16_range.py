@@ -133,6 +133,6 @@ def test_a_large_stream_is_scaled_and_stays_in_float16(name, target, out, monkey
     monkeypatch.setattr("onnx_cachefix.targets.passes.measure_ranges", with_a_loud_end)
     report = onnx_cachefix.fix(Case(name).model, out, dtype="float16", target=target, batch_size=1)
 
-    assert out.read_bytes() != unscaled and casts(out) == count
+    assert out.read_bytes() != unscaled and casts(out) == count and out.stat().st_size < len(unscaled) + 2000
     assert report["verification"]["checks"][0]["error"] < 1.5 * plain["verification"]["checks"][0]["error"]
     assert (report["min_onnxruntime"] == "1.32.0") == (target == "onnxruntime") and plain["min_onnxruntime"] != "1.32.0"

@@ -30,6 +30,8 @@ MOST_HALVINGS = 6
 SPARE_HALVINGS = 2
 # Below this root mean square the stream itself would lose bits.
 QUIETEST = 2.0**-10
+# Not a Gather: the table that it reads may be the output projection too, and is stored once.
+LINEAR = (VIEWS - {"Gather"}) | {"Add", "Sub", "Cast"}
 
 
 @dataclass
@@ -115,8 +117,7 @@ class _Walk:
 
 
 def _is_linear(node: ir.Node) -> bool:
-    is_sum_or_view = kind(node) in VIEWS | {"Add", "Sub", "Cast"}
-    return is_sum_or_view and operand(node, 0).dtype in FLOATS and node.outputs[0].dtype in FLOATS
+    return kind(node) in LINEAR and operand(node, 0).dtype in FLOATS and node.outputs[0].dtype in FLOATS
 
 
 def _is_norm(node: ir.Node) -> bool:
