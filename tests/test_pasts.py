@@ -6,12 +6,14 @@ from itertools import permutations
 import pasts
 import pytest
 import texts
+from contract import assert_equals_pytorch, exports
 from pasts import END, WITH_POSITIONS, declare, growing
 from support import open_session
 from synthetic import Effect, Graph, Spec
 from test_forms import KERNEL, assert_equals_whole_run, delayed, fix, on_x
 from texts import INT64, Form, count_of
 
+import onnx_cachefix
 from onnx_cachefix import UnfixableError
 
 SPEC, TWO_LAYERS = Spec(layers=1), Spec()
@@ -198,3 +200,13 @@ def test_a_present_that_is_cut_otherwise_is_refused(name, out):
 
 def test_a_trimmed_past_beside_a_longer_one_is_refused(out):
     assert_is_refused(pasts.trimmed(growing(TWO_LAYERS), 9, None), "not every present keeps the same", out)
+
+
+@checks
+@pytest.mark.parametrize("export", exports("pasts"), ids=str)
+def test_an_export_equals_pytorch(export, verify, out):
+    report = onnx_cachefix.fix(export.model, out, strict=True, verify=verify)
+
+    assert report["form"] == export.facts["form"]
+    assert report["roles"] == {**export.roles, "cache_position": "positions"}
+    assert_equals_pytorch(out, export, length=32, padding=3 * ("attention_mask" in export.roles))
