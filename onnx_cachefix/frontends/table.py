@@ -10,6 +10,8 @@ from onnx_cachefix.frontends.fused import Expansion
 from onnx_cachefix.frontends.paired.given import recover_given
 from onnx_cachefix.frontends.paired.growing import recover_growing
 from onnx_cachefix.frontends.paired.own import recover_own
+from onnx_cachefix.frontends.paired.pairs import without_idle_pairs
+from onnx_cachefix.frontends.sorted_experts import with_unsorted_experts
 from onnx_cachefix.frontends.source import Hints, Source, no_cache
 from onnx_cachefix.frontends.whole.recover import recover_whole
 from onnx_cachefix.graph.read import Model
@@ -41,8 +43,15 @@ def _recover_export(model: Model, hints: Hints) -> Source:
         expansion = Expansion.of(model, hints)
         source = expansion.witnessed(_ask_front_ends(expansion.plain, hints))
     else:
-        source = _ask_front_ends(model, hints)
+        source = _without_sorts(model, hints) or _ask_front_ends(model, hints)
     return replace(source, layouts={**layouts, **source.layouts})
+
+
+def _without_sorts(model: Model, hints: Hints) -> Source | None:
+    """A frozen export keeps its sorts, since it could not be stepped as a witness against their removal."""
+    plain = with_unsorted_experts(model)
+    source = plain and (recover_growing(plain, hints) or recover_whole(plain, hints))
+    return Expansion(without_idle_pairs(model), plain).witnessed(source) if plain and source else None
 
 
 def _ask_front_ends(model: Model, hints: Hints) -> Source:

@@ -96,8 +96,8 @@ def _nearest(value: ir.Value, products: Mapping[ir.Value, Weighted], ignored: se
 
 def _before_copies(value: ir.Value, width: int) -> ir.Value:
     """Return the vector that `value` repeats for several experts."""
-    value = before_reshapes(value)
-    while size(value) > width and (node := value.producer()) and kind(node) in VIEWS and is_static(operand(node, 0)):
+    value, copying = before_reshapes(value), {*VIEWS, "GatherND"}
+    while size(value) > width and (node := value.producer()) and kind(node) in copying and is_static(operand(node, 0)):
         value = before_reshapes(operand(node, 0))
     return value
 
