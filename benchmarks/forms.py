@@ -1,4 +1,4 @@
-"""Time SmolLM2's export with no cache and optimum-onnx's with a growing one against the builder, before and after."""
+"""Time three exports of SmolLM2, with no cache or a growing one, against the builder: as they are, and fixed."""
 
 import argparse
 import statistics
@@ -12,6 +12,9 @@ from timing import HEAD_SIZE, KV_HEADS, Times, Work, bind, load, ort, over_loads
 
 # For each form, the environment that exports it and the script's arguments.
 EXPORTS = {"whole": ("tf5.27", "--inputs", "attention_mask"), "growing": ("optimum", "--form", "growing")}
+# Its folder has one graph for a token, and one for a prompt.
+EXPORTERS, PREFILL = "exporters", "prefill"
+FORMS = (*EXPORTS, EXPORTERS)
 TARGETS = ("genai", "onnxruntime")
 PEER = "builder"
 # What each row times, and in how many rounds.
@@ -25,6 +28,8 @@ SOURCE_ROUNDS = 3
 
 
 def export(form: str, model: str = peers.MODEL, timeout: float | None = None) -> Path:
+    if form == EXPORTERS:
+        return peers.exporters_folder(model, timeout) / "decode.onnx"
     environment, *arguments = EXPORTS[form]
     name = f"{model.partition('/')[2]}-{form}"
     return peers.export(environment, name, "--pretrained", model, *arguments, script="export_forms.py", timeout=timeout)
@@ -44,7 +49,7 @@ def feeds(work: Work, first: int, mask_length: int) -> dict[str, np.ndarray]:
 def call_of(name: str, session: ort.InferenceSession, work: Work) -> Callable[[], None]:
     """One call, ready to repeat. A growing source allocates its presents, and a whole one reads all of the text."""
     declared, total = [each.name for each in session.get_inputs()], work.position + work.tokens
-    if name not in EXPORTS:
+    if name not in FORMS:
         return bind(
             session, work, "cpu", feeds(work, work.position, work.cache if "cache_position" in declared else total)
         )
@@ -56,6 +61,9 @@ def call_of(name: str, session: ort.InferenceSession, work: Work) -> Callable[[]
 
 
 def turns(sessions: Mapping[str, ort.InferenceSession], work: Work, rounds: int) -> Times:
+    sessions = dict(sessions)
+    if (prefill := sessions.pop(PREFILL, None)) and work.tokens > 1:
+        sessions[EXPORTERS] = prefill
     return take_turns({name: call_of(name, session, work) for name, session in sessions.items()}, rounds)
 
 
@@ -63,13 +71,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--loads", type=int, default=8, help="how often each fixed file is loaded afresh")
     loads = parser.parse_args().loads
-    sources, files = {form: export(form) for form in EXPORTS}, {}
+    sources, files = {form: export(form) for form in FORMS}, {}
     for form, source in sources.items():
         folder = peers.fixed(source, f"{form}-genai", target="genai", config=peers.MODEL, last_token_logits=True)
         files[f"{form}, genai"] = folder / "model.onnx"
         files[f"{form}, onnxruntime"] = peers.fixed(
             source, f"{form}.onnx", target="onnxruntime", last_token_logits=True
         )
+    sources[PREFILL] = sources[EXPORTERS].with_name("prefill.onnx")
     peer, on_cpu = {PEER: peers.builder()}, partial(load, provider="cpu")
     peers.settle()
     before = over_loads(
@@ -79,7 +88,7 @@ def main() -> None:
 
     print(f"| source | work | builder, ms | as it is | {' | '.join(f'`--target {each}`' for each in TARGETS)} |")
     print("| --- " * (4 + len(TARGETS)) + "|")
-    for form in EXPORTS:
+    for form in FORMS:
         for label, old, new in zip(TABLE, before, after, strict=True):
             shares = [ratio(old, form, PEER), *(ratio(new, f"{form}, {target}", PEER) for target in TARGETS)]
             cells = " | ".join(f"{share:.2f}" for share in shares)

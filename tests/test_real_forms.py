@@ -15,7 +15,7 @@ def test_distilgpt2_with_no_cache_gives_pytorchs_tokens(out):
     assert greedy_here(out, PROMPTS, GPT2_END, cache_length=1024) == pytorch(DISTILGPT2, PROMPTS)
 
 
-@pytest.mark.parametrize("form", ["whole", "growing"])
+@pytest.mark.parametrize("form", ["whole", "growing", "exporters"])
 @pytest.mark.parametrize("flags", [[], ["--target", "onnxruntime"]], ids=["plain", "fused"])
 def test_smollm_gives_pytorchs_tokens(form, flags, out):
     fix(export(form, SMOLLM, TIMEOUT), out, "--strict", *flags)
@@ -23,7 +23,7 @@ def test_smollm_gives_pytorchs_tokens(form, flags, out):
     assert greedy_here(out, PROMPTS) == pytorch(SMOLLM, PROMPTS)
 
 
-@pytest.mark.parametrize("form", ["whole", "growing"])
+@pytest.mark.parametrize("form", ["whole", "growing", "exporters"])
 def test_genai_gives_pytorchs_tokens(form, tmp_path):
     flags = "--target", "genai", "--config", SMOLLM, "--last-token-logits"
     fix(export(form, SMOLLM, TIMEOUT), tmp_path / "folder", *flags)
