@@ -8,7 +8,7 @@ import pytest
 import texts
 from contract import assert_equals_pytorch, exports
 from pasts import END, WITH_POSITIONS, declare, growing
-from support import open_session
+from support import needs_batched_chunks, open_session
 from synthetic import Effect, Graph, Spec
 from test_forms import KERNEL, assert_equals_whole_run, delayed, fix, on_x
 from texts import INT64, Form, count_of
@@ -210,3 +210,24 @@ def test_an_export_equals_pytorch(export, verify, out):
     assert report["form"] == export.facts["form"]
     assert report["roles"] == {**export.roles, "cache_position": "positions"}
     assert_equals_pytorch(out, export, length=32, padding=3 * ("attention_mask" in export.roles))
+
+
+@thorough
+@pytest.mark.parametrize(
+    "flags",
+    [
+        pytest.param({"target": "onnxruntime", "window_caches": True}, marks=needs_batched_chunks),
+        {"per_row_positions": True, "last_token_logits": True},
+        {"batch_size": 2, "sequence_length": 4, "cache_length": 16},
+    ],
+    ids=["fused", "per row", "pinned"],
+)
+@pytest.mark.parametrize("kind", ["trimmed", "padded", "history"])
+def test_the_flags_work_with_each_kind(kind, flags, out):
+    models = {
+        "trimmed": lambda: pasts.trimmed(growing(replace(SPEC, window=6)), 5),
+        "padded": lambda: pasts.padded(pasts.shifted(growing(SPEC, MASKED)), SLOTS),
+        "history": lambda: with_history(2, -2)[0],
+    }
+
+    assert fix(out, model=models[kind](), **flags)["verification"]["evidence"] == "source"
