@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from onnx_cachefix.errors import UsageError
+from onnx_cachefix.errors import NoCacheError, UnfixableError, UsageError, refusal
 from onnx_cachefix.frontends.contexts import with_usual_contexts
 from onnx_cachefix.frontends.frozen.recover import recover_frozen
-from onnx_cachefix.frontends.fused import Expansion
+from onnx_cachefix.frontends.fused import UNFUSED, Expansion
 from onnx_cachefix.frontends.paired.given import recover_given
 from onnx_cachefix.frontends.paired.growing import recover_growing
 from onnx_cachefix.frontends.paired.own import recover_own
@@ -14,9 +14,10 @@ from onnx_cachefix.frontends.paired.pairs import without_idle_pairs
 from onnx_cachefix.frontends.sorted_experts import with_unsorted_experts
 from onnx_cachefix.frontends.source import Hints, Source, no_cache
 from onnx_cachefix.frontends.whole.recover import recover_whole
+from onnx_cachefix.graph.nodes import MICROSOFT, kind, upstream
 from onnx_cachefix.graph.read import Model
 from onnx_cachefix.operators.fused import is_fused_decoder
-from onnx_cachefix.step.uses import logits_first
+from onnx_cachefix.step.uses import is_attention, logits_first
 
 # Each returns None for a model of another form.
 FRONT_ENDS: list[Callable[[Model, Hints], Source | None]] = [
@@ -55,7 +56,15 @@ def _without_sorts(model: Model, hints: Hints) -> Source | None:
 
 
 def _ask_front_ends(model: Model, hints: Hints) -> Source:
-    for front_end in FRONT_ENDS:
-        if source := front_end(model, hints):
-            return source
-    raise no_cache(model.path)
+    try:
+        for front_end in FRONT_ENDS:
+            if source := front_end(model, hints):
+                return source
+        raise no_cache(model.path)
+    except (NoCacheError, UnfixableError) as problem:
+        for node in upstream(model.outputs):
+            if is_attention(node) and node.domain not in ("", MICROSOFT):
+                raise refusal(
+                    f"Its attention is {kind(node)}, an operator that only another runtime knows", UNFUSED
+                ) from problem
+        raise
