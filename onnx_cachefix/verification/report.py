@@ -9,7 +9,7 @@ from onnx_cachefix.graph.read import Model
 from onnx_cachefix.graph.tensors import type_name
 from onnx_cachefix.run.bundle import Bundle
 from onnx_cachefix.run.purposes import DECODER, ENCODER
-from onnx_cachefix.step.inputs import BATCH, CACHE, SEQUENCE
+from onnx_cachefix.step.inputs import BATCH, CACHE, SEQUENCE, Role
 from onnx_cachefix.step.ops.attention import Attend
 from onnx_cachefix.verification.schema import AttentionLayer, Report, Tensor, Tensors
 
@@ -49,7 +49,7 @@ def make_report(analysis: Analysis | None, fixed: Bundle) -> Report:
 
 
 def _answers(fixed: Bundle) -> str:
-    if not fixed.takes_text or _stuck(fixed):
+    if not fixed.takes_text or _stuck(fixed) or len(fixed.with_roles([Role.BOOL_MASK, Role.ADDITIVE_MASK])) > 1:
         return "logits"
     encoder = fixed.encoder if ENCODER in fixed.files else None
     return "text" if (encoder.takes_tokens if encoder else not fixed.needed_context) else "tokens"
