@@ -105,6 +105,42 @@ def test_a_counter_that_skips_is_refused(out):
         onnx_cachefix.fix(save(model, out.with_name("model.onnx")), out, verify=False)
 
 
+@thorough
+def test_a_copied_part_that_is_written_elsewhere_is_refused(out):
+    model = onnx.load(Export("given", "copied-back").model)
+    index, write = next(each for each in enumerate(model.graph.node) if each[1].op_type == "ScatterND")
+    model.graph.node.insert(index, helper.make_node("Mul", [write.input[1], "without_slot"], ["first_slot"]))
+    model.graph.initializer.append(numpy_helper.from_array(np.array([1, 0, 1]), "without_slot"))
+    write.input[1] = "first_slot"
+
+    with pytest.raises(UnfixableError, match="copied back with other changes"):
+        onnx_cachefix.fix(save(model, out.with_name("model.onnx")), out, verify=False)
+
+
+def test_attention_of_another_runtime_is_named(out):
+    model = onnx.load(MOBIUS.model)
+    for node in model.graph.node:
+        if node.op_type == "TensorScatter":
+            node.CopyFrom(helper.make_node("Identity", node.input[1:2], node.output))
+        elif node.op_type == "Attention":
+            node.CopyFrom(helper.make_node("OwnAttention", node.input[:3], node.output, domain="elsewhere"))
+    model.opset_import.append(helper.make_opsetid("elsewhere", 1))
+    del model.graph.output[1:], model.graph.input[2:], model.graph.value_info[:]
+
+    with pytest.raises(UnfixableError, match=r"elsewhere\.OwnAttention"):
+        onnx_cachefix.fix(save(model, out.with_name("model.onnx")), out, verify=False)
+
+
+@thorough
+@pytest.mark.parametrize(
+    "options",
+    [{"dtype": "float16"}, {"quantize": "int8"}, {"batch_size": 2, "sequence_length": 1, "cache_length": 16}],
+    ids=lambda options: next(iter(options)),
+)
+def test_stacked_keys_and_values_with_other_flags(options, out):
+    assert onnx_cachefix.fix(SHERPA.model, out, **options)["verification"]["evidence"] == "source"
+
+
 def test_a_buffer_that_fades_after_its_write_is_refused(out):
     model = onnx.load(SCATTERED.model)
     model.graph.node.extend(

@@ -16,9 +16,15 @@ from onnx_cachefix.frontends.paired.buffers import (
     find_pairs,
     is_cache,
 )
+from onnx_cachefix.frontends.paired.copies import copies_back, with_direct_writes
 from onnx_cachefix.frontends.paired.counters import driven_by_position, find_bounds, find_counters, require_counting
 from onnx_cachefix.frontends.paired.lengths import account_for_length
-from onnx_cachefix.frontends.paired.presents import WRITTEN_IN_PLACE, account_for_presents, writes_behind
+from onnx_cachefix.frontends.paired.presents import (
+    WRITTEN_IN_PLACE,
+    account_for_copies,
+    account_for_presents,
+    writes_behind,
+)
 from onnx_cachefix.frontends.roles import data_inputs, find_roles
 from onnx_cachefix.frontends.sizes import SEVERAL_TOKENS, Extents, at_extents, guesses
 from onnx_cachefix.frontends.source import Hints, Source
@@ -49,7 +55,7 @@ def recover_given(model: Model, hints: Hints) -> Source | None:
         return recover_given(*driven_by_position(model, hints, states, *bounds))
     stored = {name: model.defaults[name] for value in caches if (name := str(value.name)) in model.defaults}
     counters = find_counters(model, uses, hints.roles)
-    export = _Export.of(model, hints, pairs, counters, stored)
+    export = _BufferedExport.of(model, hints, pairs, counters, stored)
     sizes, extents = export.valid_sizes()
     source = export.recover(sizes, extents)
     if source is None:
@@ -57,14 +63,18 @@ def recover_given(model: Model, hints: Hints) -> Source | None:
     if any(CACHE in shape for shape in sizes.values()):
         account_for_length(lambda length: export.at(sizes, replace(extents, slots=length)), extents.slots)
 
+        studied = source
+
         def with_cache_length(length: int) -> Step:
-            return (export.recover(sizes, replace(extents, slots=length)) or source).step
+            return (export.recover(sizes, replace(extents, slots=length)) or studied).step
 
         source = replace(source, with_cache_length=with_cache_length)
     if not pairs:
         return replace(source, form="given")
     stepper = export.stepper(source, sizes, extents)
     account_for_presents(source.step, stepper, pairs, uses)
+    if copies_back(model):
+        account_for_copies(source.step, stepper)
     # A state that was frozen beside these has no memory in the file as it is, so a difference is no complaint.
     stepped = Witness(
         stepper=stepper, rollouts=lambda trial: [Rollout.of(trial.step, trial.positions)], evidence=SOURCE
@@ -73,7 +83,7 @@ def recover_given(model: Model, hints: Hints) -> Source | None:
 
 
 @dataclass(frozen=True)
-class _Export:
+class _BufferedExport:
     model: Model
     hints: Hints
     pairs: Pairs
@@ -86,19 +96,20 @@ class _Export:
     @classmethod
     def of(
         cls, model: Model, hints: Hints, pairs: Pairs, counters: Pairs, stored: Mapping[str, ir.TensorProtocol]
-    ) -> "_Export":
-        returned = {*pairs.values(), *counters.values()}
-        driven = replace(model, outputs=tuple(value for value in model.outputs if value not in returned))
+    ) -> "_BufferedExport":
+        driven, returned = model, {value.name for value in (*pairs.values(), *counters.values())}
+        if pairs and copies_back(model):
+            own = [value for value in model.inputs if value not in pairs]
+            driven = with_direct_writes(model, data_inputs(Uses(own, model.outputs), hints.roles)[0])
+        driven = replace(driven, outputs=tuple(value for value in driven.outputs if value.name not in returned))
         if counters:
             driven, hints = driven_by_position(driven, hints, pairs, counters)
         return cls(model, hints, pairs, counters, stored, driven)
 
     def valid_sizes(self) -> tuple[Sizes, Extents]:
         """Return what the buffers' symbols mean, and the extents at which to study the export."""
-        if all(map(is_static, self.pairs)):
-            sizes = {str(past.name): declared_shape(past) for past in self.pairs}
-            if not self.counters:
-                return sizes, Extents(slots=0)
+        if all(map(is_static, self.pairs)) and not self.counters:
+            return {str(past.name): declared_shape(past) for past in self.pairs}, Extents(slots=0)
         own = [value for value in self.driven.inputs if value not in self.pairs and value.name not in self.stored]
         tokens = data_inputs(Uses(own, self.driven.outputs), self.hints.roles)[0]
         bare = Step((Input(tokens, Role.TOKENS),), self.driven.outputs, self.model.opsets)

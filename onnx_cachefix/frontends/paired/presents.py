@@ -1,6 +1,6 @@
 """Account for what an export does to a buffer between its write and the output that returns it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import onnx_ir as ir
@@ -12,10 +12,12 @@ from onnx_cachefix.frontends.paired.buffers import (
     holders,
 )
 from onnx_cachefix.frontends.sizes import SEVERAL_TOKENS
-from onnx_cachefix.graph.nodes import describe, kind
+from onnx_cachefix.graph.nodes import describe, kind, operand
 from onnx_cachefix.graph.paths import behind
+from onnx_cachefix.graph.values import dims
 from onnx_cachefix.operators.table import MOVES, SCATTERS, passed_on
 from onnx_cachefix.step.function import Kind, Step
+from onnx_cachefix.step.positions import position_limits
 from onnx_cachefix.step.samples import Samples
 from onnx_cachefix.step.stepper import Rollout, Stepper
 from onnx_cachefix.step.uses import Uses, data_operands
@@ -33,8 +35,18 @@ def account_for_presents(step: Step, stepper: Stepper, pairs: Pairs, uses: Uses)
     for node in _after_writes(doubtful, written):
         if kind(node) not in MOVES or any(map(uses.sources, set(data_operands(node)) - set(passed_on(node)))):
             raise refusal(f"{describe(node)} changes a buffer after its write, for the next call", WRITTEN_IN_PLACE)
-    if doubtful and written <= held and not _agree(step, stepper):
+    if doubtful and written <= held and not _agree(step, stepper, range(SEVERAL_TOKENS * step.count)):
         raise refusal(f"'{doubtful[0].name}' does not return the slots where they were written", WRITTEN_IN_PLACE)
+
+
+def account_for_copies(step: Step, stepper: Stepper) -> None:
+    """Refuse unless the export equals the step that writes directly, in its first calls and in its last ones."""
+    scattered = (state for state in step.states if kind(state.write) == "ScatterND")
+    lengths = [dims(state.past)[dims(operand(state.write, 1))[-1] - 1] for state in scattered]
+    end = min([*lengths, *(limit.count for limit in position_limits(step, 0))], default=0)
+    span = SEVERAL_TOKENS * step.count
+    if not _agree(step, stepper, [*range(span), *range(max(span, end - span), end)]):
+        raise refusal("A buffer's filled part is copied back with other changes than the new slots", WRITTEN_IN_PLACE)
 
 
 def _views(value: ir.Value) -> list[ir.Value]:
@@ -51,11 +63,8 @@ def _after_writes(presents: list[ir.Value], written: set[str | None]) -> Iterato
             pending += passed_on(node)
 
 
-def _agree(step: Step, stepper: Stepper) -> bool:
-    samples, rollout = (
-        Samples.draw(step, step.rows, unpadded=True),
-        Rollout.of(step, range(SEVERAL_TOKENS * step.count)),
-    )
+def _agree(step: Step, stepper: Stepper, positions: Sequence[int]) -> bool:
+    samples, rollout = Samples.draw(step, step.rows, unpadded=True), Rollout.of(step, positions)
     found, expected = (each.parts(samples, rollout) for each in (stepper, Stepper(step)))
     stepper.release()
     return all(np.allclose(found[at], x, 0, TOLERANCE * x.std(), equal_nan=True) for at, x in expected.items())
