@@ -202,8 +202,14 @@ def test_a_trimmed_past_beside_a_longer_one_is_refused(out):
     assert_is_refused(pasts.trimmed(growing(TWO_LAYERS), 9, None), "not every present keeps the same", out)
 
 
-@checks
-@pytest.mark.parametrize("export", exports("pasts"), ids=str)
+@pytest.mark.parametrize(
+    ("export", "verify"),
+    [
+        *((each, False) for each in exports("pasts") if each.name.endswith("prefill")),
+        *(pytest.param(each, True, marks=thorough) for each in exports("pasts")),
+    ],
+    ids=str,
+)
 def test_an_export_equals_pytorch(export, verify, out):
     report = onnx_cachefix.fix(export.model, out, strict=True, verify=verify)
 
