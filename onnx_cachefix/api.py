@@ -13,7 +13,9 @@ from onnx_cachefix import progress
 from onnx_cachefix.analysis.analyse import analyse
 from onnx_cachefix.analysis.program import Analysis
 from onnx_cachefix.errors import CannotVerifyError, UnfixableError, UsageError, VerificationError
+from onnx_cachefix.frontends.embeddings import paired_embeddings
 from onnx_cachefix.frontends.export import Export, open_export
+from onnx_cachefix.frontends.vision import paired_vision
 from onnx_cachefix.graph.nodes import Unknown
 from onnx_cachefix.graph.ort import ort
 from onnx_cachefix.graph.region import EvaluationError
@@ -26,9 +28,11 @@ from onnx_cachefix.run.configuration import Configuration
 from onnx_cachefix.run.metadata import marks_fixed_file
 from onnx_cachefix.targets.build import Built, build_model
 from onnx_cachefix.targets.encoder import with_encoder
+from onnx_cachefix.targets.image_forms import image_form
 from onnx_cachefix.targets.inherit import inherit, undoable_flags, undone_warnings
 from onnx_cachefix.targets.stored import store_weights
 from onnx_cachefix.targets.table import choose_target, require_runnable
+from onnx_cachefix.targets.vision_language import with_feeders
 from onnx_cachefix.verification.evidence import require_witness, unchecked_evidence, witness_warnings
 from onnx_cachefix.verification.report import make_report
 from onnx_cachefix.verification.schema import Report
@@ -70,11 +74,13 @@ def fix(source: PathLike, output: PathLike, **flags: Any) -> Report:
         analysis = _analysed(export, options, options.cache_length)
         require_runnable(analysis, options)
         progress.advance("Building the fixed graph", 0)
+        form = image_form(analysis, target.image_forms, packager.configuration, options.target)
         built = build_model(analysis, target, options, packager.configuration)
         if verifier:
             require_witness(analysis.source, built.fixed, options)
         calibration = partial(_calibration, analysis, verifier)
         fixed = with_encoder(store_weights(built, options, calibration), analysis.encoder, target, options)
+        fixed = with_feeders(fixed, analysis, form, options)
     report = _report(export, analysis, fixed) | {"output": os.fspath(output)}
     report["warnings"] += undone_warnings(earlier_flags, fixed)
     if verifier:
@@ -105,6 +111,7 @@ def inspect(source: PathLike, **flags: Any) -> Report:
         analysis = _analysed(export, options)
         require_runnable(analysis, options)
         fixed = build_model(analysis, target, options, Configuration({})).fixed
+        fixed = with_feeders(fixed, analysis, None, options)
         report = _report(export, analysis, with_encoder(fixed, analysis.encoder, target, options))
     report["warnings"] += witness_warnings(analysis.source, fixed)
     return report
@@ -136,21 +143,22 @@ def _analysed(export: Export, options: SourceOptions, cache_length: int | None =
     progress.advance("Finding the model's state", 0)
     source, encoder = export.recovered(options)
     progress.advance("Analysing the graph", 0)
-    return replace(analyse(source, cache_length), encoder=encoder)
+    embeddings = None if options.embeddings is None else paired_embeddings(Path(options.embeddings), source)
+    vision = None if options.vision is None else paired_vision(Path(options.vision), source)
+    return replace(analyse(source, cache_length), encoder=encoder, embeddings=embeddings, vision=vision)
 
 
 def _report(export: Export, analysis: Analysis, fixed: Bundle) -> Report:
     report = make_report(analysis, fixed)
     report["passed_over"] = export.contents.passed_over(analysis.source.model.path)
-    if export.contents.encoder and not analysis.encoder and not marks_fixed_file(export.model.metadata):
-        report["warnings"].append(f"'{export.contents.encoder}' was left out: the decoder takes no encoder's states")
+    report["warnings"] += export.left_out([each.purpose for each in analysis.members])
     return report
 
 
 def _calibration(analysis: Analysis, verifier: Verifier | None) -> Calibration:
     replay = verifier.replay(analysis) if verifier else None
     unrounded = _unrounded(analysis)
-    return calibrate(unrounded.fixed, unrounded.mixtures, analysis.source.vocabulary, replay)
+    return calibrate(unrounded.fixed, unrounded.mixtures, analysis.vocabulary, replay)
 
 
 def _verify(report: Report, verifier: Verifier, analysis: Analysis, fixed: Bundle) -> str:
@@ -186,4 +194,4 @@ def _unrounded(analysis: Analysis) -> Built:
     # With an encoder it writes texts, and would work on their contexts again for each token.
     options = Options(split_context=analysis.encoder is not None)
     built = build_model(analysis, *choose_target(options), Configuration({}))
-    return replace(built, fixed=built.fixed.borrowing(analysis.encoder))
+    return replace(built, fixed=built.fixed.borrowing(analysis.members))

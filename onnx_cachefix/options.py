@@ -54,6 +54,8 @@ class SourceOptions:
     role: Mapping[str, str] | Names = ()
     assume_constant: Names = ()
     encoder: PathLike | None = None
+    embeddings: PathLike | None = None
+    vision: PathLike | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -189,7 +189,7 @@ def with_lookup(own_purposes, monkeypatch):
     return names["with_lookup"]
 
 
-@pytest.mark.parametrize(("target", "name"), [("onnx", "fixed.lookup.onnx"), ("optimum", "fixed/embed_tokens.onnx")])
+@pytest.mark.parametrize(("target", "name"), [("onnx", "fixed.lookup.onnx"), ("optimum", "fixed/lookup.onnx")])
 def test_a_new_graph_is_one_purpose(target, name, with_lookup, tmp_path, config):
     out, lookup, (tokens, logits, tolerance) = tmp_path / "fixed", tmp_path / name, LLAMA.reference()
     flags = {"target": target, "config": config} if target == "optimum" else {}

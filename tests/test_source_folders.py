@@ -12,6 +12,7 @@ from test_bad_input import LFS_POINTER
 import onnx_cachefix
 from onnx_cachefix import UsageError
 from onnx_cachefix.run.contents import contents_of
+from onnx_cachefix.run.purposes import ENCODER
 
 thorough = pytest.mark.thorough
 GENAI = {
@@ -71,7 +72,7 @@ def genai_alone(llama):
 def test_the_decoder_that_shows_most_is_taken_with_its_encoder(names, decoder, encoder, tmp_path):
     found = contents_of(with_files(tmp_path, names))
 
-    assert (found.decoders[0], found.encoder) == (tmp_path / decoder, encoder and tmp_path / encoder)
+    assert (found.decoders[0], found.members.get(ENCODER)) == (tmp_path / decoder, encoder and tmp_path / encoder)
 
 
 @pytest.mark.parametrize(

@@ -3,11 +3,17 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+import numpy as np
+
 from onnx_cachefix.analysis.attention.fallback import CacheLayout
 from onnx_cachefix.frontends.source import Source
+from onnx_cachefix.frontends.vision import Vision
 from onnx_cachefix.graph.read import Model
 from onnx_cachefix.graph.tensors import Array
+from onnx_cachefix.run.bundle import Member
+from onnx_cachefix.run.embeddings import Embeddings
 from onnx_cachefix.run.encoder import Encoder
+from onnx_cachefix.run.purposes import EMBEDDINGS, ENCODER, VISION
 from onnx_cachefix.step.function import Step
 from onnx_cachefix.step.ops.attention import Attend
 from onnx_cachefix.step.positions import PositionLimit
@@ -38,13 +44,39 @@ class Analysis:
     skippable_until: int | None = None
     # The export that makes the source's context, if the user named it.
     encoder: Encoder | None = None
+    # Those that make its embeddings, of tokens and of images.
+    embeddings: Embeddings | None = None
+    vision: Vision | None = None
     # The filled slots of caches that hold data, by the default target's inputs: [rows, kv_heads, filled, head_dim].
     stored_slots: Mapping[str, Array] = field(default_factory=dict)
 
     @property
+    def members(self) -> list[Member]:
+        """The exports beside the source."""
+        given = {ENCODER: self.encoder, VISION: self.vision, EMBEDDINGS: self.embeddings}
+        return [Member(purpose, each.model) for purpose, each in given.items() if each is not None]
+
+    @property
+    def vocabulary(self) -> int:
+        """The number of token ids that the source can be given."""
+        return min(self.source.vocabulary, self.embeddings.vocabulary) if self.embeddings else self.source.vocabulary
+
+    def likely_embeddings(self, texts: int, length: int) -> Array | None:
+        """Return [texts, length, width] of the model's own, if it has them. The last text goes on with an image."""
+        if self.embeddings is None:
+            return None
+        ids = np.random.default_rng(0).integers(self.vocabulary, size=(texts, length))
+        # The token that begins a text is often among the first ids.
+        ids[: texts // 2, 0] = np.arange(texts // 2) % self.vocabulary
+        embeds = self.embeddings.look_up()(ids)
+        if self.vision is not None and self.vision.example is not None:
+            embeds[-1, 1:] = np.resize(self.vision.example, embeds[-1, 1:].shape)
+        return embeds
+
+    @property
     def exports(self) -> list[Model]:
         """The models that the run has read."""
-        return [self.source.model, *([self.encoder.model] if self.encoder else [])]
+        return [self.source.model, *(each.model for each in self.members)]
 
     @property
     def max_positions(self) -> int | None:

@@ -23,7 +23,7 @@ from onnx_cachefix.verification.summary import finding_of, verdict_of
 
 NAME = "onnx-cachefix"
 COMPLETION = "_ONNX_CACHEFIX_COMPLETE"
-EPILOG = f"""MODEL is an .onnx file, or a folder with its encoder, configuration and tokenizer.
+EPILOG = f"""MODEL is an .onnx file, or a folder with its other graphs, configuration and tokenizer.
 
 \b
 Targets:
@@ -74,6 +74,12 @@ Complete = Annotated[
 ]
 EncoderFile = Annotated[
     Path | None, typer.Option(metavar="FILE.onnx", help="The export that makes the model's context.", readable=False)
+]
+EmbeddingsFile = Annotated[
+    Path | None, typer.Option(metavar="FILE.onnx", help="The export that makes embeddings of tokens.", readable=False)
+]
+VisionFile = Annotated[
+    Path | None, typer.Option(metavar="FILE.onnx", help="The export that makes embeddings of images.", readable=False)
 ]
 Version = Annotated[bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")]
 
@@ -135,6 +141,8 @@ def fix(
     role: Roles = None,
     assume_constant: Constants = None,
     encoder: EncoderFile = None,
+    embeddings: EmbeddingsFile = None,
+    vision: VisionFile = None,
     reference: Reference = None,
     assume_complete: Complete = False,
     as_json: Json = False,
@@ -156,6 +164,8 @@ def inspect(
     role: Roles = None,
     assume_constant: Constants = None,
     encoder: EncoderFile = None,
+    embeddings: EmbeddingsFile = None,
+    vision: VisionFile = None,
     as_json: Json = False,
     quiet: Quiet = False,
 ) -> None:
@@ -174,6 +184,8 @@ def verify(
     role: Roles = None,
     assume_constant: Constants = None,
     encoder: EncoderFile = None,
+    embeddings: EmbeddingsFile = None,
+    vision: VisionFile = None,
     reference: Reference = None,
     assume_complete: Complete = False,
     as_json: Json = False,

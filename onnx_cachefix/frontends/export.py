@@ -1,9 +1,10 @@
 """The file or folder that the user names as a source."""
 
 import contextlib
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from onnx_cachefix.errors import NoCacheError, UnfixableError, UsageError
 from onnx_cachefix.frontends.encoder import paired_encoder
@@ -12,9 +13,11 @@ from onnx_cachefix.frontends.table import recover
 from onnx_cachefix.graph.read import Model, read
 from onnx_cachefix.graph.tensors import FLOATS
 from onnx_cachefix.options import SourceOptions
+from onnx_cachefix.run.bundle import member_path
 from onnx_cachefix.run.contents import Contents, contents_of
 from onnx_cachefix.run.encoder import Encoder
-from onnx_cachefix.run.metadata import marks_fixed_file
+from onnx_cachefix.run.metadata import Metadata, marks_fixed_file
+from onnx_cachefix.run.purposes import Purpose, given_purposes
 
 Given = TypeVar("Given", bound=SourceOptions)
 
@@ -26,11 +29,28 @@ class Export:
     model: Model
 
     def completed(self, options: Given) -> Given:
-        """Return the options with the folder's encoder, if none is named and the decoder can take its states."""
-        if options.encoder is not None or marks_fixed_file(self.model.metadata):
-            return options
+        """Return the options with each export that came with the decoder, unless they name another."""
+        found: dict[str, Any] = {
+            p.name: path for p, path in self._members().items() if p not in given_purposes(options)
+        }
+        return replace(options, **found)
+
+    def _members(self) -> Mapping[Purpose, Path]:
+        if marks_fixed_file(self.model.metadata):
+            earlier = Metadata.from_props(self.model.metadata)
+            own = (each for each in earlier.purposes if hasattr(SourceOptions, each.name))
+            return {each: member_path(self.model.path, earlier, each) for each in own}
         takes_states = any(value.dtype in FLOATS and len(value.shape or ()) == 3 for value in self.model.inputs)
-        return replace(options, encoder=self.contents.encoder) if takes_states else options
+        return self.contents.members if takes_states else {}
+
+    def left_out(self, taken: Collection[Purpose]) -> list[str]:
+        """Return a warning for each graph of the folder that has none of these purposes."""
+        found = {} if marks_fixed_file(self.model.metadata) else self.contents.members
+        return [
+            f"'{path}' was left out: the decoder takes nothing that the {purpose.noun} makes"
+            for purpose, path in found.items()
+            if purpose not in taken
+        ]
 
     def recovered(self, options: SourceOptions) -> tuple[Source, Encoder | None]:
         """Return the first decoder that can be read, with its encoder. If none can, the first one's refusal stands."""

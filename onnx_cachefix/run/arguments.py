@@ -74,9 +74,12 @@ def require_drivable(fixed: Bundle) -> None:
 
 
 def require_generating(fixed: Bundle, *, needs_logits: bool) -> None:
-    if not fixed.takes_tokens:
-        raise UsageError("This file takes embeddings, and cannot look up the tokens that it yields. Use Decoder.feed.")
-    if not fixed.takes_text:
+    if not (fixed.takes_tokens or fixed.embeddings):
+        raise UsageError(
+            "This file takes embeddings, and cannot look up the tokens that it yields. "
+            "Fix it again with --embeddings FILE, or use Decoder.feed."
+        )
+    if not fixed.accepts_text:
         raise UsageError("This file takes an id for each of several codebooks. Use Decoder.feed.")
     if fixed.picks_its_token and needs_logits:
         raise UsageError("This file picks its token itself, so the temperature must be 0, with no penalty.")
@@ -96,15 +99,17 @@ def padded_count(fixed: Bundle, start: int, count: int, capacity: int) -> int:
 def checked_tokens(fixed: Bundle, tokens: ArrayLike, rows: int) -> Array:
     """The tokens, which come in the file's layout, with the rows and the tokens first."""
     array, rest, layout = as_array(tokens, "Tokens"), fixed.token_shape, fixed.layout_of(fixed.tokens)
+    are_ids, vocabulary = fixed.takes_tokens, fixed.vocabulary
+    if fixed.embeddings and array.ndim < 3:
+        are_ids, vocabulary, rest = True, fixed.embeddings.vocabulary, []
     given = layout.array_in_step(array) if array.ndim == 2 + len(rest) else array
-    is_suitable = given.dtype.kind in "iu" if fixed.takes_tokens else given.dtype.kind not in "iub"
+    is_suitable = given.dtype.kind in "iu" if are_ids else given.dtype.kind not in "iub"
     has_shape = given.ndim == 2 + len(rest) and len(given) == rows and list(given.shape[2:]) == rest
     if not (has_shape and given.size and is_suitable):
-        what = "Tokens must be integers" if fixed.takes_tokens else "This file takes embeddings: floats"
+        what = "Tokens must be integers" if are_ids else "This file takes embeddings: floats"
         shape = ", ".join(layout.shape_in_file([str(rows), "n", *map(str, rest)]))
         raise UsageError(f"{what} of shape [{shape}], not {list(array.shape)}.")
-    vocabulary = fixed.vocabulary
-    if fixed.takes_tokens and (given.min() < 0 or (vocabulary is not None and given.max() >= vocabulary)):
+    if are_ids and (given.min() < 0 or (vocabulary is not None and given.max() >= vocabulary)):
         raise UsageError(f"A token id lies outside the model's vocabulary of {vocabulary}. Is this its tokenizer?")
     return given
 

@@ -1,7 +1,8 @@
 """A fixed model's graphs, with the interface that they store, and how a file or a folder is opened."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -10,13 +11,15 @@ import onnx_ir as ir
 from onnx_cachefix.errors import UsageError
 from onnx_cachefix.graph.digest import model_digest
 from onnx_cachefix.graph.read import Model, read
+from onnx_cachefix.run.embeddings import Embeddings, LookUp
 from onnx_cachefix.run.encoder import TRAITS_KEY, Encoder
 from onnx_cachefix.run.legacy import guess_interface, legacy_context_file
 from onnx_cachefix.run.metadata import Metadata, digest_key
-from onnx_cachefix.run.ports import Interface, Padding
+from onnx_cachefix.run.ports import Interface
 from onnx_cachefix.run.purposes import (
     CONTEXT_WORK,
     DECODER,
+    EMBEDDINGS,
     ENCODER,
     FOLDER_NAMES,
     PREFILL,
@@ -24,7 +27,7 @@ from onnx_cachefix.run.purposes import (
     Purpose,
     file_names,
 )
-from onnx_cachefix.step.inputs import CONTEXT_ROLES, DATA_ROLES, POSITION_ROLES, Input, Role
+from onnx_cachefix.step.inputs import CONTEXT_ROLES, DATA_ROLES, Input, Role
 
 
 class NotFixed(UsageError):
@@ -79,6 +82,17 @@ class Bundle(Interface):
     @property
     def encoder(self) -> Encoder | None:
         return None if (model := self.graph_for(ENCODER)) is None else Encoder(model)
+
+    @cached_property
+    def embeddings(self) -> Embeddings | None:
+        return None if (model := self.graph_for(EMBEDDINGS)) is None else Embeddings(model)
+
+    @property
+    def accepts_text(self) -> bool:
+        return self.takes_text or self.embeddings is not None
+
+    def look_up(self) -> LookUp | None:
+        return self.embeddings.look_up() if self.embeddings else None
 
     @property
     def files(self) -> dict[Purpose, Model]:
@@ -138,11 +152,10 @@ class Bundle(Interface):
         metadata = replace(self.metadata, digests={**self.metadata.digests, purpose: digest})
         return replace(self, members=members).with_metadata(metadata)
 
-    def borrowing(self, encoder: Encoder | None) -> Self:
-        """Return the bundle with an encoder to make its contexts, unless it has its own. That one is not written."""
-        if encoder is None or self.encoder is not None:
-            return self
-        return replace(self, members=_in_order([*self.members, Member(ENCODER, encoder.model)]))
+    def borrowing(self, members: Iterable[Member]) -> Self:
+        """Return the bundle with those of the graphs that a caller runs and that it lacks. They are not written."""
+        lacking = [each for each in members if not each.purpose.is_linked and self.graph_for(each.purpose) is None]
+        return replace(self, members=_in_order([*self.members, *lacking])) if lacking else self
 
 
 def model_in(path: Path) -> Path:
@@ -205,7 +218,7 @@ def _is_complete(fixed: Bundle) -> bool:
     fed = {*(each.name for each in fixed.inputs), *(port.past.name for port in fixed.all_ports), *handed_on}
     is_taken_up = all(handed_on.issuperset(each.model.output_names) for each in fixed.linked)
     is_wired = fed.issuperset(fixed.model.input_names) and is_taken_up
-    is_placed = fixed.padding is Padding.NONE or fixed.with_roles(POSITION_ROLES - {Role.ROTARY_POSITIONS})
+    is_placed = fixed.padding is not None or fixed.slots
     is_driven = fixed.with_roles(DATA_ROLES) and is_placed
     has_shapes = all(value.shape is not None for value in fixed.model.inputs)
     return bool(fixed.ports and fixed.results and is_driven and has_shapes) and is_wired

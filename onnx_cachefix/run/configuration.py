@@ -14,12 +14,13 @@ from onnx_cachefix.errors import UsageError
 GENAI_CONFIG = "genai_config.json"
 # What transformers calls each setting of that file: those of its `model`, and those of the `decoder` in there.
 TOKEN_SETTINGS = ("bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id")
+IMAGE_TOKEN_SETTINGS = ("image_token_id", "video_token_id", "vision_start_token_id")
 GENAI_SETTINGS = {
     "type": "model_type",
     "context_length": "max_position_embeddings",
     "head_size": "head_dim",
     **{name: name for name in ("vocab_size", "hidden_size", "num_hidden_layers", "layer_types", *TOKEN_SETTINGS)},
-    **{name: name for name in ("num_attention_heads", "num_key_value_heads")},
+    **{name: name for name in ("num_attention_heads", "num_key_value_heads", *IMAGE_TOKEN_SETTINGS)},
 }
 # Shares of a model's vocabulary: what padding or added tokens may come to, and how far two models' paddings differ.
 SPARE_TOKENS, OTHER_PADDING = 0.05, 0.01
@@ -89,8 +90,20 @@ class Configuration:
         return {name: value for section in sections for name, value in section.items() if value is not None}
 
     @property
-    def genai_decoder(self) -> dict[str, Any]:
-        return _section(_section(self.parse(GENAI_CONFIG), "model"), "decoder")
+    def family(self) -> str:
+        """The whole model's type."""
+        return str(self.parse("config.json").get("model_type"))
+
+    @property
+    def image_token(self) -> int | None:
+        """The id of the tokens that stand for an image's features."""
+        return stated[1] if (stated := self.size(("image_token_index", "image_token_id"))) else None
+
+    def section(self, file: str, name: str) -> dict[str, Any]:
+        return _section(self.parse(file), name)
+
+    def genai_section(self, name: str) -> dict[str, Any]:
+        return _section(self.section(GENAI_CONFIG, "model"), name)
 
     def without_genai(self) -> "Configuration":
         """Return transformers' files alone. Where config.json is missing, genai_config.json gives their content."""
@@ -98,9 +111,10 @@ class Configuration:
         if "config.json" in files or GENAI_CONFIG not in self.files:
             return Configuration(files)
         model, search = (_section(self.parse(GENAI_CONFIG), name) for name in ("model", "search"))
-        stated = model | self.genai_decoder
+        stated = model | self.genai_section("decoder")
         settings = {GENAI_SETTINGS[name]: value for name, value in stated.items() if name in GENAI_SETTINGS}
         settings |= {"is_encoder_decoder": True} if "encoder" in model else {}
+        settings |= {"vision_config": self.genai_section("vision")} if "vision" in model else {}
         generation = {name: value for name, value in (model | search).items() if name in (*TOKEN_SETTINGS, *SAMPLING)}
         return Configuration({"generation_config.json": dump(generation), **files, "config.json": dump(settings)})
 

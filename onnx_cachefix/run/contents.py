@@ -1,13 +1,14 @@
-"""Find the decoder and the encoder in a folder that any exporter wrote. Names only choose a file: it is then read."""
+"""Find the decoder and what feeds it in a folder that any exporter wrote. Names only choose a file: it is then read."""
 
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from onnx_cachefix.errors import UsageError
 from onnx_cachefix.run.configuration import GENAI_CONFIG, Configuration
 from onnx_cachefix.run.hub import fetch
+from onnx_cachefix.run.purposes import CONTEXT_WORK, DECODER, EMBEDDINGS, ENCODER, VISION, Purpose
 
 # Where a repository keeps its graphs, if not beside its configuration.
 SUBFOLDER = "onnx"
@@ -23,9 +24,16 @@ FORMS = (
 FORM_WORDS = {word for form in FORMS for word in form}
 # The words for each precision, from the one that has lost least.
 PRECISIONS = ("fp32", "b?fp?16", r"q?u?int8|q8(f16)?|quant(i[sz]ed)?", r"(q?u?int|q|bnb)4(f16)?", r"q\d(f16)?")
-ENCODER_WORD = "encoder"
-# These name what feeds a decoder.
-FEEDER_WORDS = {ENCODER_WORD, "context", "embed", "embedding", "embeddings", "vision"}
+# The words for each graph that feeds a decoder. The first that a name has decides, as in `vision_encoder`.
+PURPOSE_WORDS = {
+    VISION: {"vision", "visual", "image"},
+    EMBEDDINGS: {"embed", "embedding", "embeddings"},
+    ENCODER: {"encoder"},
+    CONTEXT_WORK: {"context"},
+}
+COMMON_WORDS = FORM_WORDS.union({"tokens"}, *PURPOSE_WORDS.values())
+# The section of genai_config.json that names each graph's file.
+GENAI_SECTIONS = {DECODER: "decoder", ENCODER: "encoder", VISION: "vision", EMBEDDINGS: "embedding"}
 
 
 @dataclass(frozen=True)
@@ -43,7 +51,11 @@ class GraphFile:
     @property
     def family(self) -> tuple[str, ...]:
         """The words that say which model it belongs to, such as `tiny` in `tiny-decoder.int8.onnx`."""
-        return tuple(word for word in self.words if word not in {*FORM_WORDS, ENCODER_WORD} and _loss(word) is None)
+        return tuple(word for word in self.words if word not in COMMON_WORDS and _loss(word) is None)
+
+    @property
+    def purpose(self) -> Purpose:
+        return next((each for each, words in PURPOSE_WORDS.items() if words.intersection(self.words)), DECODER)
 
     @property
     def form(self) -> int:
@@ -64,7 +76,8 @@ class Contents:
     decoders: Sequence[Path]
     # Those that have lost more of their precision.
     rounded: Sequence[Path] = ()
-    encoder: Path | None = None
+    # The exports that feed it.
+    members: Mapping[Purpose, Path] = field(default_factory=dict)
     # The folder of the configuration and the tokenizer.
     home: Path | None = None
     # All that lies there and beside the graphs.
@@ -87,12 +100,13 @@ def _in_folder(folder: Path) -> Contents:
     entries = _entries(folder, folder / SUBFOLDER)
     graphs = [GraphFile(path) for path in entries if path.suffix == ".onnx" and not path.name.startswith(".")]
     graphs.sort(key=lambda each: each.rank)
-    best, *others = _stated_decoder(folder) or _decoders(folder, graphs)
-    encoders = (each.path for each in graphs if ENCODER_WORD in each.words and each.family == best.family)
+    stated = _stated_files(folder)
+    best, *others = [GraphFile(stated.pop(DECODER))] if DECODER in stated else _decoders(folder, graphs)
+    feeders = (each for each in reversed(graphs) if each.purpose in (ENCODER, VISION, EMBEDDINGS))
     return Contents(
         decoders=[best.path, *(each.path for each in others if each.loss == best.loss)],
         rounded=[each.path for each in others if each.loss != best.loss],
-        encoder=next(encoders, None),
+        members={each.purpose: each.path for each in feeders if each.family == best.family} | stated,
         home=home,
         files=[path for path in {*entries, *_entries(home)} if path.is_file()],
     )
@@ -106,23 +120,25 @@ def _entries(*folders: Path) -> list[Path]:
     return [path for folder in folders if folder.is_dir() for path in folder.iterdir() if not path.is_dir()]
 
 
-def _stated_decoder(folder: Path) -> list[GraphFile]:
-    """Return the decoder that the folder's configuration names, if it names one."""
-    name = Configuration(fetch(str(folder), [GENAI_CONFIG])).genai_decoder.get("filename")
-    if not name or not isinstance(name, str):
-        return []
-    if Path(name).anchor or ".." in Path(name).parts or "\0" in name:
-        raise UsageError(f"'{folder / GENAI_CONFIG}' names a decoder outside its folder, '{name}'. Name that file.")
-    if not (folder / name).exists():
-        raise UsageError(
-            f"'{folder}' has no decoder: its {GENAI_CONFIG} names '{name}', which is missing. Put that file there."
-        )
-    return [GraphFile(folder / name)]
+def _stated_files(folder: Path) -> dict[Purpose, Path]:
+    """Return the graphs that the folder's configuration names."""
+    config, stated = Configuration(fetch(str(folder), [GENAI_CONFIG])), {}
+    for purpose, section in GENAI_SECTIONS.items():
+        if not (name := config.genai_section(section).get("filename")) or not isinstance(name, str):
+            continue
+        if Path(name).anchor or ".." in Path(name).parts or "\0" in name:
+            raise UsageError(f"'{folder / GENAI_CONFIG}' names a graph outside its folder, '{name}'. Name that file.")
+        if purpose is DECODER and not (folder / name).exists():
+            raise UsageError(
+                f"'{folder}' has no decoder: its {GENAI_CONFIG} names '{name}', which is missing. Put that file there."
+            )
+        stated[purpose] = folder / name
+    return stated
 
 
 def _decoders(folder: Path, graphs: Sequence[GraphFile]) -> list[GraphFile]:
     """Return the decoders of the folder's one model, in the order of `graphs`."""
-    possible = [each for each in graphs if FEEDER_WORDS.isdisjoint(each.words)]
+    possible = [each for each in graphs if each.purpose is DECODER]
     named = [each for each in possible if each.form < len(FORMS)]
     found = [each for each in named if not each.family] or named or possible
     if not found:

@@ -23,7 +23,7 @@ class Conversation:
         noise: np.random.Generator | None = None,
         context: Mapping[str, Array] | None = None,
     ) -> None:
-        self._interface, self.engine = interface, engine
+        self._interface, self.engine, self._look_up = interface, engine, interface.look_up()
         self._mask = np.zeros((rows, 0), np.int64)
         self.length, self._reached = interface.cache_length or length, 0
 
@@ -39,7 +39,7 @@ class Conversation:
 
     def fork(self) -> "Conversation":
         other = copy.copy(self)
-        other.engine = self.engine.fork()
+        other.engine, other._look_up = self.engine.fork(), self._interface.look_up()
         return other
 
     def feed(
@@ -54,7 +54,7 @@ class Conversation:
         interface = self._interface.taking(positions.shape[1])
         self._skip_to(int(positions[:, 0].max()))
         self._reached = int(positions.max()) + 1
-        feeds = {str(interface.tokens.name): tokens, **(given or {})}
+        feeds = {str(interface.tokens.name): self.as_data(tokens), **(given or {})}
         if interface.padding:
             self._mask = np.hstack([self._mask, np.ones_like(positions) if is_token is None else is_token])
             feeds |= {each.name: self._mask for each in interface.with_roles([Role.SLOT_MASK])}
@@ -66,6 +66,10 @@ class Conversation:
         feeds |= {name: own.array_in_file(feeds[name]) for name, own in interface.layouts.items() if name in feeds}
         results = zip(interface.results, self.engine.run(feeds), strict=True)
         return [interface.layout_of(value).array_in_step(array) for value, array in results]
+
+    def as_data(self, tokens: Array) -> Array:
+        """Return the tokens as the decoder takes them: ids are looked up for one that takes embeddings."""
+        return self._look_up(tokens) if self._look_up and tokens.ndim == 2 else tokens
 
     def lengthen(self, length: int) -> None:
         """Make room for `length` positions. The file's cache length must be free."""

@@ -191,7 +191,8 @@ class Decoder:
         """Append `tokens`, of shape [batch_size, n], and return the next logits: [batch_size, vocabulary].
 
         With `all_logits`, return those after each token: [batch_size, n, vocabulary].
-        A file that takes embeddings is given those. `positions` are for one that takes them apart from its slots.
+        A file that takes embeddings is given those, or ids if its graph of embeddings came along.
+        `positions` are for one that takes them apart from its slots.
         Codebooks and frames, and all their logits, have the file's own layout. The next logits lack the tokens' axis.
         """
         fixed = self._fixed

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cache, partial
 
 import numpy as np
@@ -9,7 +10,8 @@ from numpy.typing import ArrayLike
 
 from onnx_cachefix.errors import UsageError, brief
 from onnx_cachefix.graph.ort import ERRORS, quiet_options
-from onnx_cachefix.graph.region import EvaluationError
+from onnx_cachefix.graph.read import Model
+from onnx_cachefix.graph.region import EvaluationError, Region
 from onnx_cachefix.graph.tensors import Array
 from onnx_cachefix.graph.values import declared_shape, dtype
 from onnx_cachefix.run.arguments import as_array
@@ -20,10 +22,14 @@ from onnx_cachefix.step.inputs import Role
 
 
 def load_encoder(encoder: Encoder, backend: Backend, threads: int | None = None) -> Evaluate:
-    """Return the written encoder as a user loads it, or widened if the provider lacks its types."""
-    model = encoder.model
+    """Return the written encoder as a user loads it."""
+    return load_graph(replace(encoder.model, outputs=tuple(encoder.results)), backend, threads)
+
+
+def load_graph(model: Model, backend: Backend, threads: int | None = None) -> Evaluate:
+    """Return a written graph without state as a user loads it, or widened if the provider lacks its types."""
     if not backend.missing_types.isdisjoint(tensor.dtype for tensor in model.weights()):
-        return encoder.widened()
+        return Region(model.inputs, model.outputs, model.opsets, whole_model=True)
     options = quiet_options()
     options.intra_op_num_threads = threads or 0
     try:
@@ -40,8 +46,8 @@ def load_encoder(encoder: Encoder, backend: Backend, threads: int | None = None)
         try:
             with backend.quiet():
                 feeds = {value.name: host_value(array, dtype(value)) for value, array in typed.items()}
-                states, *shown = session.run_with_ort_values([value.name for value in encoder.results], feeds)
-                states = HOST.download(states, dtype(encoder.states)).astype(np.float32)
+                states, *shown = session.run_with_ort_values(model.output_names, feeds)
+                states = HOST.download(states, dtype(model.outputs[0])).astype(np.float32)
                 return [states, *(each.numpy() for each in shown)]
         except ERRORS as error:
             raise EvaluationError(brief(error)) from error

@@ -86,6 +86,8 @@ class Feeder:
 
         `start` is the first slot, or each row's. `own` are positions that differ from the slots.
         """
+        with self._running():
+            tokens = self.conversation.as_data(tokens)
         count, starts = tokens.shape[1], np.broadcast_to(start, self.rows)[:, None]
         outputs, first = [], 0
         for given, size in self._calls(starts + np.arange(count), own, each_token):

@@ -24,7 +24,7 @@ COPIED_FILES = (
     "vocab.json",
     "merges.txt",
     "added_tokens.json",
-    # What encoder-decoders read their audio or their text with.
+    # What models read their audio, their images or their text with.
     "preprocessor_config.json",
     "processor_config.json",
     "normalizer.json",

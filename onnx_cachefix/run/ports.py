@@ -10,8 +10,9 @@ import onnx_ir as ir
 
 from onnx_cachefix.graph.tensors import FLOAT, FLOAT16, FLOATS
 from onnx_cachefix.graph.values import declared_shape
+from onnx_cachefix.run.embeddings import LookUp
 from onnx_cachefix.step.function import WithInputs, slot_input
-from onnx_cachefix.step.inputs import DATA_ROLES, USUAL, Input, Role, TokenLayout
+from onnx_cachefix.step.inputs import DATA_ROLES, POSITION_ROLES, USUAL, Input, Role, TokenLayout
 from onnx_cachefix.step.ops.op import PortKind
 from onnx_cachefix.step.uses import OutputRole
 
@@ -85,14 +86,23 @@ class Interface(WithInputs):
         return self.takes_tokens and len(declared_shape(self.tokens)) == 2
 
     @property
+    def accepts_text(self) -> bool:
+        """Whether a caller may give one id for each token."""
+        return self.takes_text
+
+    def look_up(self) -> LookUp | None:
+        """Return what makes a call's embeddings of token ids, if it takes embeddings and they are at hand."""
+        return None
+
+    @property
     def token_shape(self) -> list[int]:
         """The shape of one token's data: none for an id, or that of its codebooks or its embedding."""
         return [dim for dim in self.usual_shape(self.tokens)[2:] if isinstance(dim, int)]
 
     @property
     def slots(self) -> Input | None:
-        """The input that says where the tokens lie, unless the past alone does."""
-        return None if self.padding is Padding.NONE else slot_input(self.inputs)
+        """The input that says where the tokens lie, unless the past or the mask alone does."""
+        return slot_input(self.inputs) if self.with_roles(POSITION_ROLES - {Role.ROTARY_POSITIONS}) else None
 
     @property
     def per_row(self) -> bool:
@@ -135,7 +145,7 @@ class Interface(WithInputs):
     @property
     def vocabulary(self) -> int | None:
         """The width of the logits, where each token is one id."""
-        shape = self.usual_shape(self.results[0]) if self.takes_text and not self.picks_its_token else []
+        shape = self.usual_shape(self.results[0]) if self.accepts_text and not self.picks_its_token else []
         return shape[-1] if shape and isinstance(shape[-1], int) else None
 
     @property

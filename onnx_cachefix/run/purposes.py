@@ -21,10 +21,12 @@ class Purpose:
 
 DECODER = Purpose("decoder", "decoder", is_linked=False)
 ENCODER = Purpose("encoder", "encoder", is_linked=False)
+VISION = Purpose("vision", "vision encoder", is_linked=False)
+EMBEDDINGS = Purpose("embeddings", "graph of embeddings", is_linked=False)
 CONTEXT_WORK = Purpose("context", "context file")
 PREFILL = Purpose("prefill", "prefill graph", is_linked=False, shares_weights=True)
 # Those beside the decoder, in the order that they run.
-PURPOSES = [ENCODER, CONTEXT_WORK, PREFILL]
+PURPOSES = [ENCODER, VISION, EMBEDDINGS, CONTEXT_WORK, PREFILL]
 
 
 def given_purposes(options: SourceOptions) -> list[Purpose]:
@@ -63,10 +65,16 @@ class FolderNames(FileNames):
         return decoder.with_name(self.names[purpose]) if is_named else super().graph(decoder, purpose)
 
 
-HUB_NAMES = {DECODER: "decoder_model_merged.onnx", ENCODER: "encoder_model.onnx"}
+HUB_NAMES = {
+    DECODER: "decoder_model_merged.onnx",
+    ENCODER: "encoder_model.onnx",
+    VISION: "vision_encoder.onnx",
+    EMBEDDINGS: "embed_tokens.onnx",
+}
+GENAI_NAMES = {DECODER: "model.onnx"} | {each: f"model.{each.name}.onnx" for each in (ENCODER, VISION, EMBEDDINGS)}
 # By the target's name.
 FOLDER_NAMES = {
-    "genai": FolderNames({DECODER: "model.onnx", ENCODER: "model.encoder.onnx"}),
+    "genai": FolderNames(GENAI_NAMES),
     "optimum": FolderNames(HUB_NAMES),
     "transformers-js": FolderNames(HUB_NAMES, Path("onnx/model.onnx"), "_data"),
 }

@@ -55,7 +55,8 @@ def joined_from(spans: Sequence[Span], start: int, switch: int | None) -> Iterat
     for span in spans[first:]:
         last = runs[-1][-1] if runs else None
         is_counted = last and last.own_positions is None and span.own_positions is None
-        if not is_counted or span.passes(switch):
+        is_alike = last and last.tokens.ndim == span.tokens.ndim  # ids do not join embeddings
+        if not (is_counted and is_alike) or span.passes(switch):
             runs.append([])
         runs[-1].append(span.between(start, span.end))
     for run in runs:

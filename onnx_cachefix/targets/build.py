@@ -50,7 +50,10 @@ def build_model(analysis: Analysis, target: Target, options: Options, configurat
             mixtures = [each for draft in drafts for each in draft.mixtures if each.result.producer() in nodes]
             return Built(fixed, analysis, mixtures, others[0].model if others else None)
         except Unsupported as problem:
-            analysis = replace(fall_back(analysis.source, str(problem)), encoder=analysis.encoder)
+            fallback = fall_back(analysis.source, str(problem))
+            analysis = replace(
+                fallback, encoder=analysis.encoder, embeddings=analysis.embeddings, vision=analysis.vision
+            )
     assert isinstance(analysis, Fallback)
     if options.prefill_length:
         raise no_pair(f"the sizes stay as exported, since {analysis.reason}")

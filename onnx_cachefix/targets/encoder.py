@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 import onnx_ir as ir
 
@@ -10,52 +11,29 @@ from onnx_cachefix.graph import build
 from onnx_cachefix.graph.assemble import assemble
 from onnx_cachefix.graph.digest import model_digest
 from onnx_cachefix.graph.nodes import upstream
-from onnx_cachefix.graph.shapes import Shapes
 from onnx_cachefix.graph.tensors import FLOAT, FLOATS, HALF, INT64
 from onnx_cachefix.graph.values import declared_shape, dtype
-from onnx_cachefix.options import Options, Precision
+from onnx_cachefix.options import Options
 from onnx_cachefix.run.bundle import Bundle, Member
 from onnx_cachefix.run.encoder import Encoder
 from onnx_cachefix.run.purposes import CONTEXT_WORK, ENCODER
 from onnx_cachefix.step.function import Step
 from onnx_cachefix.step.inputs import BATCH, CONTEXT
-from onnx_cachefix.targets.opset import at_opset, ir_version_of
+from onnx_cachefix.targets.members import member_step
+from onnx_cachefix.targets.opset import ir_version_of
 from onnx_cachefix.targets.target import EncoderForm, Target
 from onnx_cachefix.weights.calibrate import calibrate_encoder
 from onnx_cachefix.weights.encoder_precision import float32_needs
-from onnx_cachefix.weights.layout import as_matmuls
-from onnx_cachefix.weights.precision import STAYS_FLOAT32, convert, keep_in_float32
-from onnx_cachefix.weights.quantise import quantise_member
 
 STATES_MASK = "states_mask"
 
 
 def encoder_step(encoder: Encoder, options: Options) -> tuple[Step, list[str]]:
     """Return a copy of the encoder's nodes, with its weights as the options ask, and warnings."""
-    step = Step((), tuple(encoder.results), encoder.model.opsets, arguments=encoder.model.inputs).copy()
-    if options.precision or options.opset:
-        _infer_types(step)
-    if (precision := options.precision) is not None:
-        if precision is Precision.FLOAT16:
-            needs = float32_needs(Encoder(replace(encoder.model, inputs=step.arguments, outputs=step.outputs)))
-            for node in needs.exact:
-                node.meta[STAYS_FLOAT32] = True
-            step = keep_in_float32(step, needs.large)
-        convert(step, precision)
-    step = at_opset(step, options.opset)
-    if (quantization := options.quantization) is None:
-        return step, []
-    as_matmuls(step.outputs)
-    seen = calibrate_encoder(encoder)
-    return step, quantise_member(ENCODER, step.outputs, quantization.bits, seen, options.block_size, encoder.vocabulary)
-
-
-def _infer_types(step: Step) -> None:
-    """Older exporters state no types inside a graph."""
-    shapes = Shapes(step.opsets)
-    for node in step.nodes():
-        if any(value.type is None for value in node.outputs):
-            shapes.infer(node)
+    model, calibration = replace(encoder.model, outputs=tuple(encoder.results)), partial(calibrate_encoder, encoder)
+    return member_step(
+        ENCODER, model, options, lambda copy: float32_needs(Encoder(copy)), calibration, encoder.vocabulary
+    )
 
 
 def with_encoder(fixed: Bundle, source: Encoder | None, target: Target, options: Options) -> Bundle:

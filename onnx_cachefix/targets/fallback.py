@@ -40,7 +40,7 @@ def draft_fallback(fallback: Fallback, sizes: Sizes, options: Options) -> Draft:
         raise UnfixableError(f"Rows cannot have positions of their own: {fallback.reason}. Drop --per-row-positions.")
     if options.split_context and step.with_roles(CONTEXT_ROLES):
         raise UnfixableError(f"The context cannot be split off: {fallback.reason}. Drop --split-context.")
-    ranges = measure_ranges(fallback.source.step, fallback.length, options.precision)
+    ranges = measure_ranges(fallback.source.step, fallback.length, options.precision, fallback.likely_embeddings)
     step = at_opset(keep_in_float32(step, ranges.large), options.opset)
     outputs = list(step.outputs)
     leads_with_tokens = is_static(outputs[0]) and dims(outputs[0])[:-1][:2] == (step.rows, step.count)

@@ -13,13 +13,15 @@ from onnx_cachefix.run import hub
 from onnx_cachefix.run.bundle import Bundle
 from onnx_cachefix.run.configuration import GENAI_CONFIG, Configuration, dump, is_strict
 from onnx_cachefix.run.contents import Contents
-from onnx_cachefix.run.purposes import DECODER, FOLDER_NAMES, FolderNames, given_purposes
+from onnx_cachefix.run.purposes import DECODER, FOLDER_NAMES, VISION, FolderNames, given_purposes
 from onnx_cachefix.step.ops.attention import Attend
 from onnx_cachefix.step.uses import width
 from onnx_cachefix.targets.packager import ChunkCounts, Packager
 from onnx_cachefix.targets.staging import at_rest
 
 TEMPLATE, PROCESSOR, EXTRACTOR = "chat_template.jinja", "processor_config.json", "preprocessor_config.json"
+# Under this name a disguised configuration keeps its `model_type`.
+ORIGINAL_TYPE = "original_model_type"
 # The names that configurations give to each size.
 LAYERS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers")
 DECODER_LAYERS = ("decoder_layers", "num_decoder_layers")
@@ -65,7 +67,7 @@ class FolderPackager(Packager):
             self.place.require_replaceable(self._due_names())
 
     def copied_files(self) -> dict[str, bytes]:
-        """Return the files as plain UTF-8 and strict JSON, with the chat template and feature extractor in sight."""
+        """Return the files as plain UTF-8 and strict JSON, with the chat template and the preprocessor in sight."""
         config, copies = self.configuration, dict(self.configuration.files)
         for name in config.files:
             if name.endswith(".json"):
@@ -76,9 +78,11 @@ class FolderPackager(Packager):
         if has_own_file and config.chat_template is not None:
             copies[TEMPLATE] = config.chat_template.encode()
         # transformers 5 keeps it inside the processor's file, where older readers do not look.
-        extractor = config.parse(PROCESSOR).get("feature_extractor")
-        if isinstance(extractor, dict) and EXTRACTOR not in copies:
-            copies[EXTRACTOR] = dump(extractor)
+        processor = config.parse(PROCESSOR)
+        if extractor := config.section(PROCESSOR, "feature_extractor"):
+            copies.setdefault(EXTRACTOR, dump(extractor))
+        if images := config.section(PROCESSOR, "image_processor"):
+            copies.setdefault(EXTRACTOR, dump({"processor_class": processor.get("processor_class"), **images}))
         return copies
 
     def _due_names(self) -> list[Path]:
@@ -113,12 +117,18 @@ class FolderPackager(Packager):
             )
         if "tokenizer.json" not in self.configuration.files:
             self.warnings.append("the configuration has no tokenizer.json, so the folder has no tokenizer")
+        if VISION in fixed.files and not self.prepares_images:
+            self.warnings.append(f"the configuration has no {EXTRACTOR}, so the runtime cannot prepare an image")
         if fixed.precision == ir.DataType.BFLOAT16:
             target, advice = self.options.target, "--dtype float16 or float32"
             if not self.takes_bfloat16:
                 raise UnfixableError(f"--target {target} cannot be written: its runtime has no bfloat16. Add {advice}.")
             self.warnings.append(f"{target} cannot run bfloat16 on a CPU: add {advice}")
         return dict(self.copies)
+
+    @property
+    def prepares_images(self) -> bool:
+        return EXTRACTOR in self.copies
 
     def cache_shape(self, layers: Sequence[Attend]) -> tuple[int, int]:
         """Return the heads and the head size of every cache, or refuse."""
@@ -133,12 +143,14 @@ class FolderPackager(Packager):
 def _undisguised(config: Configuration) -> Configuration:
     """Return the configuration of a folder for transformers.js with the model's own type again."""
     settings = config.parse("config.json")
-    if "original_model_type" not in settings:
-        return config
-    settings["model_type"] = settings.pop("original_model_type")
-    for name in ("transformers.js_config", "architectures"):
-        settings.pop(name, None)
-    return Configuration({**config.files, "config.json": dump(settings)})
+    disguised = [
+        each for each in (settings, settings.get("text_config")) if isinstance(each, dict) and ORIGINAL_TYPE in each
+    ]
+    for section in disguised:
+        section["model_type"] = section.pop(ORIGINAL_TYPE)
+        section.pop("architectures", None)
+    settings.pop("transformers.js_config", None)
+    return Configuration({**config.files, "config.json": dump(settings)}) if disguised else config
 
 
 def _refuse_contradictions(config: Configuration, fixed: Bundle, layers: Sequence[Attend]) -> None:

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 from onnx_cachefix.analysis.program import Program
@@ -10,7 +11,7 @@ from onnx_cachefix.graph.nodes import kind
 from onnx_cachefix.graph.values import dims
 from onnx_cachefix.options import Options
 from onnx_cachefix.run.bundle import Bundle
-from onnx_cachefix.run.configuration import GENAI_CONFIG, LENGTH_SETTINGS
+from onnx_cachefix.run.configuration import GENAI_CONFIG, LENGTH_SETTINGS, Configuration
 from onnx_cachefix.run.purposes import ENCODER
 from onnx_cachefix.step.ops.attention import GQA, Attend, FusedAttend
 from onnx_cachefix.step.ops.op import placed
@@ -26,9 +27,10 @@ from onnx_cachefix.targets.genai_config import (
     is_whisper,
     whisper_settings,
 )
+from onnx_cachefix.targets.genai_images import IMAGE_CONFIG, image_steps, vision_language_settings
 from onnx_cachefix.targets.packager import ChunkCounts
 from onnx_cachefix.targets.target import Obstacle
-from onnx_cachefix.targets.text_only import encoded_obstacle, is_encoded, text_only_obstacle
+from onnx_cachefix.targets.text_only import encoded_obstacle, is_encoded, vision_language_obstacle
 
 
 def genai_obstacle(program: Program) -> Obstacle | None:
@@ -43,7 +45,7 @@ def genai_obstacle(program: Program) -> Obstacle | None:
     forms = {(state.kind, dims(state.past), state.past.dtype) for state in program.step.states}
     if not fit_a_pair([len(shape) - (shape[:1] == (1,)) for _, shape, _ in forms]):
         return Obstacle(UNPAIRED)
-    return text_only_obstacle(program)
+    return vision_language_obstacle(program)
 
 
 def keep_one_window(program: Program, options: Options) -> Program:
@@ -58,6 +60,14 @@ def keep_one_window(program: Program, options: Options) -> Program:
 class GenaiPackager(FolderPackager):
     described_by = (GENAI_CONFIG,)
     takes_bfloat16 = True
+
+    @property
+    def prepares_images(self) -> bool:
+        return self._image_steps is not None
+
+    @cached_property
+    def _image_steps(self) -> bytes | None:
+        return image_steps(Configuration(self.copies))
 
     def companions(self, fixed: Bundle, layers: Sequence[Attend], chunks: ChunkCounts) -> dict[str, bytes]:
         files = super().companions(fixed, layers, chunks)
@@ -91,5 +101,8 @@ class GenaiPackager(FolderPackager):
         if fixed.encoder is not None:
             more = whisper_settings(fixed.encoder, self.folder_names.names[ENCODER], decoder)
             files[AUDIO_CONFIG] = audio_config(fixed.encoder)
+        if fixed.embeddings is not None:
+            more = vision_language_settings(self.configuration, self.folder_names, decoder, fixed.token_shape[0])
+            files |= {IMAGE_CONFIG: steps} if (steps := self._image_steps) else {}
         settings = genai_config(self.configuration, fixed.metadata, decoder, width(fixed.results[0]), more)
         return files | {GENAI_CONFIG: settings}

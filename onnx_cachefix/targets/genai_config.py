@@ -17,13 +17,17 @@ SECONDS, FRAMES, HOP, WINDOW = 30, 3000, 160, 400
 
 
 def genai_config(
-    config: Configuration, metadata: Metadata, decoder: Mapping[str, Any], vocabulary: int, whisper: Mapping[str, Any]
+    config: Configuration, metadata: Metadata, decoder: Mapping[str, Any], vocabulary: int, more: Mapping[str, Any]
 ) -> bytes:
-    """`whisper` has the settings that differ for a speech model, whose caches grow."""
+    """`more` has the settings that differ from those of a model of text. After an encoder, the caches grow."""
     ends = [token for token in config.end_tokens if token < vocabulary]
     limits = config.trained_length, metadata.max_positions
-    model = _model_section(config, decoder, vocabulary, ends, limits) | dict(whisper)
-    search = {"past_present_share_buffer": not whisper, "max_length": model["context_length"], **config.sampling}
+    model = _model_section(config, decoder, vocabulary, ends, limits) | dict(more)
+    search = {
+        "past_present_share_buffer": "encoder" not in more,
+        "max_length": model["context_length"],
+        **config.sampling,
+    }
     search.pop("min_p", None)  # the runtime has none, and refuses a key that it does not know
     # The runtime refuses more, and takes 0, which means no limit to transformers, for greedy.
     if not 0 < search.get("top_k", 1) <= vocabulary:

@@ -2,13 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import fields, replace
-from typing import Any
 
 from onnx_cachefix.errors import NoCacheError, UnfixableError
 from onnx_cachefix.frontends.paired.own import tied_lookups
 from onnx_cachefix.graph.read import Model
 from onnx_cachefix.options import PINS, Options, VerifyOptions, flag
-from onnx_cachefix.run.bundle import Bundle, as_fixed, member_path
+from onnx_cachefix.run.bundle import Bundle, as_fixed
 from onnx_cachefix.run.metadata import Metadata, marks_fixed_file
 from onnx_cachefix.run.purposes import CONTEXT_WORK, PURPOSES
 
@@ -33,10 +32,6 @@ def inherit(options: Options, model: Model) -> Options:
             "Use it as it is, or give a flag that changes it, such as --target or --quantize."
         )
     options = replace(options, target=options.target or earlier.target)
-    for purpose in earlier.purposes:
-        if hasattr(options, purpose.name) and getattr(options, purpose.name) is None:
-            exports: dict[str, Any] = {purpose.name: member_path(model.path, earlier, purpose)}
-            options = replace(options, **exports)
     options = replace(options, quantize=None, block_size=None) if earlier.quantized_to else options
     return replace(options, last_token_logits=options.last_token_logits or earlier.logits == "last")
 

@@ -41,7 +41,7 @@ def _recognise(program: Program, options: Options) -> Program:
 def _convert_types(program: Program, options: Options) -> Program:
     if (precision := options.precision) is None:
         return program
-    ranges = measure_ranges(program.source.step, program.length, precision)
+    ranges = measure_ranges(program.source.step, program.length, precision, program.likely_embeddings)
     mixtures = placed(program.step, Experts).items()
     mark_loud_norms(program.step, ranges)
     # Verification finds a quantised weight in the source by its numbers, so those must not be scaled.

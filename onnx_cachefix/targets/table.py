@@ -15,6 +15,7 @@ from onnx_cachefix.targets.conventions.encoded import STATES, EncodedCall, KeptC
 from onnx_cachefix.targets.conventions.masked import ConvLayersCall, PairedStatesCall
 from onnx_cachefix.targets.conventions.positions import PositionCall
 from onnx_cachefix.targets.genai import GenaiPackager, genai_obstacle, keep_one_window
+from onnx_cachefix.targets.image_forms import GENAI_FORMS, TRANSFORMERS_JS_FORMS
 from onnx_cachefix.targets.lowering.attention import attend_to_kept_context
 from onnx_cachefix.targets.lowering.microsoft import FUSED, needs_norm_operator
 from onnx_cachefix.targets.lowering.standard import STANDARD, llm_opset_pays
@@ -70,6 +71,7 @@ TARGETS = {
         passes=(*_GROWING.passes, fuse, shorten_windows, keep_one_window),
         convention=lambda program, sizes, *_: (EncodedCall if program.attended else PairedStatesCall)(program, sizes),
         encoder=EncoderForm(features="audio_features", states=STATES, holds_context=True),
+        image_forms=GENAI_FORMS,
         obstacle=genai_obstacle,
         lowerings=FUSED,
         packager=GenaiPackager,
@@ -77,7 +79,9 @@ TARGETS = {
         refuses=FOLDER_REFUSALS,
     ),
     "optimum": replace(_GROWING, convention=optimum_convention, packager=OptimumPackager, obstacle=optimum_obstacle),
-    "transformers-js": replace(_GROWING, packager=TransformersJsPackager, obstacle=transformers_js_obstacle),
+    "transformers-js": replace(
+        _GROWING, image_forms=TRANSFORMERS_JS_FORMS, packager=TransformersJsPackager, obstacle=transformers_js_obstacle
+    ),
 }
 
 

@@ -10,6 +10,7 @@ from onnx_cachefix.run.configuration import Configuration
 from onnx_cachefix.step.function import Step
 from onnx_cachefix.targets.conventions.call import Call
 from onnx_cachefix.targets.conventions.declare import Sizes
+from onnx_cachefix.targets.image_forms import ImageForm
 from onnx_cachefix.targets.lowering.emitter import Lowerings
 from onnx_cachefix.targets.packager import Packager
 
@@ -48,6 +49,8 @@ class Target:
     obstacle: Callable[[Program], Obstacle | None] = lambda _: None
     # What its runtime calls an encoder's values, if it has names for them.
     encoder: EncoderForm | None = None
+    # How its runtime feeds each type of vision-language model, by the type's name.
+    image_forms: Mapping[str, ImageForm] = field(default_factory=dict)
     # Whether a step gains by `LLM_OPSET`.
     wants_llm_opset: Callable[[Step], bool] = lambda _: False
     needs_free_sizes: bool = False

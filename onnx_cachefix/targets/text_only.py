@@ -1,4 +1,4 @@
-"""Bring a step down to what a folder's runtime feeds (ids, positions, an encoder's states), or say why not."""
+"""Bring a step down to what a folder's runtime feeds (tokens, positions, an encoder's states), or say why not."""
 
 from dataclasses import replace
 
@@ -9,8 +9,8 @@ from onnx_cachefix.graph.shapes import Shapes
 from onnx_cachefix.graph.tensors import FLOATS
 from onnx_cachefix.graph.values import dims, dtype, is_static, size
 from onnx_cachefix.options import Options
-from onnx_cachefix.step.function import slot_input
-from onnx_cachefix.step.inputs import CONTEXT_ROLES, POSITION_ROLES, Input, Role
+from onnx_cachefix.step.function import main_input, slot_input
+from onnx_cachefix.step.inputs import CONTEXT_ROLES, DATA_ROLES, POSITION_ROLES, Role
 from onnx_cachefix.step.ops.attention import Attend, CrossAttend
 from onnx_cachefix.step.ops.op import placed
 from onnx_cachefix.targets.conventions.encoded import ENCODER_MASK
@@ -21,13 +21,15 @@ from onnx_cachefix.weights.precision import STAYS_FLOAT32
 def as_text_only(program: Program, options: Options) -> Program:
     """The program for text with causal masks, and with logits for every token."""
     step, shapes = program.step, Shapes(program.step.opsets)
+    # The parts of a position differ only in an image, which comes as embeddings.
+    parts = step.with_roles([Role.ROTARY_POSITIONS]) if program.vision else []
     for each in step.with_roles(POSITION_ROLES):
-        if each.value is not step.position:
+        if each.value is not step.position and each not in parts:
             position = build.cast(build.reshape(step.position, ()), dtype(each.value))
             build.replace(each.value, shapes.op("Expand", position, dims(each.value)))
     logits = shapes.op("Identity", build.reshape(step.outputs[0], (1, 1, size(step.outputs[0]))))
     logits.name = "logits"
-    inputs = (Input(step.tokens, Role.TOKENS), slot_input(step.inputs), *step.with_roles([Role.CONTEXT]))
+    inputs = (main_input(step.inputs), slot_input(step.inputs), *parts, *step.with_roles([Role.CONTEXT]))
     step = replace(
         step, inputs=inputs, outputs=(logits, *step.outputs[1:]), last_token_outputs=step.last_token_outputs - {0}
     )
@@ -55,16 +57,23 @@ def require_one_cache_type(program: Program, options: Options) -> Program:
     return program
 
 
-def text_only_obstacle(program: Program, *, feeds_context: bool = False) -> Obstacle | None:
+def text_only_obstacle(program: Program, *, feeds_context: bool = False, feeds_embeds: bool = False) -> Obstacle | None:
     step, logits = program.step, program.step.outputs[0]
+    main = main_input(step.inputs)
     optional = () if program.attended else program.source.model.defaults
-    others = [*step.with_roles([Role.EMBEDS]), *step.with_roles([Role.TOKENS])[1:]]
+    others = [
+        each
+        for each in step.with_roles(DATA_ROLES)
+        if each is not main or not (feeds_embeds or each.role is Role.TOKENS)
+    ]
     others += [each for each in step.with_roles(CONTEXT_ROLES) if each.name not in optional and not feeds_context]
     if others:
         return Obstacle(
             f"its runtime feeds only token ids, a mask and positions, and this model also needs '{others[0].name}'"
         )
-    if len(dims(step.tokens)) > 2 or (is_static(logits) and sum(extent > 1 for extent in dims(logits)) > 1):
+    if main.rank > 2 + (main.role is Role.EMBEDS) or (
+        is_static(logits) and sum(extent > 1 for extent in dims(logits)) > 1
+    ):
         return Obstacle("its runtime takes one id and one row of logits for each token, and this model has several")
     if any(state.is_cell for state in step.states):
         return Obstacle("its runtime pads a batch, and the padding would enter the state of an LSTM, a GRU or an RNN")
@@ -74,6 +83,17 @@ def text_only_obstacle(program: Program, *, feeds_context: bool = False) -> Obst
         return Obstacle("its runtime keeps plain keys and values for each token, and this model caches something else")
     if logits.dtype not in FLOATS or not is_static(logits):
         return Obstacle(f"its runtime needs logits, which the output '{logits.name}' is not")
+    return None
+
+
+def vision_language_obstacle(program: Program) -> Obstacle | None:
+    """Return why a runtime could not run the program, if it takes token ids or the graphs that make embeddings."""
+    main = main_input(program.step.inputs)
+    if (obstacle := text_only_obstacle(program, feeds_embeds=True)) or main.role is Role.TOKENS:
+        return obstacle
+    given = {"--embeddings": program.embeddings, "--vision": program.vision}
+    if missing := " and ".join(name for name, each in given.items() if each is None):
+        return Obstacle(f"its runtime makes '{main.name}' of tokens and images, so it needs {missing}", missing)
     return None
 
 

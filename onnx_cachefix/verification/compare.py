@@ -228,8 +228,8 @@ class Comparison:
         }
 
     def _given(self, fixed: Interface, call: Chunk, length: int) -> dict[str, Array]:
-        """The source's own inputs beside the tokens and the slots. A runtime that pads builds those itself."""
-        others = [] if fixed.padding else fixed.with_roles(DATA_ROLES | CONTROL_ROLES)
+        """The source's own inputs beside the tokens and the slots. A runtime that pads builds most itself."""
+        others = fixed.own_positions if fixed.padding else fixed.with_roles(DATA_ROLES | CONTROL_ROLES)
         samples, slots = self.expected.samples, fixed.slots
         return {
             each.name: samples.value(each, call.rows, call.positions, length) for each in others if each is not slots

@@ -6,16 +6,15 @@ import numpy as np
 
 from onnx_cachefix import progress
 from onnx_cachefix.frontends.encoder_lengths import first_run, long_lengths
-from onnx_cachefix.graph.nodes import upstream
-from onnx_cachefix.graph.region import EvaluationError
-from onnx_cachefix.graph.tensors import FLOAT16, HALF, Array
+from onnx_cachefix.graph.read import Model
+from onnx_cachefix.graph.tensors import Array
 from onnx_cachefix.run.backends import Backend
-from onnx_cachefix.run.choice import blame_machine
 from onnx_cachefix.run.encoder import Encoder, Evaluate, read_encoder
 from onnx_cachefix.run.encoding import load_encoder
-from onnx_cachefix.verification.arithmetic import overflow_inside, round_activations, rounding_products
+from onnx_cachefix.run.purposes import ENCODER
+from onnx_cachefix.verification.members import check_widened, running, within
 from onnx_cachefix.verification.rounded import round_like
-from onnx_cachefix.verification.tolerance import EXACT, NARROW_ARITHMETIC, NOISE_MARGIN, ROUNDED, Tolerance, failure
+from onnx_cachefix.verification.tolerance import Tolerance, failure
 
 
 def check_encoder(source: Encoder | None, written: Encoder | None, backend: Backend) -> list[str]:
@@ -28,42 +27,22 @@ def check_encoder(source: Encoder | None, written: Encoder | None, backend: Back
     oracle = Encoder(replace(read_encoder(source.model.path).model, metadata=source.model.metadata))
     round_like(replace(written.model, outputs=(written.states,)), oracle.model)
 
-    def error_within(tolerance: Tolerance, encoder: Encoder, evaluate: Evaluate | None, where: str) -> float:
-        evaluate, errors = evaluate or encoder.widened(), []
+    def error_within(tolerance: Tolerance, model: Model, where: str, evaluate: Evaluate | None = None) -> float:
+        encoder, errors = Encoder(model), []
+        evaluate = evaluate or encoder.widened()
         for inputs, wanted in trials:
-            # The export itself may leave its padding's states undefined.
-            found, defined = encoder.encode(inputs, evaluate), ~np.isnan(wanted)
-            is_comparable = found.shape == wanted.shape and defined.any()
-            errors.append(error := tolerance.error(found[defined], wanted[defined]) if is_comparable else np.inf)
-            if error > tolerance.limit:
-                raise failure(
-                    f"{where} its encoder is off by {error:.2g} standard deviations at {wanted.shape[1]} states "
-                    f"(the limit is {tolerance.limit:.2g})"
-                )
+            found = encoder.encode(inputs, evaluate)
+            errors.append(within(tolerance, found, wanted, f"{where} its encoder", f"at {wanted.shape[1]} states"))
         return max(errors)
 
-    halves, own = ({each.dtype for each in side.model.weights()}.intersection(HALF) for side in (written, source))
-    tolerance = ROUNDED if FLOAT16 in halves - own else EXACT
-    try:
+    with running(ENCODER, backend):
         trials = _trials(oracle)
-        if halves or any("Quantize" in n.op_type or "NBits" in n.op_type for n in upstream([written.states])):
-            widened = read_encoder(written.model.path)
-            if tolerance is ROUNDED:
-                overflow_inside(widened.model)
-            error_within(tolerance, widened, None, "in float32")
-            tolerance = NARROW_ARITHMETIC
-            if rounding_products(widened.model):
-                round_activations(widened.model)
-                noise = error_within(replace(tolerance, limit=1.0), widened, None, "with 8-bit activations")
-                tolerance = replace(tolerance, limit=max(tolerance.limit, NOISE_MARGIN * noise))
+        tolerance = check_widened(source.model, read_encoder(written.model.path).model, error_within)
         evaluate, padded = load_encoder(written, backend), trials[0][0]
-        error = error_within(tolerance, written, evaluate, f"on {backend.name}")
+        error = error_within(tolerance, written.model, f"on {backend.name}", evaluate)
         has_own_mask = len(source.results) > 1
         if has_own_mask and not np.array_equal(source.run(padded)[1:], written.run(padded, evaluate)[1:]):
             raise failure("its encoder marks other states as padding than its export does")
-    except EvaluationError as problem:
-        blame_machine(backend, str(problem))
-        raise failure(f"its encoder does not run: {problem}") from problem
     return [
         f"the contexts came from the encoder, which is within {error:.1g} standard deviations of its export at up to "
         f"{trials[-1][1].shape[1]:,} states"

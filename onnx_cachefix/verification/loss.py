@@ -23,7 +23,7 @@ TEXTS = Texts(rows=8, length=64, seed=1)
 def add_loss(verification: Verification, unrounded: Bundle, fixed: Bundle, vocabulary: int) -> None:
     """Put the loss into the report, or a note that says why it was not measured."""
     texts = afford(TEXTS, unrounded)
-    fixed = fixed.borrowing(unrounded.encoder)
+    fixed = fixed.borrowing(unrounded.members)
     obstacle = sampling_obstacle(unrounded, vocabulary, texts, 8 * texts.rows * texts.length * vocabulary)
     if obstacle is None and (fixed.sequence_length or 1) > texts.length:
         obstacle = f"the file takes more than {texts.length} tokens at a time"

@@ -90,6 +90,8 @@ def _draw_and_step(
     oracle, step = steppers[None], steppers[None].step
     scores = {index: len(step.outputs) + number for number, index in enumerate(scores_behind(step.outputs))}
     samples = Samples.draw(step, plan.rows, avoided=avoided, unpadded=unpadded)
+    if unpadded and fixed.own_positions:  # a runtime that places the tokens gives these too
+        samples = replace(samples, lag=Samples.draw(step, 1).lag)
     try:
         samples = fit_contexts(samples, step, plan, facts.encoder)
         if unpadded and facts.encoder and facts.encoder.mask is None:

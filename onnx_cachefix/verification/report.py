@@ -34,6 +34,8 @@ def make_report(analysis: Analysis | None, fixed: Bundle) -> Report:
         after=_tensors(fixed.model),
         context=None,
         encoder=None,
+        embeddings=None,
+        vision=None,
         prefill=None,
         dimensions={BATCH: fixed.batch_size, SEQUENCE: fixed.sequence_length, CACHE: fixed.cache_length},
         max_positions=metadata.max_positions,
@@ -49,7 +51,7 @@ def make_report(analysis: Analysis | None, fixed: Bundle) -> Report:
 
 
 def _answers(fixed: Bundle) -> str:
-    if not fixed.takes_text or _stuck(fixed) or len(fixed.with_roles([Role.BOOL_MASK, Role.ADDITIVE_MASK])) > 1:
+    if not fixed.accepts_text or _stuck(fixed) or len(fixed.with_roles([Role.BOOL_MASK, Role.ADDITIVE_MASK])) > 1:
         return "logits"
     encoder = fixed.encoder if ENCODER in fixed.files else None
     return "text" if (encoder.takes_tokens if encoder else not fixed.needed_context) else "tokens"

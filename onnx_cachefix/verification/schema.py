@@ -98,9 +98,11 @@ class Report(TypedDict):
     layers: list[AttentionLayer]
     before: Tensors | None
     after: Tensors
-    # Each further file's, under the name of its purpose: that of --split-context, and that of --encoder.
+    # Each further file's, under the name of its purpose: those of --split-context and of the flags so named.
     context: Tensors | None
     encoder: Tensors | None
+    embeddings: Tensors | None
+    vision: Tensors | None
     # The second graph of a static pair.
     prefill: Tensors | None
     # Each of batch_size, sequence_length and cache_length: its size, or None where it is free.

@@ -52,9 +52,10 @@ def finding_of(report: Report) -> str:
 
 def summarise(report: Report, verdict: str, lead: Iterable[Row] = (), paint: Paint = lambda text, _: text) -> str:
     """Return the report's rows, after those that `lead`. `paint` is given each label and the verdict, with a colour."""
-    lines = []
-    for label, text in (*lead, *_rows(report)):
-        lines.append(f"{paint(label, 'cyan')} {' ' * (LABEL_WIDTH - len(label))}{printable(text)}".rstrip())
+    lines, rows = [], (*lead, *_rows(report))
+    width = max(LABEL_WIDTH, *(len(label) for label, _ in rows))
+    for label, text in rows:
+        lines.append(f"{paint(label, 'cyan')} {' ' * (width - len(label))}{printable(text)}".rstrip())
     is_doubtful = report["verification"] is None or report["verification"]["evidence"] in DOUBTS
     return "\n".join([*lines, paint(printable(verdict), "yellow" if is_doubtful and report["files"] else "green")])
 

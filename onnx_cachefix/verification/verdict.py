@@ -32,6 +32,7 @@ from onnx_cachefix.verification.rounded import packed_matrices, round_like
 from onnx_cachefix.verification.schema import Check, Verification
 from onnx_cachefix.verification.summary import BFLOAT16_NOTE
 from onnx_cachefix.verification.tolerance import Disagreement, strictest
+from onnx_cachefix.verification.vision_language import check_feeders
 from onnx_cachefix.weights.calibrate import Replay
 
 UNPROVEN = (
@@ -147,6 +148,7 @@ class Verifier:
             inconclusive_checks=inconclusive,
             notes=[
                 *check_encoder(facts.encoder, fixed.encoder, choice.backend),
+                *check_feeders(analysis, fixed, choice.backend),
                 *_machine_notes(fixed, choice, checks),
                 *_source_notes(facts, fixed, expected, horizons, reached or 0),
                 *_pair_notes(plan),

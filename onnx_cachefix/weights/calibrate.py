@@ -97,8 +97,9 @@ def sampling_obstacle(model: Bundle, vocabulary: int, texts: Texts, extra_bytes:
     width = [None, *model.usual_shape(logits)][-1]
     if logits.dtype not in FLOATS or not isinstance(width, int) or 2 * width <= vocabulary:
         return "the model gives no logits to sample tokens from"
-    if not model.takes_text or len(model.with_roles([Role.CONTEXT])) > (model.encoder is not None):
-        remedy = "--encoder" if model.takes_text and model.encoder is None else "--reference"
+    if not model.accepts_text or len(model.with_roles([Role.CONTEXT])) > (model.encoder is not None):
+        remedy = "--encoder" if model.accepts_text and model.encoder is None else "--reference"
+        remedy = remedy if model.takes_tokens or model.accepts_text else f"--embeddings or {remedy}"
         return f"the model takes more than token ids, so it cannot write its own text (see {remedy})"
     if model.sequence_length not in (None, 1):
         return f"the model takes {model.sequence_length} tokens at a time, and cannot sample them"
@@ -186,11 +187,17 @@ def calibrate(
     found = taps.measure((each.others for each in sample(tapped, vocabulary, texts, "Sampling tokens", context)), group)
     for first in (each.model for each in model.linked):
         names = [str(value.name) for value in first.inputs]
-        if context.keys() >= set(names) and (own := _Taps(first)).values:
-            region = Region(first.inputs, own.values, first.opsets, whole_model=True)
-            once = own.measure(region(*(feeds[name] for name in names)) for feeds in [context])
+        if context.keys() >= set(names):
+            once = calibrate_on(first, [[context[name] for name in names]])
             found = replace(found, moments={**found.moments, **once.moments})
     return found
+
+
+def calibrate_on(model: Model, samples: Iterable[Sequence[Array]]) -> Calibration:
+    """Return the second moments of each product's input, in a graph without state. A sample has each of its inputs."""
+    taps = _Taps(model)
+    region = Region(model.inputs, taps.values, model.opsets, whole_model=True)
+    return taps.measure(region(*inputs) for inputs in samples) if taps.values else Calibration({})
 
 
 def calibrate_encoder(encoder: Encoder) -> Calibration:

@@ -1,5 +1,7 @@
 """Find what in an encoder must stay in float32, at any length."""
 
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +12,8 @@ from onnx_cachefix.graph import build
 from onnx_cachefix.graph.build import op
 from onnx_cachefix.graph.nodes import kind, made_by, operand, read_by, upstream
 from onnx_cachefix.graph.paths import reached
+from onnx_cachefix.graph.read import Model
+from onnx_cachefix.graph.region import Region
 from onnx_cachefix.graph.tensors import FLOAT, FLOATS, Array
 from onnx_cachefix.operators.table import GATHERS, VIEWS, passed_on
 from onnx_cachefix.run.encoder import Encoder
@@ -20,6 +24,8 @@ RANGE_ROWS = 2
 BLURRED = 64
 # A value that grows by more than this share of the length's growth is a sum over the length, and has no bound.
 GROWTH, LEAST_GROWTH = 1 / 4, 4
+# Some values' peaks on a usual sample and on a long one, and how many times as long that is.
+Peaks = tuple[Array, Array, float]
 
 
 class Float32Needs(NamedTuple):
@@ -36,9 +42,30 @@ def float32_needs(encoder: Encoder) -> Float32Needs:
     lookups = [node for node in nodes if kind(node) in GATHERS and operand(node, 0) not in of_data]
     embedded = of_data.intersection(made_by(lookups))
     activations = encoder.computed_from(embedded) if encoder.takes_tokens else of_data
-    varying = reached(nodes, encoder.model.inputs)
+    return _needs(nodes, encoder.model.inputs, activations, partial(_peaks, encoder))
+
+
+def float32_needs_on(model: Model, inputs: Sequence[Array]) -> Float32Needs:
+    """Return what float16 cannot hold on these inputs, of which the first is the data."""
+
+    def peaks(values: list[ir.Value]) -> Peaks:
+        found = np.array(Region(model.inputs, list(map(_peak, values)), model.opsets, whole_model=True)(*inputs))
+        return found, found, 1
+
+    nodes = upstream(model.outputs)
+    activations = reached(nodes, model.inputs[:1], lambda node: kind(node) not in ("Shape", "Size"))
+    return _needs(nodes, model.inputs, activations, peaks)
+
+
+def _needs(
+    nodes: list[ir.Node],
+    inputs: Sequence[ir.Value],
+    activations: set[ir.Value],
+    measure: Callable[[list[ir.Value]], Peaks],
+) -> Float32Needs:
+    varying = reached(nodes, inputs)
     values = [value for value in made_by(nodes) if value.name and value.dtype in FLOATS and value in varying]
-    usual, long, growth = _peaks(encoder, values)
+    usual, long, growth = measure(values)
     peaks = dict(zip(values, np.maximum(usual, long), strict=True))
     grows = dict(zip(values, long > usual * max(GROWTH * growth, LEAST_GROWTH), strict=True))
     large = (v for v in values if peaks[v] > NEAR_LIMIT or (grows[v] and v in activations))
@@ -52,8 +79,7 @@ def _is_passed_on(value: ir.Value) -> bool:
     return (node := value.producer()) is None or bool(passed_on(node))
 
 
-def _peaks(encoder: Encoder, values: list[ir.Value]) -> tuple[Array, Array, float]:
-    """Return the values' peaks on a usual sample and on a long one, and how many times as long that is."""
+def _peaks(encoder: Encoder, values: list[ir.Value]) -> Peaks:
     region = encoder.widened([_peak(value) for value in values])
     rows = encoder.pinned(0) or (RANGE_ROWS if encoder.takes_tokens else 1)
     usual = np.array(region(*encoder.sample(rows, seed=0)))

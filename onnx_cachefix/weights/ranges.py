@@ -5,7 +5,7 @@ All calls pass through the model together, one large product after another. So e
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -38,6 +38,10 @@ STREAMED_ELEMENTS = 1 << 19
 Arrays = list[Array]
 
 
+# Returns so many texts of so many tokens in the model's own embeddings, if those are at hand.
+Embedded = Callable[[int, int], Array | None]
+
+
 class Level(NamedTuple):
     """The largest element that a value had, and its root mean square in each call."""
 
@@ -63,14 +67,16 @@ class Ranges:
         return [f"an overflow of float16 cannot be ruled out: {self.obstacle}"] if self.obstacle else []
 
 
-def measure_ranges(step: Step, length: int | None, precision: Precision | None) -> Ranges:
+def measure_ranges(
+    step: Step, length: int | None, precision: Precision | None, embedded: Embedded = lambda *_: None
+) -> Ranges:
     """Return which values are too large for `precision`. The step works for `length` positions."""
     if precision is not Precision.FLOAT16:
         return Ranges()
     nodes, dependence = step.nodes(), Dependence.of(step)
     scores, levels = _scores(nodes), defaultdict[ir.Value, Level](Level)
     try:
-        for value, array in _Run(step, length).values():
+        for value, array in _Run(step, length, embedded).values():
             if value.dtype in FLOATS and dependence.is_data(value) and before_views(value) is value:
                 # A mask makes scores very negative on purpose.
                 levels[value] = levels[value].after(array if value in scores else np.abs(array))
@@ -97,7 +103,7 @@ def _scores(nodes: Sequence[ir.Node]) -> set[ir.Value]:
 
 
 class _Run:
-    def __init__(self, step: Step, length: int | None) -> None:
+    def __init__(self, step: Step, length: int | None, embedded: Embedded) -> None:
         self._step, self._nodes, self._varies = step, step.nodes(), Dependence.of(step).varies
         self._reading, self._pending = readers(self._nodes), set(self._nodes)
         self._streamed = {each.node: each for each in products_in(self._nodes) if _is_streamed(each)}
@@ -107,6 +113,9 @@ class _Run:
             # The largest values come with the token that begins a text, which is often among the first ids.
             starts = samples.tables[each.name][: texts // 2, 0]
             starts.T[:] = np.arange(len(starts)) % vocabulary(step, each)
+        for each in step.with_roles([Role.EMBEDS]):
+            if (own := embedded(*samples.tables[each.name].shape[:2])) is not None:
+                samples.tables[each.name] = own
         self._calls = max(1, min(CALLS, (length or CALLS * step.count) // step.count))
         feeds = [
             samples.feeds(step, text * step.rows, call * step.count) for text, call in np.ndindex(texts, self._calls)

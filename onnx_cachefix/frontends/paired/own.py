@@ -27,7 +27,7 @@ from onnx_cachefix.graph.nodes import Unsupported, attribute, kind, operand, ope
 from onnx_cachefix.graph.paths import before_reshapes, permutation, readers
 from onnx_cachefix.graph.read import Model
 from onnx_cachefix.graph.shapes import InvalidNode
-from onnx_cachefix.graph.tensors import Array, transposed, zeros
+from onnx_cachefix.graph.tensors import INT64, Array, transposed, zeros
 from onnx_cachefix.graph.values import Dims, constant, declared_shape, dims, dtype
 from onnx_cachefix.run.bundle import Bundle, as_fixed
 from onnx_cachefix.run.conversation import Conversation
@@ -36,6 +36,7 @@ from onnx_cachefix.run.metadata import PREFIX, marks_fixed_file
 from onnx_cachefix.run.ports import Padding
 from onnx_cachefix.step.function import Kind, State, Step
 from onnx_cachefix.step.inputs import (
+    ADDED_INPUT,
     BATCH,
     CACHE,
     CONTEXT,
@@ -44,6 +45,7 @@ from onnx_cachefix.step.inputs import (
     DATA_ROLES,
     POSITION_ROLES,
     SEQUENCE,
+    Input,
     Role,
 )
 from onnx_cachefix.step.ops.guard import remove_guards
@@ -144,6 +146,9 @@ def _studied(fixed: Bundle, step: Step, length: int) -> Step:
         step = with_position(step, step.states[0].past, length)
     elif fixed.padding:
         drop_padding(step, (state for state, port in ports.items() if port.kind is PortKind.OTHER))
+    if fixed.padding is not Padding.NONE and fixed.slots is None:  # its mask alone places the tokens
+        unread = Input(build.variable(INT64, [rows, count], ADDED_INPUT), Role.ROW_POSITIONS)
+        step = replace(step, inputs=(*step.inputs, unread))
     step = by_position(step, length, is_masked=fixed.padding in (Padding.LEFT, Padding.RIGHT))
     for state, port in ports.items():
         if port.kind is not PortKind.OTHER:
@@ -230,7 +235,7 @@ class _InterfaceStepper(Stepper):
             each.name: samples.value(each, *grid(rollout.rows, [0]), 0) for each in fixed.with_roles(CONTEXT_ROLES)
         }
         conversation = Conversation(fixed, WidenedEngine(fixed), len(rollout.rows), calls[-1].stop, context=context)
-        own = fixed.with_roles(DATA_ROLES if fixed.padding else DATA_ROLES | CONTROL_ROLES)
+        own = [*fixed.with_roles(DATA_ROLES if fixed.padding else DATA_ROLES | CONTROL_ROLES), *fixed.own_positions]
         for call in calls:
             rows, slots = grid(rollout.rows, call)
             given = {each.name: samples.value(each, rows, slots, conversation.length) for each in own}

@@ -1,5 +1,6 @@
 """Hugging Face's convention: an attention mask over the past and the new tokens, and a position for each token."""
 
+from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -12,13 +13,14 @@ from onnx_cachefix.analysis.program import Program
 from onnx_cachefix.errors import UnfixableError
 from onnx_cachefix.graph import build
 from onnx_cachefix.graph.build import op
-from onnx_cachefix.graph.tensors import END, INT64
-from onnx_cachefix.graph.values import dtype
-from onnx_cachefix.operators.mapper import Mapped, shape_tensor
+from onnx_cachefix.graph.tensors import END, FLOAT, INT64
+from onnx_cachefix.graph.values import dims, dtype
+from onnx_cachefix.operators.mapper import Extent, Mapped, shape_tensor
 from onnx_cachefix.run.ports import Padding, Port
+from onnx_cachefix.step.function import main_input
 from onnx_cachefix.step.inputs import Input, Role
 from onnx_cachefix.step.ops.op import PortKind, StateSpec
-from onnx_cachefix.targets.conventions.call import Call, Places, count_to, swap_tokens_and_heads
+from onnx_cachefix.targets.conventions.call import Call, Places, count_to, on_device, swap_tokens_and_heads
 from onnx_cachefix.targets.conventions.declare import Sizes, extent, freed_inputs, mapped_inputs
 
 # The two states of a layer, each with the most axes that one row of it may have.
@@ -31,16 +33,28 @@ class MaskCall(Call):
 
     def __init__(self, program: Program, sizes: Sizes) -> None:
         step = program.step
-        tokens = build.variable(INT64, [sizes.batch, sizes.sequence], "input_ids")
+        role, by_token, width = main_input(step.inputs).role, [sizes.batch, sizes.sequence], dims(step.tokens)[2:]
+        element, name = (INT64, "input_ids") if role is Role.TOKENS else (FLOAT, "inputs_embeds")
+        tokens = build.variable(element, [*by_token, *width], name)
         self.mask = build.variable(INT64, [sizes.batch, "total_sequence_length"], "attention_mask")
-        positions = build.variable(INT64, [sizes.batch, sizes.sequence], "position_ids")
-        inputs = [Input(tokens, Role.TOKENS), Input(self.mask, Role.SLOT_MASK), Input(positions, Role.ROW_POSITIONS)]
+        parts = step.with_roles([Role.ROTARY_POSITIONS])
+        positions = build.variable(INT64, [*(each.shape[0] for each in parts), *by_token], "position_ids")
+        placing = Input(positions, Role.ROTARY_POSITIONS if parts else Role.ROW_POSITIONS)
+        inputs = [Input(tokens, role), Input(self.mask, Role.SLOT_MASK), placing]
         # These have defaults, so a runtime that knows nothing of them leaves them out.
         optional = {each.name: each for each in freed_inputs(program, sizes) if each.role is Role.CONTEXT}
         mapped = mapped_inputs(program, optional, extent(sizes.batch, tokens, 0))
-        for own, given in ((step.tokens, tokens), (step.position, positions)):
-            mapped[own] = Mapped(build.cast(given, dtype(own)), (), per_row=True)
+        mapped[step.tokens] = Mapped(build.cast(tokens, dtype(step.tokens)), width, per_row=True)
+        for each in parts:
+            by_part = op("Transpose", build.cast(positions, dtype(each.value)), perm=[1, 2, 0])
+            mapped[each.value] = Mapped(by_part, dims(each.value)[:1], per_row=True)
+        counted = self._counted(extent(sizes.sequence, tokens, 1)) if parts else positions
+        mapped[step.position] = Mapped(build.cast(counted, dtype(step.position)), (), per_row=True)
         super().__init__(program, sizes, [*inputs, *optional.values()], mapped)
+
+    @abstractmethod
+    def _counted(self, count: Extent) -> ir.Value:
+        """[rows, tokens]: how many tokens of its row lie before each of the `count` new ones, by the mask."""
 
     def state_port(self, spec: StateSpec, past: str, present: str) -> Port:
         """Return the port of a state without slots, under these names."""
@@ -68,6 +82,9 @@ class RightPaddedCall(MaskCall):
     def _filled(self) -> ir.Value:
         """[rows, 1]: each row's number of tokens, the new ones included."""
         return op("ReduceSum", self.mask, [1])
+
+    def _counted(self, count: Extent) -> ir.Value:
+        return op("Add", op("Max", op("Sub", self._filled, on_device(count)), 0), count_to(count))
 
     @cached_property
     def _start(self) -> ir.Value:
@@ -104,6 +121,10 @@ class GrowingCall(MaskCall):
     @cached_property
     def slots(self) -> Mapped:
         return Mapped(op("Unsqueeze", op("Add", self._first, count_to(self.axes.count)), [0]), (), per_row=False)
+
+    def _counted(self, count: Extent) -> ir.Value:
+        first = op("Sub", self.total, shape_tensor(count))
+        return op("Max", op("Sub", op("Slice", op("CumSum", self.mask, 1), first, [END], [1]), 1), 0)
 
     @cached_property
     def _first(self) -> ir.Value:
