@@ -120,7 +120,9 @@ def _rotate(emitter: Emitter, mapper: Mapper, node: ir.Node, rotate: Rotate) -> 
         widths = [2 * pairs, width - 2 * pairs]
         x, rest = build.multi_op("Split", 2, mapper.view(source, (heads, width)), widths, axis=3)
         x = op("Reshape", x, [0, 0, heads, *paired])
-    signed = op("Concat", op("Neg", mapper.view(sin, angles)), mapper.view(sin, angles), axis=axis)
+    # Qualcomm's NPU has no Neg of five axes.
+    signs = build.literal([-1, 1] if rotate.interleaved else [[-1], [1]], dtype(sin))
+    signed = op("Mul", mapper.view(sin, angles), signs)
     rotated = op("Add", op("Mul", x, mapper.view(cos, angles)), op("Mul", op("Gather", x, [1, 0], axis=axis), signed))
     if rest is not None:
         rotated = op("Concat", op("Reshape", rotated, [0, 0, heads, 2 * pairs]), rest, axis=3)
