@@ -12,7 +12,9 @@ from support import FIXTURES, FUSED, LLAMA, Case, Driver, assert_matches, assert
 
 import onnx_cachefix
 from onnx_cachefix import Chat, Decoder
+from onnx_cachefix.run.bundle import open_fixed
 from onnx_cachefix.run.engines import NativeEngine
+from onnx_cachefix.run.pair import joined
 from onnx_cachefix.weights import rounding
 
 SIZES = {"batch_size": 1, "cache_length": 30, "prefill_length": 12}
@@ -212,6 +214,29 @@ def test_a_chat_and_its_fork_answer_as_with_free_sizes(case, out, config):
         return first, *("".join(each.ask("And a static pair?", 4)) for each in (chat.fork(), chat, unused))
 
     assert answers(out) == answers(free)
+
+
+def test_a_decoder_holds_each_weight_once(pair):
+    fixed = open_fixed(pair)
+    graph = onnx.load_from_string(joined(fixed, fixed.prefill)).graph
+    branches = [each.g for each in graph.node[-1].attribute]
+
+    assert len([tensor for tensor in graph.initializer if tensor.external_data]) == len(stored(pair))
+    assert len(branches) == 2 and not any(tensor.external_data for each in branches for tensor in each.initializer)
+
+
+def test_float16_scales_are_not_cast_inside_a_branch(out):
+    """onnxruntime would do so in one session, and the quantised product then goes wrong."""
+    case = Case("../fused/genai-llama-int4-webgpu")
+    fix(case, out, verify=False)
+    tokens = np.arange(13)[None]
+
+    found = Decoder(out, provider="cpu").feed(tokens)
+
+    expected = Driver(prefill_of(out), 1, 30), Driver(out, 1, 30)
+    expected[1].caches = expected[0].caches
+    expected[0](tokens[:, :12], np.arange(12))
+    np.testing.assert_allclose(found, expected[1](tokens[:, 12:], [12])[:, 0], rtol=0, atol=0.02 * found.std())
 
 
 def test_a_pair_is_fixed_again(pair):

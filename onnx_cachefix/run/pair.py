@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from onnx_cachefix.graph.tensors import Array
+from onnx_cachefix.graph.tensors import FLOAT, HALF, Array
 from onnx_cachefix.run.backends import Backend
 from onnx_cachefix.run.bundle import Bundle
 from onnx_cachefix.run.engines import Change, Engine, Feeds, NativeEngine, WidenedEngine
@@ -72,7 +72,7 @@ class PairedEngine:
 def open_engine(fixed: Bundle, backend: Backend | None, threads: int | None = None, *, joins: bool = False) -> Engine:
     """Return an engine for all calls of the file, which without a backend runs widened.
 
-    With `joins`, a CPU holds a pair's weights once.
+    With `joins`, a pair goes into one session if it can, and its weights are held once.
     """
 
     def open_graph(graph: Bundle) -> Engine:
@@ -80,9 +80,19 @@ def open_engine(fixed: Bundle, backend: Backend | None, threads: int | None = No
 
     if fixed.prefill is None:
         return open_graph(fixed)
-    if joins and backend and backend.is_host:
+    if joins and can_join(fixed, backend):
+        assert backend is not None
         return NativeEngine(fixed, backend, threads, joined(fixed, fixed.prefill))
     return PairedEngine(fixed, open_graph)
+
+
+def can_join(fixed: Bundle, backend: Backend | None) -> bool:
+    """Whether it is a pair that runs as well in the branches of an If.
+
+    There a CPU casts each half-precision weight in every call, and a quantised product goes wrong on scales so cast.
+    """
+    is_wide = fixed.precision == FLOAT and all(tensor.dtype not in HALF for tensor in fixed.model.weights())
+    return bool(fixed.prefill and backend and backend.is_host and is_wide)
 
 
 def arithmetic_on_cpu(engine: Engine) -> list[str]:
@@ -91,7 +101,7 @@ def arithmetic_on_cpu(engine: Engine) -> list[str]:
 
 
 def joined(fixed: Bundle, prefill: Bundle) -> bytes:
-    """Return one model whose If runs the graph that takes the call's number of tokens. It has no weights of its own.
+    """Return one model whose If runs the graph that takes the call's number of tokens.
 
     A session packs a copy of each weight matrix. Equal copies are kept once within a session, but not among sessions.
     """
@@ -101,16 +111,30 @@ def joined(fixed: Bundle, prefill: Bundle) -> bytes:
         for sides in ((one.graph.input, many.graph.input), (one.graph.output, many.graph.output))
     )
     size = onnx.numpy_helper.from_array(np.array(np.prod(fixed.usual_shape(fixed.tokens)), np.int64), "%one")
-    branches = {"then_branch": _as_branch(one.graph, inputs), "else_branch": _as_branch(many.graph, inputs)}
+    weights = _common_weights(one.graph, many.graph)
+    outer = {each.name for each in (*inputs, *weights)}
+    branches = {
+        name: _as_branch(each.graph, inputs, outer) for name, each in (("then_branch", one), ("else_branch", many))
+    }
     nodes = [
         helper.make_node("Size", [str(fixed.tokens.name)], ["%size"]),
         helper.make_node("Equal", ["%size", size.name], ["%is_one"]),
         helper.make_node("If", ["%is_one"], [value.name for value in outputs], **branches),
     ]
     domains = {each.domain: each for each in (*one.opset_import, *many.opset_import)}
-    graph = helper.make_graph(nodes, "pair", inputs, outputs, [size])
+    graph = helper.make_graph(nodes, "pair", inputs, outputs, [size, *weights])
     model = helper.make_model(graph, opset_imports=list(domains.values()), ir_version=one.ir_version)
     return bytes(model.SerializeToString())
+
+
+def _common_weights(first: onnx.GraphProto, second: onnx.GraphProto) -> list[onnx.TensorProto]:
+    """Return the external tensors that both branches can read from outside, so that the file is mapped once."""
+    others = {tensor.name: tensor for tensor in second.initializer}
+    # A quantised product packs its scales with its levels, if they are constants of its own graph.
+    own = {name for node in _all_nodes(first) if node.op_type == "MatMulNBits" for name in node.input[2:]}
+    own.update(value.name for value in first.input)
+    external = (tensor for tensor in first.initializer if tensor.external_data and tensor.name not in own)
+    return [tensor for tensor in external if others.get(tensor.name) == tensor]
 
 
 def _either(first: onnx.ValueInfoProto, second: onnx.ValueInfoProto) -> onnx.ValueInfoProto:
@@ -122,15 +146,14 @@ def _either(first: onnx.ValueInfoProto, second: onnx.ValueInfoProto) -> onnx.Val
     return value
 
 
-def _as_branch(graph: onnx.GraphProto, outer: list[onnx.ValueInfoProto]) -> onnx.GraphProto:
-    """Return the graph, edited to read the outer inputs. Each gets its static shape back, for the optimiser."""
-    free = [own for own, given in zip(graph.input, outer, strict=True) if own != given]
+def _as_branch(graph: onnx.GraphProto, inputs: list[onnx.ValueInfoProto], outer: set[str]) -> onnx.GraphProto:
+    """Return the graph, edited to read the `outer` values. Each input gets its static shape back, for the optimiser."""
+    free = [own for own, given in zip(graph.input, inputs, strict=True) if own != given]
     renamed = {value.name: f"%{value.name}" for value in (*free, *graph.output)}
     for node in _all_nodes(graph):
         for names in (node.input, node.output):
             names[:] = [renamed.get(name, name) for name in names]
-    reshapes, defaults = [], {value.name for value in outer}
-    constants = [tensor for tensor in graph.initializer if tensor.name not in defaults]
+    reshapes, constants = [], [tensor for tensor in graph.initializer if tensor.name not in outer]
     for value in free:
         shape = np.array([dim.dim_value for dim in value.type.tensor_type.shape.dim], np.int64)
         constants.append(onnx.numpy_helper.from_array(shape, f"%{value.name}.shape"))

@@ -15,7 +15,7 @@ from onnx_cachefix.run.bundle import Bundle, open_fixed
 from onnx_cachefix.run.choice import blame_machine, require_loading
 from onnx_cachefix.run.conversation import Conversation
 from onnx_cachefix.run.engines import Engine, LoadError
-from onnx_cachefix.run.pair import arithmetic_on_cpu, open_engine
+from onnx_cachefix.run.pair import arithmetic_on_cpu, can_join, open_engine
 from onnx_cachefix.run.ports import Interface, Padding
 from onnx_cachefix.step.function import Step, main_input
 from onnx_cachefix.step.inputs import CONTEXT, CONTEXT_ROLES, CONTROL_ROLES, DATA_ROLES, Role
@@ -151,6 +151,12 @@ class Comparison:
             horizons = far_horizons(facts, fixed) if tolerance.quantile == 1 else []
             for horizon in misplaced_horizons(facts, fixed, engine, horizons, self.expected.samples):
                 raise failure(f"{where} its window does not end at {horizon} positions, as the source's mask does")
+            if can_join(fixed, backend):
+                del engine
+                engine = open_engine(fixed, backend, joins=True)
+                for scenario in self.plan.crossings:
+                    errors = list(self._errors(fixed, engine, scenario, tolerance))
+                    worst = max(worst, _within(tolerance, errors, f"{where}, loaded as by Decoder, it", scenario.name))
         except EvaluationError as error:
             blame_machine(runner, str(error))
             if isinstance(error, LoadError) and not runner.is_host:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate, chain, cycle, islice, pairwise, repeat
 from pathlib import Path
 
@@ -168,6 +168,8 @@ class Plan:
     scenarios: Sequence[Scenario]
     # Where a pair's calls go further than the source can, the steps of its one-token graph that stand in for it.
     further: Scenario | None = None
+    # Those of the scenarios that call both graphs of a pair.
+    crossings: Sequence[Scenario] = ()
 
 
 def budget_for(facts: SourceFacts) -> Budget:
@@ -221,12 +223,13 @@ def make_plan(facts: SourceFacts, fixed: Bundle) -> Plan:
     if fixed.per_row and len(other_rows) > 1 and len(dense) >= 2 * unit + 2:
         ragged = _padded if fixed.padding else _restarted
         scenarios.append(Scenario("ragged rows", short, True, ragged(fixed, other_rows, dense)))
-    further = None
-    if crossed:
-        reach = min(filter(None, [max(len(dense), crossed), fixed.cache_length, facts.max_positions]))
-        scenarios += _crossings(fixed, other_rows, reach)
-        further = Scenario("steps", reach, False, calls(other_rows, range(reach), [1])) if reach > len(dense) else None
-    return Plan(rows, dense, jumps, dense[:: facts.step.count][-1 - budget.thorough :], scenarios, further)
+    plan = Plan(rows, dense, jumps, dense[:: facts.step.count][-1 - budget.thorough :], scenarios)
+    if not crossed:
+        return plan
+    reach = min(filter(None, [max(len(dense), crossed), fixed.cache_length, facts.max_positions]))
+    crossings = list(_crossings(fixed, other_rows, reach))
+    further = Scenario("steps", reach, False, calls(other_rows, range(reach), [1])) if reach > len(dense) else None
+    return replace(plan, scenarios=[*scenarios, *crossings], further=further, crossings=crossings)
 
 
 def _crossings(fixed: Bundle, rows: Sequence[int], reach: int) -> Iterator[Scenario]:
