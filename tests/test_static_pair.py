@@ -8,7 +8,19 @@ import numpy as np
 import onnx
 import pytest
 from onnx import numpy_helper
-from support import FIXTURES, FUSED, LLAMA, Case, Driver, assert_matches, assert_refused, code_block, operators, run
+from support import (
+    FIXTURES,
+    FUSED,
+    LLAMA,
+    Case,
+    Driver,
+    assert_matches,
+    assert_refused,
+    code_block,
+    operators,
+    reached_by,
+    run,
+)
 
 import onnx_cachefix
 from onnx_cachefix import Chat, Decoder
@@ -214,6 +226,16 @@ def test_a_chat_and_its_fork_answer_as_with_free_sizes(case, out, config):
         return first, *("".join(each.ask("And a static pair?", 4)) for each in (chat.fork(), chat, unused))
 
     assert answers(out) == answers(free)
+
+
+@pytest.mark.parametrize("opset", [None, 18])
+def test_a_pinned_file_squares_without_pow_and_looks_its_angles_up(opset, out):
+    fix(LLAMA, out, verify=False, prefill_length=None, sequence_length=4, opset=opset)
+    graph = onnx.load(out).graph
+    waves = [node.output[0] for node in graph.node if node.op_type in ("Sin", "Cos")]
+
+    assert "Pow" not in operators(out) and waves and reached_by(graph, ["cache_position"]).isdisjoint(waves)
+    assert_matches(out, batch=1, length=30, chunks=[4])
 
 
 def test_a_decoder_holds_each_weight_once(pair):

@@ -7,6 +7,7 @@ import numpy as np
 import onnx
 from onnx import helper
 
+from onnx_cachefix.graph import values
 from onnx_cachefix.graph.tensors import FLOAT, HALF, Array
 from onnx_cachefix.run.backends import Backend
 from onnx_cachefix.run.bundle import Bundle
@@ -107,12 +108,12 @@ def joined(fixed: Bundle, prefill: Bundle) -> bytes:
     """
     one, many = (onnx.load(each.model.path, "protobuf", load_external_data=False) for each in (fixed, prefill))
     inputs, outputs = (
-        [_either(*values) for values in zip(*sides, strict=True)]
+        [_either(*both) for both in zip(*sides, strict=True)]
         for sides in ((one.graph.input, many.graph.input), (one.graph.output, many.graph.output))
     )
-    size = onnx.numpy_helper.from_array(np.array(np.prod(fixed.usual_shape(fixed.tokens)), np.int64), "%one")
+    size = onnx.numpy_helper.from_array(np.array(values.size(fixed.tokens), np.int64), "%one")
     weights = _common_weights(one.graph, many.graph)
-    outer = {each.name for each in (*inputs, *weights)}
+    outer = {value.name for value in inputs} | {tensor.name for tensor in weights}
     branches = {
         name: _as_branch(each.graph, inputs, outer) for name, each in (("then_branch", one), ("else_branch", many))
     }

@@ -66,9 +66,9 @@ def at_opset(step: Step, opset: int | None) -> Step:
                 shapes.infer(new)
             build.replace(node.outputs[0], result)
     restate(ends, source, opset)
-    outputs = tuple(operand(node, 0) for holder in held if (node := holder.producer()))
-    for old, new in zip(step.outputs, outputs, strict=True):
-        new.name = old.name
+    outputs = tuple(operand(holder, 0) for value in held if (holder := value.producer()))
+    for before, after in zip(step.outputs, outputs, strict=True):
+        after.name = before.name
     return replace(step, outputs=outputs, opsets={**step.opsets, "": opset})
 
 

@@ -72,8 +72,9 @@ def state_sizes(outputs: list[ir.Value], opsets: Opsets) -> None:
         for start, *carried in zip(
             node.inputs[LOOP_INPUTS:], body.inputs[LOOP_INPUTS:], body.outputs[1:], strict=False
         ):
-            for value in (value for value in carried if start in shapes and not is_static(value)):
-                value.shape = ir.Shape(shapes[start])
+            if start is not None and start in shapes:
+                for value in (value for value in carried if not is_static(value)):
+                    value.shape = ir.Shape(shapes[start])
     for node in (node for node in queries if operand(node, 0) in shapes):
         sizes = shapes[operand(node, 0)][attribute(node, "start", 0) : attribute(node, "end")]
         build.replace(node.outputs[0], build.literal(sizes, INT64))

@@ -76,11 +76,11 @@ def _rows(report: Report) -> Iterator[Row]:
         yield "", f"{counted(count, 'layer')} with {description}"
     if report["before"] is not None:
         yield from _signature("before", report["before"], 0)
-    states = 2 * report["caches"] + report["other_states"]
-    yield from _signature("after" if report["before"] else "has", report["after"], states)
+    ports = 2 * report["caches"] + report["other_states"]
+    yield from _signature("after" if report["before"] else "has", report["after"], ports)
     for purpose in PURPOSES:
         if (tensors := cast("Tensors | None", report.get(purpose.name))) is not None:
-            yield from _signature(purpose.name, tensors, states if purpose is PREFILL else 0)
+            yield from _signature(purpose.name, tensors, ports if purpose is PREFILL else 0)
     if not {"tokens", "positions"}.issuperset(report["roles"].values()):
         roles = Counter(report["roles"].values())
         firsts = {role: name for name, role in reversed(report["roles"].items())}
