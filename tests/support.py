@@ -3,6 +3,7 @@
 import importlib
 import json
 import os
+import re
 import shutil
 import subprocess
 import sysconfig
@@ -209,6 +210,15 @@ def write_configuration(folder, case=LLAMA, **changes):
     return folder
 
 
-def code_block(page, language, index=0):
-    """One of the fenced blocks of that language in a page of the manual."""
-    return (ROOT / page).read_text().split(f"```{language}\n")[1 + index].split("```")[0]
+def sections(page):
+    """For each heading's anchor in a page of the manual, the text from there on."""
+    text = (ROOT / page).read_text()
+    headings = re.finditer(r"^#+ (.*)", text, re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", each[1]).lower().replace(" ", "-"): text[each.start() :] for each in headings}
+
+
+def code_block(link, language, index=0):
+    """One of the fenced blocks of that language in the manual, counted from `PAGE` or `PAGE#ANCHOR`."""
+    page, _, anchor = link.partition("#")
+    text = sections(page)[anchor] if anchor else (ROOT / page).read_text()
+    return text.split(f"```{language}\n")[1 + index].split("```")[0]

@@ -1,4 +1,4 @@
-"""The wrapper in docs/hybrid-models.md, run as it is printed and held to PyTorch (`make test-real`)."""
+"""The wrapper in docs/other-models.md, run as it is printed and held to PyTorch (`make test-real`)."""
 
 import numpy as np
 import pytest
@@ -20,7 +20,7 @@ numpy.savez(sys.argv[2] + "/reference.npz", *export.reference(model, 150))
 @pytest.mark.parametrize("architecture", ["bamba", "qwen3_next"])
 def test_the_recipe_gives_pytorchs_logits(architecture, tmp_path, out):
     output_of(python("tf5.27"), "-c", SAVE, architecture, tmp_path, cwd=FIXTURES)
-    output_of(python("tf5.27"), "-c", code_block("docs/hybrid-models.md", "python"), tmp_path, cwd=tmp_path)
+    output_of(python("tf5.27"), "-c", code_block("docs/other-models.md", "python"), tmp_path, cwd=tmp_path)
     with np.load(tmp_path / "reference.npz") as stored:
         tokens, logits = stored.values()
 

@@ -7,7 +7,7 @@ import socket
 import threading
 
 import pytest
-from support import LLAMA, ROOT, code_block
+from support import LLAMA, ROOT, code_block, sections
 from words import finished
 
 import onnx_cachefix
@@ -76,14 +76,9 @@ def test_the_service(chat, client):
         complete("Why?", temperature=-1)
 
 
-def anchors(page):
-    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
-    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
-
-
 def test_each_link_leads_somewhere():
     links = [(page, *link) for page in PAGES for link in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", page.read_text())]
     targets = [(page.name, (page.parent / path).resolve() if path else page, anchor) for page, path, anchor in links]
 
-    assert not [each for each in targets if not each[1].exists() or (each[2] and each[2] not in anchors(each[1]))]
+    assert not [each for each in targets if not each[1].exists() or (each[2] and each[2] not in sections(each[1]))]
     assert set(PAGES[1:]) <= {target for _, target, _ in targets}

@@ -1,4 +1,4 @@
-"""The commands of docs/folders.md, on the folders that three exporters write of real weights (`make test-real`)."""
+"""The commands of docs/sources.md, on the folders that three exporters write of real weights (`make test-real`)."""
 
 import json
 import shlex
@@ -9,10 +9,11 @@ from outside import greedy, output_of
 from support import COMMAND, code_block
 from test_real_encoder_decoders import record
 from test_real_models import PROMPTS, RAGGED, SMOLLM, pytorch
+from test_real_pairs import WHISPER
 
 pytestmark = pytest.mark.real
 VERIFIED = ": verified.\n"
-COMMANDS = [shlex.split(line)[1:] for line in code_block("docs/folders.md", "sh").splitlines()]
+COMMANDS = [shlex.split(line)[1:] for line in code_block("docs/sources.md#a-folder-as-the-source", "sh").splitlines()]
 
 
 def optimum_whisper():
@@ -35,7 +36,7 @@ def test_optimums_whisper_transcribes_in_genai(tmp_path):
     (tmp_path / "out").rename(tmp_path / "whisper")
     words = record("short", tmp_path)
 
-    text = output_of(peers.python("genai"), "-c", code_block("docs/genai.md", "python", 1), cwd=tmp_path)
+    text = output_of(peers.python("genai"), "-c", code_block(WHISPER, "python"), cwd=tmp_path)
 
     assert printed.endswith(VERIFIED) and all(word in text for word in words), text
 

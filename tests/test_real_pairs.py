@@ -11,6 +11,7 @@ from test_real_encoder_decoders import assert_transcribes_a_clip_and_refuses_mor
 from whisper_folders import export
 
 pytestmark = pytest.mark.real
+WHISPER = "docs/runtimes.md#transcribe-with-whisper"
 TEXT = "translate English to German: The house is small."
 TRANSLATE = f"""
 from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
@@ -34,8 +35,8 @@ print(json.dumps([[token for token in each if token != model.config.eos_token_id
 
 
 def write_as_the_page_does(page, decoder, folder):
-    """Run the page's second command, on an export and the encoder beside it. Returns what it wrote."""
-    command = next(line for line in code_block(page, "sh", 1).splitlines() if line.startswith("onnx-cachefix"))
+    """Run the section's command, on an export and the encoder beside it. Returns what it wrote."""
+    command = next(line for line in code_block(page, "sh").splitlines() if line.startswith("onnx-cachefix"))
     files = {"decoder.onnx": decoder, "encoder.onnx": decoder.with_name("encoder.onnx")}
     arguments = [files.get(each, each) for each in shlex.split(command)[1:]]
     place = arguments.index("-o") + 1
@@ -51,22 +52,22 @@ def translation():
 
 @pytest.mark.parametrize("target", ["optimum", "transformers-js"])
 def test_flan_t5_translates_as_pytorch_does(target, flan, translation, tmp_path):  # noqa: F811
-    page, is_node = f"docs/{target}.md", target == "transformers-js"
+    page, is_node = f"docs/runtimes.md#translate-in-{target.replace('-js', 'js')}", target == "transformers-js"
     folder = write_as_the_page_does(page, flan, tmp_path)
     script = with_scripts(tmp_path) / ("translate.mjs" if is_node else "translate.py")
-    script.write_text(code_block(page, "js" if is_node else "python", 1))
+    script.write_text(code_block(page, "js" if is_node else "python"))
 
     assert output_of("node" if is_node else python(target), script, cwd=tmp_path).strip() == translation
     assert run("generate", folder, "--prompt", TEXT).stdout.strip() == translation
 
 
 def test_whisper_transcribes_in_genai_as_pytorch_does(tmp_path):
-    write_as_the_page_does("docs/genai.md", export(), tmp_path)
+    write_as_the_page_does(WHISPER, export(), tmp_path)
     output_of("espeak-ng", "-w", tmp_path / "speech.wav", "The speech recognition system is working.")
 
-    script = code_block("docs/genai.md", "python", 1) + TRANSCRIBE
+    script = code_block(WHISPER, "python") + TRANSCRIBE
     text, tokens = output_of(python("tf5.27"), "-c", script, cwd=tmp_path).splitlines()
 
     ours, pytorchs = json.loads(tokens)
     assert ours == pytorchs and "speech recognition system" in text
-    assert_transcribes_a_clip_and_refuses_more(code_block("docs/genai.md", "python", 1), tmp_path)
+    assert_transcribes_a_clip_and_refuses_more(code_block(WHISPER, "python"), tmp_path)

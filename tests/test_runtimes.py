@@ -156,7 +156,7 @@ def test_transformers_js_reads_weights_in_chunks(generate, tmp_path, config, out
 @pytest.mark.parametrize("target", TARGETS)
 def test_the_runtimes_page(target, tmp_path):
     """The page's command and script, with the tiny model's configuration under the real one's name."""
-    page = f"docs/{target}.md"
+    page = "docs/runtimes.md#" + {"genai": "onnxruntime-genai", "transformers-js": "transformersjs"}.get(target, target)
     command = next(line for line in code_block(page, "sh").splitlines() if line.startswith("onnx-cachefix"))
     arguments = shlex.split(command)[1:]
     write_configuration(tmp_path / arguments[arguments.index("--config") + 1])

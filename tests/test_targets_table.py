@@ -20,7 +20,7 @@ EXAMPLES = {
     "Whisper": "pairs/pair-whisper",
     "embeddings as input": "inputs/tf5.27-qwen2-vl-mrope",
 }
-TABLE = (ROOT / "docs" / "targets.md").read_text().split("\n\n| kind of model")[1].split("\n\n")[0].splitlines()
+TABLE = (ROOT / "docs" / "runtimes.md").read_text().split("\n\n| kind of model")[1].split("\n\n")[0].splitlines()
 (_, *TARGETS), _, *ROWS = (
     [cell.strip(" `") for cell in line.split("|")[index > 0 : -1]] for index, line in enumerate(TABLE)
 )
