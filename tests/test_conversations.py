@@ -133,8 +133,8 @@ def test_wrong_arguments_are_usage_errors(fixed):
         "prompt": [[], "Hi", [[1, 2]], [0.5]],
         "max_new_tokens": [2.0, -1, None],
         "stop": ["</s>", 2.5],
-        "temperature": ["1", float("nan"), 0],
-        "top_k": [0, 0.5],
+        "temperature": ["1", float("nan"), None],
+        "top_k": [-1, 0.5],
         "top_p": [0, 1.5],
         "seed": [-1, 0.5],
     }

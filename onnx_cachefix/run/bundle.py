@@ -1,7 +1,7 @@
 """A fixed model's graphs, with the interface that they store, and how a file or a folder is opened."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple, Self
@@ -189,7 +189,8 @@ def _bound(model: Model, metadata: Metadata, members: Sequence[Member]) -> Bundl
     try:
         stored = metadata.interface
         found = Interface.bind(stored, values) if stored else guess_interface(model, metadata, linked)
-        if _is_complete(fixed := Bundle(**vars(found), model=model, metadata=metadata, members=members)):
+        given = {each.name: getattr(found, each.name) for each in fields(found)}
+        if _is_complete(fixed := Bundle(**given, model=model, metadata=metadata, members=members)):
             return fixed
     except (LookupError, ValueError, TypeError):
         pass

@@ -8,7 +8,7 @@ import numpy as np
 from onnx_cachefix.graph.tensors import Array
 from onnx_cachefix.run.engines import Engine
 from onnx_cachefix.run.ports import Interface, Port
-from onnx_cachefix.step.inputs import CONTROL_ROLES, Placement, Role
+from onnx_cachefix.step.inputs import Placement, Role
 
 
 class Conversation:
@@ -24,7 +24,7 @@ class Conversation:
         context: Mapping[str, Array] | None = None,
     ) -> None:
         self._interface, self.engine, self._look_up = interface, engine, interface.look_up()
-        self._mask = np.zeros((rows, 0), np.int64)
+        self._tokens_name, self._mask = str(interface.tokens.name), np.zeros((rows, 0), np.int64)
         self.length, self._reached = interface.cache_length or length, 0
 
         def fresh(port: Port) -> Array:
@@ -52,17 +52,20 @@ class Conversation:
         Data and results begin with the rows and the tokens, wherever the file has those.
         """
         interface = self._interface.taking(positions.shape[1])
-        self._skip_to(int(positions[:, 0].max()))
-        self._reached = int(positions.max()) + 1
-        feeds = {str(interface.tokens.name): self.as_data(tokens), **(given or {})}
+        if (first := max(positions[:, 0].tolist())) != self._reached:
+            self._skip_to(first)
+        self._reached = first + 1 if positions.shape[1] == 1 else int(positions.max()) + 1
+        feeds = {self._tokens_name: self.as_data(tokens), **(given or {})}
         if interface.padding:
             self._mask = np.hstack([self._mask, np.ones_like(positions) if is_token is None else is_token])
             feeds |= {each.name: self._mask for each in interface.with_roles([Role.SLOT_MASK])}
-        for each in interface.with_roles({*CONTROL_ROLES, Role.UNUSED}):
+        for each in interface.derived_inputs:
             if each.name not in feeds:
                 feeds[each.name] = (
                     each.blank() if each.role is Role.UNUSED else each.control(Placement.of(positions, self.length))
                 )
+        if not interface.layouts:
+            return self.engine.run(feeds)
         feeds |= {name: own.array_in_file(feeds[name]) for name, own in interface.layouts.items() if name in feeds}
         results = zip(interface.results, self.engine.run(feeds), strict=True)
         return [interface.layout_of(value).array_in_step(array) for value, array in results]

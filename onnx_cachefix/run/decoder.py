@@ -301,14 +301,14 @@ class Decoder:
                 draft = drafted(text)[: self._room_for_draft(left - 1)].tolist() if drafts and text.size else []
                 outputs = self._outputs_with(draft) if draft else [self._last_output()[0]]
             token = sampling.choose(outputs.pop(0), text, rng)
-            if not draft or draft.pop(0) != token:
-                outputs = []
+            if draft and draft.pop(0) != token:
+                outputs, draft = [], []
                 self._hold_at_most(self.position)
             if token in stops:
                 return
             # It is run only when what follows it is wanted, so that the last token costs no call and no slot.
-            self._append(self._spans[-1].followed_by(np.full((self.batch_size, 1), token)))
-            text = np.append(text, token)
+            self._append(self._spans[-1].followed_by(np.array([[token]] * self.batch_size)))
+            text = np.concatenate((text, (token,)))
             yield token
 
     def _room_for_draft(self, wanted: int) -> int:
@@ -374,6 +374,10 @@ class Decoder:
             self._held = span.end
 
     def _last_output(self) -> Array:
+        last = self._spans[-1]
+        if self._output is None and self._held == last.start and last.is_one_id:
+            self._held = None
+            self._output, self._held = self._feeder.step(last.tokens, last.start), last.start + 1
         if self._output is None:
             if (self._held or 0) >= self.position:  # after a rewind or a draft, so its last call is made again
                 self._hold_at_most(max(0, self.position - self._fixed.call_size))

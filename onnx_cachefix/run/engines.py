@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import ctypes
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
@@ -156,6 +157,23 @@ class _Store:
         return buffer
 
 
+class _BoundCall:
+    """A call on the host whose buffers are still bound, so that another of its shapes only has to fill them."""
+
+    def __init__(self, inputs: Feeds, result: Any, element: ir.DataType) -> None:
+        self._inputs, self._owner = inputs, result
+        memory = (ctypes.c_byte * result.tensor_size_in_bytes()).from_address(result.data_ptr())
+        self.result: Array = np.frombuffer(memory, element.numpy()).reshape(result.shape())
+
+    def filled_with(self, feeds: Feeds) -> bool:
+        """Copy the feeds into the buffers, and return whether they fitted."""
+        for name, array in feeds.items():
+            if (buffer := self._inputs.get(name)) is None or buffer.shape != array.shape:
+                return False
+            buffer[...] = array
+        return len(feeds) == len(self._inputs)
+
+
 class NativeEngine:
     """The file as a user loads it: in its own precision, with its caches in the backend's memory between calls."""
 
@@ -179,6 +197,7 @@ class NativeEngine:
         self._unfilled: Sequence[Port] = ()
         self._states: list[Any] = []
         self._context: dict[str, Any] = {}
+        self._bound: _BoundCall | None = None
 
     @contextlib.contextmanager
     def _reporting(self, failure: type[EvaluationError] = EvaluationError) -> Iterator[None]:
@@ -233,6 +252,7 @@ class NativeEngine:
 
     def _bind_inputs(self, held: Mapping[str, Any]) -> None:
         """Bind those that the decoder takes."""
+        self._bound = None
         for name in self._taken & held.keys():
             self._binding.bind_ortvalue_input(name, held[name])
 
@@ -262,9 +282,21 @@ class NativeEngine:
                 self._binding.bind_output(port.present.name, self._backend.memory, self._backend.device)
 
     def run(self, feeds: Feeds) -> list[Array]:
+        # After a step's weights have passed through the CPU's caches, each line of Python is slow.
+        if self._bound is None or not self._bound.filled_with(feeds):
+            return self._bind_and_run(feeds)
+        try:
+            self._session.run_with_iobinding(self._binding)
+        except ERRORS as error:
+            self._bound = None
+            raise EvaluationError(brief(error)) from error
+        return [self._bound.result.copy()]
+
+    def _bind_and_run(self, feeds: Feeds) -> list[Array]:
         interface, binding, count = self._interface, self._binding, len(self._states)
+        can_repeat = self._backend.is_host and interface.in_place and not (self._each_call or self._unfilled)
         with self._reporting():
-            typed = {name: np.require(array, self._types[name].numpy(), "C") for name, array in feeds.items()}
+            typed = {name: np.array(array, self._types[name].numpy(), order="C") for name, array in feeds.items()}
             inputs = {name: host_value(array, self._types[name]) for name, array in typed.items()}
             for member in self._each_call:
                 inputs |= self._run_member(member, self._context | inputs)
@@ -284,6 +316,8 @@ class NativeEngine:
             self._context |= {str(port.past.name): held for port, held in filled}
             results, self._unfilled = zip(outputs[count:], interface.results, strict=False), ()
             found = [HOST.download(result, dtype(value)) for result, value in results]
+            if can_repeat and len(found) == 1:
+                self._bound = _BoundCall(typed, outputs[count], dtype(interface.results[0]))
             if not interface.in_place:
                 # Older runtimes hand out the binding's own outputs, which binding them again would destroy.
                 binding.clear_binding_inputs()

@@ -98,6 +98,12 @@ class Feeder:
             first += given
         return np.concatenate(outputs, axis=1) if each_token else output[:, given - size - 1].copy()
 
+    def step(self, tokens: Array, slot: int) -> Array:
+        """Return what `run` does for one row's one id. Most files need none of its planning for that."""
+        if self._tail is not None or slot >= min(self._capacity, self.conversation.length):
+            return self.run(tokens, slot)
+        return self._call(tokens, np.array([[slot]]), None)[:, -1]
+
     def _calls(self, slots: Array, own: Array | None, each_token: bool) -> list[tuple[int, int]]:
         """Return for each call how many of the tokens it is given, and how many it takes with its padding."""
         fixed, start, count = self.fixed, int(slots[:, 0].max()), slots.shape[1]
@@ -155,7 +161,7 @@ class Feeder:
         return output
 
     def _call(self, tokens: Array, slots: Array, own: Array | None) -> Array:
-        conversation, end = self.conversation, int(slots.max()) + 1
+        conversation, end = self.conversation, max(slots[:, -1].tolist()) + 1
         with self._running():
             if end > conversation.length and self.fixed.in_place:
                 conversation.lengthen(self._room_for(max(end, GROWTH * conversation.length)))

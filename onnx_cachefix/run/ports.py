@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
+from functools import cached_property
 from itertools import chain, repeat
 from typing import Any
 
@@ -12,7 +13,7 @@ from onnx_cachefix.graph.tensors import FLOAT, FLOAT16, FLOATS
 from onnx_cachefix.graph.values import declared_shape
 from onnx_cachefix.run.embeddings import LookUp
 from onnx_cachefix.step.function import WithInputs, slot_input
-from onnx_cachefix.step.inputs import DATA_ROLES, POSITION_ROLES, USUAL, Input, Role, TokenLayout
+from onnx_cachefix.step.inputs import CONTROL_ROLES, DATA_ROLES, POSITION_ROLES, USUAL, Input, Role, TokenLayout
 from onnx_cachefix.step.ops.op import PortKind
 from onnx_cachefix.step.uses import OutputRole
 
@@ -67,6 +68,11 @@ class Interface(WithInputs):
     def taking(self, count: int) -> "Interface":
         """Return the interface for a call of that many tokens."""
         return self
+
+    @cached_property
+    def derived_inputs(self) -> list[Input]:
+        """Those whose contents follow from where a call's tokens lie."""
+        return self.with_roles({*CONTROL_ROLES, Role.UNUSED})
 
     def layout_of(self, value: ir.Value) -> TokenLayout:
         return self.layouts.get(str(value.name), USUAL)
@@ -129,16 +135,16 @@ class Interface(WithInputs):
     def batch_size(self) -> int | None:
         return size if isinstance(size := self.usual_shape(self.tokens)[0], int) else None
 
-    @property
+    @cached_property
     def sequence_length(self) -> int | None:
         return size if isinstance(size := self.usual_shape(self.tokens)[1], int) else None
 
-    @property
+    @cached_property
     def call_size(self) -> int:
         """The fewest tokens that a call takes."""
         return self.sequence_length or 1
 
-    @property
+    @cached_property
     def picks_its_token(self) -> bool:
         return self.results[0].dtype not in FLOATS
 
@@ -148,7 +154,7 @@ class Interface(WithInputs):
         shape = self.usual_shape(self.results[0]) if self.accepts_text and not self.picks_its_token else []
         return shape[-1] if shape and isinstance(shape[-1], int) else None
 
-    @property
+    @cached_property
     def has_each_token(self) -> bool:
         """Whether a call returns the logits of each of its tokens."""
         logits, size = self.usual_shape(self.results[0]), self.sequence_length
@@ -169,11 +175,11 @@ class Interface(WithInputs):
     def has_other_state(self) -> bool:
         return len(self.caches) < len(self.ports)
 
-    @property
+    @cached_property
     def in_place(self) -> bool:
         return all(port.in_place for port in self.ports)
 
-    @property
+    @cached_property
     def can_go_back(self) -> bool:
         """Whether the states still hold all that they held at an earlier position."""
         return all(port.has_every_slot for port in self.ports)

@@ -24,6 +24,11 @@ class Span:
         """Whether it makes the text longer than `switch`."""
         return switch is not None and self.start <= switch < self.end
 
+    @property
+    def is_one_id(self) -> bool:
+        """Whether it is one row's one token, whose position is its slot."""
+        return self.own_positions is None and self.tokens.shape == (1, 1)
+
     def followed_by(self, tokens: Array) -> "Span":
         """Return the next span. Positions that differ from the slots count on from the last one's largest part."""
         if self.own_positions is None:

@@ -131,7 +131,7 @@ class Input:
         """What a position or a mask holds for a call. A mask is causal, and hides the padding."""
         declared = [size if isinstance(size, int) else None for size in self.shape]
         if self.role is Role.POSITIONS:
-            array = placement.slots if self.rank == 2 else placement.slots[0]
+            array = placement.slots if len(declared) == 2 else placement.slots[0]
         elif self.role is Role.START:
             array = placement.slots[0, 0].reshape([1] * self.rank)
         elif self.role is Role.ROW_POSITIONS:
@@ -142,6 +142,8 @@ class Input:
             array = placement.is_token & placement.seen()[:, -1]
         else:
             array = self.encode(np.expand_dims(placement.seen(), tuple(range(1, self.rank - 2))))
+        if not any(declared):
+            return np.asarray(array)
         # An export may have one row where all rows are alike, or a mask for each head.
         array = np.asarray(array[tuple(map(slice, declared))])
         return np.broadcast_to(array, [size or own for size, own in zip(declared, array.shape, strict=True)])
