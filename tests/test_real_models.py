@@ -85,7 +85,7 @@ def test_a_chat_gives_pytorchs_tokens_in_each_turn(out):
 
 
 def test_the_readme_leads_from_an_export_to_text(tmp_path):
-    output_of(python("tf5.27"), "-c", code_block("README.md", "python"), cwd=tmp_path)
+    output_of(python("tf5.27"), "-c", code_block("docs/sources.md#a-frozen-cache", "python"), cwd=tmp_path)
 
     commands = map(shlex.split, code_block("README.md", "sh", 1).splitlines())
     printed = "".join(output_of(COMMAND, *arguments, cwd=tmp_path) for _, *arguments in commands)

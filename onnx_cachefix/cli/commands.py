@@ -30,14 +30,14 @@ Targets:
   onnx             a file of standard operators, for any runtime (the default)
   onnxruntime      a faster file, with onnxruntime's own fused operators
   genai            a folder for onnxruntime-genai
-  optimum          a folder for optimum's ORTModelForCausalLM
+  optimum          a folder for optimum's ORTModel classes
   transformers-js  a folder for transformers.js, under Node or in a browser
 
 \b
 Other commands, each with a --help of its own:
   {NAME} inspect MODEL       say what would be fixed
   {NAME} verify MODEL FIXED  check a fixed file on this machine
-  {NAME} generate FIXED      chat with a fixed file
+  {NAME} generate FIXED      chat with a fixed file, or with a folder
 
 \b
 Exit status: 0 done, 1 verification failed, 2 bad usage or file,
@@ -73,7 +73,8 @@ Complete = Annotated[
     bool, typer.Option("--assume-complete", help="Declare that the export shows all of the model's state.")
 ]
 EncoderFile = Annotated[
-    Path | None, typer.Option(metavar="FILE.onnx", help="The export that makes the model's context.", readable=False)
+    Path | None,
+    typer.Option(metavar="FILE.onnx", help="The export of an encoder-decoder's encoder.", readable=False),
 ]
 EmbeddingsFile = Annotated[
     Path | None, typer.Option(metavar="FILE.onnx", help="The export that makes embeddings of tokens.", readable=False)
@@ -110,7 +111,8 @@ def fix(
         str | None,
         typer.Option(
             metavar="DIR_OR_ID",
-            help="For a target that is a folder: the model's folder, or its Hugging Face id, as ID or ID@REVISION.",
+            help="For a target that is a folder: the model's folder, or its Hugging Face id, as ID or ID@REVISION. "
+            "By default MODEL, if that is a folder.",
         ),
     ] = None,
     last_token_logits: Annotated[
@@ -169,7 +171,7 @@ def inspect(
     as_json: Json = False,
     quiet: Quiet = False,
 ) -> None:
-    """Say what would be fixed in the export MODEL, or describe a file that is fixed. Writes nothing."""
+    """Say what would be fixed in the file or folder MODEL, or describe a file that is fixed. Writes nothing."""
     flags = _flags(locals())
     with running(as_json=as_json, quiet=quiet):
         report = onnx_cachefix.inspect(model, **flags)
@@ -210,7 +212,7 @@ def generate(
     tokenizer: Annotated[
         str | None,
         typer.Option(
-            metavar="DIR_OR_ID", help="The model's folder, or its Hugging Face id. A fixed folder needs none."
+            metavar="DIR_OR_ID", help="The model's folder, or its Hugging Face id. By default FIXED, if a folder."
         ),
     ] = None,
     max_new_tokens: Annotated[int | None, whole_number("End an answer after N tokens. By default 128.")] = None,
