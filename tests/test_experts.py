@@ -151,7 +151,7 @@ def test_few_tokens_do_not_mislead_the_rounding(tokens, gain):
     weights = rng.standard_normal((256, 64), np.float32)
 
     def error(moments):
-        levels, scales = round_group(weights, moments, Grid(4, FLOAT))
+        levels, scales, _ = round_group(weights, moments, Grid(4, FLOAT))
         return np.mean((unseen @ (levels * np.repeat(scales, 32, axis=0) - weights)) ** 2)
 
     assert error(shrunk_moments(seen)[0]) < gain * error(None)

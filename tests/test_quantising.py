@@ -7,6 +7,7 @@ from collections import Counter
 import numpy as np
 import onnx
 import onnx_ir as ir
+import onnxruntime as ort
 import pytest
 import synthetic
 from onnx import numpy_helper
@@ -17,7 +18,7 @@ from onnx_cachefix import VerificationError
 from onnx_cachefix.graph import build, tensors
 from onnx_cachefix.graph.nodes import kind, upstream
 from onnx_cachefix.run import ram
-from onnx_cachefix.weights import calibrate, quantise, rounding
+from onnx_cachefix.weights import calibrate, packing, quantise, rounding
 from onnx_cachefix.weights.rounding import Grid, round_group
 
 GPT2, UNOPTIMISED = Case("tf5.27-gpt2"), Case("tf5.27-llama-unoptimized")
@@ -88,8 +89,32 @@ def flip_one_level(model):
     change(model, products(model)[1].input[1], flip)
 
 
+def stored_part(model, ending):
+    return products(model)[1].input[1].removesuffix("levels") + ending
+
+
 def inflate_scales(model):
-    change(model, products(model)[1].input[2], lambda scales: scales * np.float32(1.25))
+    change(model, stored_part(model, "units"), lambda units: units * np.float32(1.25))
+
+
+def halve_one_scale(model):
+    def halve(counts):
+        counts[-1, -1] //= 2
+        return counts
+
+    change(model, stored_part(model, "scales"), halve)
+
+
+def shift_the_zero_points(model):
+    change(model, stored_part(model, "zero_points"), lambda zero_points: zero_points ^ 2)
+
+
+def drop_the_zero_points(model):
+    del products(model)[1].input[3]
+
+
+def add_the_units(model):
+    next(node for node in model.graph.node if node.output[0] == products(model)[1].input[2]).op_type = "Add"
 
 
 @pytest.mark.parametrize(
@@ -100,6 +125,10 @@ def inflate_scales(model):
         (nudge_the_scale_of_attention, "limit is 0.002"),
         (flip_one_level, "not within a rounding step"),
         (inflate_scales, "not within a rounding step"),
+        (halve_one_scale, "not within a rounding step"),
+        (shift_the_zero_points, "not within a rounding step"),
+        (drop_the_zero_points, "not within a rounding step"),
+        (add_the_units, "limit is 0.002"),
     ],
 )
 def test_a_fault_in_a_quantised_file_is_caught(fault, message, packed, out):
@@ -134,7 +163,7 @@ def test_int8_loses_little_and_stores_the_token_table_once(case, options, tmp_pa
 
 @pytest.mark.parametrize(
     ("quantize", "width", "stated"),
-    [("int4", 64, [[0x88], [96, 1]]), ("int8", 32, [[0x80], [96, 1]]), ("int4", 32, [[0x88], [96, 1]])],
+    [("int8", 32, [[0x80], [96, 1]]), ("int4", 32, [[0x88], [96, 1]])],
 )
 def test_the_lookup_spells_out_its_zero_points(quantize, width, stated, tmp_path, out, monkeypatch):
     monkeypatch.setattr("synthetic.VOCABULARY", 96)
@@ -188,9 +217,7 @@ def test_a_small_model_is_calibrated_as_widely_as_memory_allows(small_bytes, too
     monkeypatch.setattr(calibrate, "SMALL_BYTES", small_bytes)
     monkeypatch.setattr(calibrate, "sampling_obstacle", lambda *a: "no memory" if a[2].rows >= too_many_rows else None)
     monkeypatch.setattr(calibrate, "sample", lambda *a: rows.append(a[2].rows) or sample(*a))
-    monkeypatch.setattr(
-        "onnx_cachefix.weights.rounding.round_group", lambda *a: groups.add(len(a[0])) or round_group(*a)
-    )
+    monkeypatch.setattr(packing, "round_group", lambda *a: groups.add(len(a[0])) or round_group(*a))
 
     assert onnx_cachefix.fix(source, out, quantize="int4", assume_complete=True)["verified"]
     assert (rows, max(groups)) == ([32 * effort], min(512 * effort, 1088))
@@ -225,7 +252,7 @@ def test_a_router_stays_as_it_is_but_not_the_projection_before_an_argmax():
     assert [node.inputs[1].name for node in upstream(outputs) if kind(node) == "MatMul"] == ["router"]
 
 
-def restored(levels, scales):
+def restored(levels, scales, *_):
     return levels * np.repeat(scales, len(levels) // len(scales), axis=0)
 
 
@@ -253,11 +280,80 @@ def test_no_weight_moves_by_more_than_a_step(bits, block, element):
     weights = grid.storable(np.hstack([*columns, np.resize([1, -1], (64, 1))]))
     inputs = rng.standard_normal((20, 64)) * rng.lognormal(sigma=3, size=64)
 
-    levels, scales = round_group(weights, inputs.T @ inputs, grid)
+    levels, scales, _ = round_group(weights, inputs.T @ inputs, grid)
 
     steps = grid.step(np.abs(weights).reshape(64 // block, block, -1).max(axis=1))
     assert (np.abs(restored(levels, scales) - weights) <= 1.001 * np.repeat(steps, block, axis=0)).all()
     assert np.array_equal(grid.storable(scales), scales) and levels.min() >= -grid.half and levels.max() < grid.half
+
+
+@pytest.mark.parametrize("element", [FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16])
+def test_nor_does_it_with_bytes_for_scales_which_the_type_holds_exactly(element):
+    rng, grid = np.random.default_rng(0), Grid(4, element)
+    # Blocks of both signs, of one, of zeros, and as small as a byte may follow.
+    blocks = rng.uniform(-1, 1, (5, 32, 400))
+    blocks[:, 0], blocks[:, 1] = 1, -1
+    blocks[1], blocks[2], blocks[3] = np.abs(blocks[1]), 0, blocks[3] / packing.WIDEST_SPREAD
+    weights = grid.storable(blocks.reshape(160, -1) * np.logspace(-9, 3, 400))
+    inputs, units = rng.standard_normal((20, 160)), grid.units(np.abs(weights).max(axis=0))
+
+    levels, scales, lowest = round_group(weights, inputs.T @ inputs, grid, units)
+
+    steps = grid.step(np.abs(weights).reshape(5, 32, -1).max(axis=1))
+    assert (np.abs(restored(levels, scales) - weights) <= 1.001 * np.repeat(steps, 32, axis=0)).all()
+    assert np.array_equal(grid.storable(scales), scales) and np.isin(scales / units, range(256)).all()
+    assert np.isin(-lowest, range(16)).all() and np.isin(levels - np.repeat(lowest, 32, axis=0), range(16)).all()
+
+
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_a_block_that_no_byte_could_follow_keeps_its_matrix_on_floats(is_transposed):
+    def compact(weights):
+        tensor = tensors.transposed(ir.Tensor(weights.T.copy())) if is_transposed else ir.Tensor(weights)
+        return packing.compact_matrix("w", tensor, None, Grid(4, FLOAT))
+
+    weights = np.random.default_rng(0).standard_normal((64, 32), np.float32)
+    assert compact(weights).zero_points is not None
+    weights[32:, 7] /= 1000
+    assert compact(weights) is None
+
+
+@pytest.mark.parametrize("dtype", [None, "float16"])
+def test_scales_are_bytes_in_the_file_and_constants_once_it_is_loaded(dtype, tmp_path, out, monkeypatch):
+    monkeypatch.setattr("synthetic.VOCABULARY", 96)
+    source = save(synthetic.build(synthetic.Spec(width=64, layers=1)), tmp_path / "source.onnx")
+    options = ort.SessionOptions()
+    options.optimized_model_filepath = str(tmp_path / "loaded.onnx")
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_BASIC
+
+    assert onnx_cachefix.fix(source, out, quantize="int4", dtype=dtype, assume_complete=True)["verified"]
+    ort.InferenceSession(out, options)
+
+    scales = [each for each in onnx.load(out).graph.initializer if each.name.endswith(".scales")]
+    assert {each.data_type for each in scales} == {onnx.TensorProto.UINT8}
+    loaded = onnx.load(tmp_path / "loaded.onnx")
+    readers = [node for node in loaded.graph.node if node.op_type in ("MatMulNBits", "GatherBlockQuantized")]
+    assert {len(node.input) for node in readers} == {4} and len(readers) > len(products(loaded))
+    assert {name for node in readers for name in node.input[2:]} <= {each.name for each in loaded.graph.initializer}
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "limit"),
+    [
+        ({}, {"target": "onnxruntime", "batch_size": 1}, 0.002),
+        pytest.param({"dtype": "float16"}, {"batch_size": 1}, 0.002, marks=pytest.mark.thorough),
+        pytest.param({"dtype": "float16"}, {"dtype": "float32"}, 0.002, marks=pytest.mark.thorough),
+        pytest.param({}, {"dtype": "float16"}, 0.05, marks=pytest.mark.thorough),
+    ],
+)
+def test_a_file_with_bytes_for_scales_is_fixed_again(first, second, limit, tmp_path, out, monkeypatch):
+    monkeypatch.setattr("synthetic.VOCABULARY", 96)
+    source = save(synthetic.build(synthetic.Spec(width=64, layers=1)), tmp_path / "source.onnx")
+    onnx_cachefix.fix(source, tmp_path / "first.onnx", quantize="int4", assume_complete=True, **first)
+
+    report = onnx_cachefix.fix(tmp_path / "first.onnx", out, **second)
+
+    assert report["verification"]["checks"][0]["tolerance"] == limit and report["quantized_to"] == "int4"
+    assert (96, 2) in matrices(out, onnx.TensorProto.UINT8)  # the table's scales
 
 
 def test_a_matrix_is_transposed_in_stripes(monkeypatch):

@@ -27,7 +27,7 @@ from onnx_cachefix import Chat, Decoder
 from onnx_cachefix.run.bundle import open_fixed
 from onnx_cachefix.run.engines import NativeEngine
 from onnx_cachefix.run.pair import joined
-from onnx_cachefix.weights import rounding
+from onnx_cachefix.weights import packing
 
 SIZES = {"batch_size": 1, "cache_length": 30, "prefill_length": 12}
 HYBRID = Case("../state/tf5.27-lfm2-merged")
@@ -124,13 +124,13 @@ def test_each_kind_of_model_gives_a_static_pair(case, options, out):
 @pytest.mark.parametrize("target", ["onnx", pytest.param("onnxruntime", marks=[*FUSED.marks, thorough])])
 @pytest.mark.parametrize("case", [LLAMA, pytest.param(EXPERTS, marks=thorough)])
 def test_each_weight_is_rounded_once(case, target, out, monkeypatch):
-    rounded, round_matrix = Counter(), rounding._round
+    rounded, round_matrix = Counter(), packing._round
 
     def counting(name, *arguments):
         rounded[name] += 1
         return round_matrix(name, *arguments)
 
-    monkeypatch.setattr(rounding, "_round", counting)
+    monkeypatch.setattr(packing, "_round", counting)
     for limit in ("graph.assemble.MERGED_BYTES", "graph.write.EXTERNAL_BYTES", "targets.pair.EXTERNAL_BYTES"):
         monkeypatch.setattr(f"onnx_cachefix.{limit}", 64)  # so that tiny scales count as weights
     options = {"target": target, "quantize": "int4", "verify": False}

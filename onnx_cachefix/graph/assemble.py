@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from onnx_cachefix.graph import build
 from onnx_cachefix.graph.nodes import kind, made_by, operands, read_by, subgraphs, upstream
-from onnx_cachefix.graph.paths import behind
+from onnx_cachefix.graph.paths import behind, stored_constants
 from onnx_cachefix.graph.shapes import attributes_key
 from onnx_cachefix.graph.tensors import raw_bytes
 
@@ -39,7 +39,8 @@ def merge_repeats(nodes: Sequence[ir.Node], kept: Collection[ir.Value]) -> None:
     constants: dict[Hashable, ir.Value] = {}
     computed: dict[Hashable, ir.Node] = {}
     # A CPU packs a quantised product's constants on loading, and gets float16 scales wrong that two products share.
-    packed = {value for node in nodes if node.op_type == "MatMulNBits" for value in node.inputs[1:]}
+    products = (node for node in nodes if node.op_type == "MatMulNBits")
+    packed = set(stored_constants(value for node in products for value in operands(node)[1:]))
     for node in nodes:
         for value in operands(node):
             tensor = value.const_value

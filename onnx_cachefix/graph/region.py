@@ -47,7 +47,9 @@ class Region:
         *,
         whole_model: bool = False,
         threads: int | None = None,
+        overwrites: Mapping[ir.Value, ir.Value] | None = None,
     ) -> None:
+        """`overwrites` has the outputs that are written into the array of an input, each with that input."""
         self._threads = threads
         self._whole_model = whole_model
         self._graph = onnx.GraphProto(name="region")
@@ -59,7 +61,13 @@ class Region:
         for node in nodes:
             if node.outputs[0] not in self._flipped:
                 self._add(node)
+        self._overwritten: dict[str, int] = {}
         for index, value in enumerate(outputs):
+            if overwrites and value in overwrites and self._names[value] not in self._overwritten:
+                self._overwritten[self._graph.output.add(name=self._names[value]).name] = inputs.index(
+                    overwrites[value]
+                )
+                continue
             self._graph.node.add(op_type="Identity", input=[self._read(value)], output=[f"%out{index}"])
             self._graph.output.add(name=f"%out{index}")
         imports = [
@@ -82,10 +90,17 @@ class Region:
             for array, (name, _) in zip(fed, self._inputs, strict=True):
                 binding.bind_cpu_input(name, array)
             binding.clear_binding_outputs()
-            for output in self._graph.output:
-                binding.bind_output(output.name)
+            targets = {name: fed[index] for name, index in self._overwritten.items()}
+            for name in (output.name for output in self._graph.output):
+                if (target := targets.get(name)) is None:
+                    binding.bind_output(name)
+                else:
+                    binding.bind_output(name, "cpu", 0, target.dtype, target.shape, target.ctypes.data)
             session.run_with_iobinding(binding)
-            return list(binding.copy_outputs_to_cpu())
+            if not targets:
+                return list(binding.copy_outputs_to_cpu())
+            results = zip(self._graph.output, binding.get_outputs(), strict=True)
+            return [targets[each.name] if each.name in targets else held.numpy().copy() for each, held in results]
         except ERRORS as error:
             raise EvaluationError(brief(error)) from error
 

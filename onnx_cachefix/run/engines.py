@@ -55,15 +55,22 @@ class Engine(Protocol):
 class WidenedEngine:
     """On the CPU in float32, with the weights mapped from their file and cast one at a time."""
 
-    def __init__(self, interface: Bundle, threads: int | None = None) -> None:
+    def __init__(self, interface: Bundle, threads: int | None = None, *, in_place: bool = False) -> None:
+        """`in_place` spares copying the caches in each call: it overwrites the arrays that `set_states` was given."""
         self._interface, self._threads = interface, threads
         pasts = [port.past for port in interface.ports]
         self._inputs = [value for value in interface.model.inputs if value not in pasts]
         outputs = [*interface.results, *(port.present for port in (*interface.context_ports, *interface.ports))]
         # The context's ports that the next call fills.
         self._unfilled: Sequence[Port] = ()
+        overwrites = {port.present: port.past for port in interface.caches if in_place and port.in_place}
         self._region = Region(
-            [*self._inputs, *pasts], outputs, interface.model.opsets, whole_model=True, threads=threads
+            [*self._inputs, *pasts],
+            outputs,
+            interface.model.opsets,
+            whole_model=True,
+            threads=threads,
+            overwrites=overwrites,
         )
         self._once, each_call = interface.schedule()
         self._each_call = [_widened(member.model, threads) for member in each_call]
@@ -74,7 +81,7 @@ class WidenedEngine:
 
     def fork(self) -> "WidenedEngine":
         other = copy.copy(self)
-        other._states, other._context = list(self._states), dict(self._context)
+        other._states, other._context = [state.copy() for state in self._states], dict(self._context)
         return other
 
     def set_context(self, feeds: Feeds) -> None:

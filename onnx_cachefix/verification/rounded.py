@@ -5,7 +5,7 @@ but numbers that lie within a rounding step of the source's own.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -15,7 +15,7 @@ import onnx_ir as ir
 from onnx_cachefix import progress
 from onnx_cachefix.graph import build
 from onnx_cachefix.graph.nodes import attribute, kind, operand, operands, upstream, with_inner_nodes
-from onnx_cachefix.graph.paths import before_reshapes, largest_constant, transposed_matrix
+from onnx_cachefix.graph.paths import before_casts, before_reshapes, largest_constant, transposed_matrix
 from onnx_cachefix.graph.read import Model
 from onnx_cachefix.graph.tensors import (
     BLOCK_ELEMENTS,
@@ -34,8 +34,9 @@ from onnx_cachefix.options import BLOCK_SIZES
 from onnx_cachefix.step.ops.experts import PACKED_EXPERTS
 from onnx_cachefix.verification.tolerance import failure
 from onnx_cachefix.weights.layout import is_lookup, source_name
+from onnx_cachefix.weights.packing import BYTE, unpack
 from onnx_cachefix.weights.quantise import LOOKUP, PRODUCT
-from onnx_cachefix.weights.rounding import Grid, unpack
+from onnx_cachefix.weights.rounding import Grid
 
 # Of a block's largest weight: --dtype float16 rounds it once before --quantize does.
 CONVERSION_ERROR = 2**-10
@@ -49,6 +50,7 @@ class Packed:
     levels: ir.TensorProtocol
     scales: ir.TensorProtocol
     grid: Grid
+    zero_points: ir.TensorProtocol | None = None
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -60,16 +62,24 @@ class Packed:
     def experts(self) -> int | None:
         return shape_of(self.scales)[0] if len(self.scales.shape) == 3 else None
 
-    def rows(self) -> tuple[Array, Array]:
-        """Return the bytes and the scales, with a row for each output."""
-        return load(self.levels).reshape(self.shape[0], -1), load(self.scales).reshape(self.shape[0], -1)
+    def reader(self) -> Callable[[Array | slice, int], Array]:
+        """Return a function from some outputs and a number of blocks to their levels, counted from the zero points."""
+        grid, rows = self.grid, load(self.levels).reshape(self.shape[0], -1)
+        zero_points = None if self.zero_points is None else load(self.zero_points)
+
+        def read(outputs: Array | slice, blocks: int) -> Array:
+            levels = unpack(rows[outputs, : blocks * grid.block * grid.bits // 8], grid)
+            if zero_points is not None:
+                levels -= np.repeat(unpack(zero_points[outputs], grid)[:, :blocks], grid.block, axis=1)
+            return levels
+
+        return read
 
     @cached_property
     def first_block(self) -> Array:
         """Each output's weights for the first inputs."""
-        levels, scales = self.rows()
-        first = unpack(levels[:, : self.grid.block * self.grid.bits // 8], self.grid)
-        weights: Array = first * scales[:, :1].astype(np.float32)
+        scales = load(self.scales).reshape(self.shape[0], -1)
+        weights: Array = self.reader()(np.s_[:], 1) * scales[:, :1].astype(np.float32)
         return weights
 
 
@@ -112,15 +122,16 @@ class PackedSlice:
         )
 
     def levels(self) -> Array:
-        (rows, _), matrices = self.packed.rows(), np.atleast_2d(self.outputs)
+        read, matrices = self.packed.reader(), np.atleast_2d(self.outputs)
+        blocks = self.packed.shape[1] // self.packed.grid.block
         levels = np.empty((len(matrices), *self._matrix_shape), np.int8)
         count = max(1, BLOCK_ELEMENTS // self.packed.shape[1])
         for matrix, outputs in zip(levels, matrices, strict=True):
             for part in (np.s_[start : start + count] for start in range(0, len(outputs), count)):
                 if self.axis:
-                    matrix[part] = unpack(rows[outputs[part]], self.packed.grid)
+                    matrix[part] = read(outputs[part], blocks)
                 else:
-                    copy_transposed(unpack(rows[outputs[part]], self.packed.grid), matrix[:, part])
+                    copy_transposed(read(outputs[part], blocks), matrix[:, part])
         return levels
 
     def scales(self) -> Array:
@@ -155,26 +166,54 @@ def packed_stacks(model: Model) -> list[Packed]:
 
 def packed_matrices(model: Model) -> dict[ir.Node, Packed]:
     """Return the matrix of each node that reads one in the form of --quantize."""
-    stored: dict[tuple[ir.Value, ir.Value], Packed] = {}
+    stored: dict[tuple[ir.Value | int, ...], Packed] = {}
     found = {}
     for node in with_inner_nodes(upstream(model.outputs)):
         bits, block, inputs = attribute(node, "bits", 4), attribute(node, "block_size"), operands(node)
         if kind(node) == LOOKUP and len(inputs) == 4 and kind(inputs[3].producer()) == "Expand":
-            # Our own zero points only spell out the default. With them, each block may be read as two.
+            # These zero points only spell out the default. With them, each block may be read as two.
             is_halved = inputs[2].const_value is None
             inputs, block = [*inputs[:2], largest_constant(inputs[2])], block * (1 + is_halved)
-        if kind(node) not in (PRODUCT, LOOKUP) or len(inputs) != 3 or bits not in (4, 8):
+        if kind(node) not in (PRODUCT, LOOKUP) or len(node.inputs) not in (3, 4) or bits not in (4, 8):
             continue
         if block not in BLOCK_SIZES or attribute(node, "K", block) % block:  # other quantisers pad the last block
             continue
-        value = inputs[1] if kind(node) == PRODUCT else before_reshapes(inputs[0])
-        levels, scales = value.const_value, inputs[2].const_value
-        if levels is None or scales is None or len(scales.shape) != 2 or scales.dtype not in FLOATS:
-            continue
-        if levels.dtype == ir.DataType.UINT8 and shape_of(levels) == (*shape_of(scales), block * bits // 8):
-            packed = Packed(str(value.name), levels, scales, Grid(bits, scales.dtype, block))
-            found[node] = stored.setdefault((value, inputs[2]), packed)
+        read = inputs[1] if kind(node) == PRODUCT else before_reshapes(inputs[0]), *inputs[2:]
+        if packed := _packed(bits, block, *read):
+            found[node] = stored.setdefault((bits, *read), packed)
     return found
+
+
+def _packed(
+    bits: int, block: int, levels: ir.Value, scales: ir.Value, zero_points: ir.Value | None = None
+) -> Packed | None:
+    """Return the matrix that these operands are, if they have a form of --quantize."""
+
+    def holds_bytes(value: ir.Value, *shape: int) -> bool:
+        return value.const_value is not None and value.dtype == BYTE and shape_of(value.const_value) == shape
+
+    numbers = scales.const_value or _multiplied(scales)
+    if numbers is None or len(numbers.shape) != 2 or numbers.dtype not in FLOATS:
+        return None
+    outputs, blocks = shape_of(numbers)
+    if levels.const_value is None or not holds_bytes(levels, outputs, blocks, block * bits // 8):
+        return None
+    if zero_points is not None and not (bits == 4 and holds_bytes(zero_points, outputs, -(-blocks // 2))):
+        return None
+    grid = Grid(bits, numbers.dtype, block)
+    return Packed(str(levels.name), levels.const_value, numbers, grid, zero_points and zero_points.const_value)
+
+
+def _multiplied(scales: ir.Value) -> ir.TensorProtocol | None:
+    """Return the scales that are computed from a byte for each block and a float for each output, if they are."""
+    product, last = before_casts(scales).producer(), scales.producer()
+    if product is None or last is None or kind(product) != "Mul":
+        return None
+    counts, units = (before_casts(value).const_value for value in operands(product))
+    if counts is None or units is None or counts.dtype != BYTE or shape_of(units) != (*shape_of(counts)[:1], 1):
+        return None
+    element = ir.DataType(attribute(last, "to", FLOAT))
+    return Derived(lambda: iter([(load(counts) * load(units)).astype(element.numpy())]), element, shape_of(counts))
 
 
 def unpack_products(model: Model) -> None:

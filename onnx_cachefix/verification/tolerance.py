@@ -8,10 +8,12 @@ import onnx_ir as ir
 
 from onnx_cachefix.errors import VerificationError
 from onnx_cachefix.graph.tensors import FLOAT16, FLOATS, Array
+from onnx_cachefix.graph.values import size
 from onnx_cachefix.run.bundle import Bundle
 from onnx_cachefix.step.stepper import Part, Parts
 from onnx_cachefix.verification.oracle import Expected
 from onnx_cachefix.verification.plan import SourceFacts
+from onnx_cachefix.weights.quantise import computed_scales
 
 # A model with no vocabulary may give so few numbers for a token that they have no spread of their own.
 FEW_NUMBERS = 16
@@ -117,7 +119,8 @@ def is_narrowed(facts: SourceFacts, fixed: Bundle) -> bool:
 
 def weight_type(facts: SourceFacts) -> ir.DataType:
     """The float type that most of the source's weights have."""
-    return max(FLOATS, key=lambda element: _count(facts.weights, element))
+    scales = computed_scales(facts.step.nodes())
+    return max(FLOATS, key=lambda to: _count(facts.weights, to) + sum(size(v) for v in scales if v.dtype == to))
 
 
 def _count(weights: Sequence[ir.TensorProtocol], element: ir.DataType) -> int:

@@ -36,6 +36,8 @@ CONVERSATIONS_WITH_CONTEXT = 2
 # A small model loses most and samples cheaply, so up to this many bytes of weights its groups are wider by one of
 # these factors. That pays only with as many times the texts.
 SMALL_BYTES, WIDENINGS = 1 << 30, (4, 2)
+# The inputs of several calls are multiplied at once, which is faster, up to this many bytes of them.
+POOLED_BYTES = 384 << 20
 
 # Runs a model on inputs that the user gave, and yields the results of each call.
 Replay = Callable[[Bundle], Iterable[Sequence[Array]]]
@@ -116,7 +118,7 @@ def sample(
     model: Bundle, vocabulary: int, texts: Texts, activity: str, context: Mapping[str, Array]
 ) -> Iterator[SampledCall]:
     """Yield each call of each conversation. The model runs in float32 on the CPU."""
-    rng, engine = np.random.default_rng(texts.seed), WidenedEngine(model)
+    rng, engine = np.random.default_rng(texts.seed), WidenedEngine(model, in_place=True)
     rows = model.batch_size or min(map(len, context.values()), default=texts.rows)
     length = min(filter(None, (texts.length, model.cache_length, model.metadata.max_positions)))
     conversations = max(1, min(texts.rows // rows, CONVERSATIONS_WITH_CONTEXT if context else MAX_CALLS // length))
@@ -128,15 +130,14 @@ def sample(
             progress.advance(activity, (done + position / length) / conversations)
             logits, *others = conversation.feed(tokens[:, None], np.full((rows, 1), position))
             yield SampledCall(position, tokens, logits.reshape(rows, -1), others)
-            logits = logits.reshape(rows, -1)[:, :vocabulary]
-            # The largest logit after Gumbel noise is a sample from the softmax.
-            tokens = np.argmax(logits + _gumbel(rng, logits.shape), axis=1)
+            tokens = np.array([_drawn(row[:vocabulary], rng) for row in logits.reshape(rows, -1)])
 
 
-def _gumbel(rng: np.random.Generator, shape: tuple[int, ...]) -> Array:
-    """Return what `rng.gumbel` does, but in float32, which is several times faster."""
-    noise: Array = -np.log(rng.standard_exponential(shape, np.float32) + np.finfo(np.float32).tiny)
-    return noise
+def _drawn(logits: Array, rng: np.random.Generator) -> int:
+    """Return a sample from the softmax. Logits that are no numbers give some token too."""
+    with np.errstate(invalid="ignore"):
+        totals = np.cumsum(np.exp(logits - logits.max()), dtype=np.float64)
+    return min(int(totals.searchsorted(rng.random() * totals[-1], "right")), len(logits) - 1)
 
 
 class _Taps:
@@ -151,18 +152,22 @@ class _Taps:
 
     def kept_bytes(self, tokens: int, group: int) -> int:
         routed = tokens * sum(each.stacks[0].shape[1] for each in self._mixtures.values())
-        return 4 * (routed + sum(width * min(width, group) for width in self._widths.values()))
+        return min(POOLED_BYTES, 4 * tokens * sum(self._widths.values())) + 4 * (
+            routed + sum(width * min(width, group) for width in self._widths.values())
+        )
 
     def measure(self, calls: Iterable[Sequence[Array]], group: int = GROUP) -> Calibration:
         """Return the inputs' second moments and each mixture's tokens. `calls` yields what `values` hold."""
         sums, routing = {source: _zeros(width, group) for source, width in self._widths.items()}, []
         try:
             with one_blas_thread():
-                for call in calls:
-                    routing.append(call[len(sums) :])
-                    for (source, width), seen in zip(self._widths.items(), call, strict=False):
-                        for index, moment in enumerate(group_moments(unit_rows(seen.reshape(-1, width)), group)):
+                for pool in _pooled(calls):
+                    routing += [call[len(sums) :] for call in pool]
+                    for number, (source, width) in enumerate(self._widths.items()):
+                        seen = np.concatenate([call[number].reshape(-1, width) for call in pool])
+                        for index, moment in enumerate(group_moments(unit_rows(seen), group)):
                             sums[source][index] += moment
+                    pool.clear()  # before the next one fills
         except EvaluationError as error:
             return Calibration({}, f"the model does not run here: {error}")
         moments = {source_name(each.weight.name): sums[each.source] for each in self._products}
@@ -222,6 +227,18 @@ def _efforts(model: Bundle, widest: int) -> Iterator[tuple[Texts, int]]:
         for factor in (factor for factor in WIDENINGS if factor * GROUP < 2 * widest):
             yield replace(TEXTS, rows=factor * TEXTS.rows), factor * GROUP
     yield afford(TEXTS, model), GROUP
+
+
+def _pooled(calls: Iterable[Sequence[Array]]) -> Iterator[list[Sequence[Array]]]:
+    pool, held = [], 0
+    for call in calls:
+        pool.append(call)
+        size = sum(array.nbytes for array in call)
+        if (held := held + size) + size > POOLED_BYTES:
+            yield pool
+            pool, held = [], 0
+    if pool:
+        yield pool
 
 
 def _zeros(width: int, group: int) -> list[Array]:

@@ -9,7 +9,8 @@ import numpy as np
 
 from onnx_cachefix.graph.tensors import Array
 from onnx_cachefix.step.ops.experts import Mixture, Stack
-from onnx_cachefix.weights.rounding import GROUP, Grid, block_for, group_moments, packed_stack, unit_rows
+from onnx_cachefix.weights.packing import packed_stack
+from onnx_cachefix.weights.rounding import GROUP, Grid, block_for, group_moments, unit_rows
 
 # An expert sees few tokens. With this many, its correlations count by half, and its inputs' mean squares do.
 TOKENS_FOR_CORRELATIONS, TOKENS_FOR_SQUARES = 128, 4
@@ -33,8 +34,8 @@ def packed_stacks(mixture: Mixture, routed: Routed | None, bits: int, block_size
     grid, stacks = Grid(bits, mixture.element, block), []
     for stack in mixture.stacks:
         experts = partial(_experts, mixture, stack, routed)
-        levels, scales = packed_stack(str(stack.weights.name), stack.shape, experts, grid)
-        stacks.append(Stack(levels, stack.bias, is_flipped=True, scales=scales, bits=bits))
+        packed = packed_stack(str(stack.weights.name), stack.shape, experts, grid)
+        stacks.append(Stack(packed.levels, stack.bias, is_flipped=True, scales=packed.scales, bits=bits))
     return tuple(stacks)
 
 

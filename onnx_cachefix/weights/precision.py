@@ -18,6 +18,7 @@ from onnx_cachefix.options import Precision
 from onnx_cachefix.step.function import Dependence, Step
 from onnx_cachefix.step.ops.op import Op, op_of
 from onnx_cachefix.step.ops.tokenwise import RmsNorm
+from onnx_cachefix.weights.quantise import computed_scales
 from onnx_cachefix.weights.ranges import FLOAT16_MAX
 
 # In the `meta` of a node that `convert` must not narrow.
@@ -32,6 +33,7 @@ def convert(step: Step, precision: Precision) -> None:
         if subgraphs(node):
             raise UnfixableError(f"{describe(node)} has a subgraph, whose type cannot be converted. Drop --dtype.")
     weights = [value for value in read_by(nodes) if value.const_value is not None]
+    weights += computed_scales(nodes)
     half, single = (sum(size(value) for value in weights if value.dtype in types) for types in (HALF, (FLOAT,)))
     _retype_halves(nodes, target)
     # A mask that only the cut-out attention read is among no node's operands.

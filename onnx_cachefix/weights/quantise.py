@@ -19,7 +19,8 @@ from onnx_cachefix.run.purposes import Purpose
 from onnx_cachefix.step.ops.experts import PACKED_EXPERTS, WrittenExperts
 from onnx_cachefix.weights.experts import Routed, packed_stacks
 from onnx_cachefix.weights.layout import Matrix, matrices_in, products_in, source_name
-from onnx_cachefix.weights.rounding import Grid, block_for, pack, packed_matrix
+from onnx_cachefix.weights.packing import Rounded, compact_matrix, pack, packed_matrix
+from onnx_cachefix.weights.rounding import Grid, block_for
 
 PRODUCT, LOOKUP = f"{MICROSOFT}.MatMulNBits", f"{MICROSOFT}.GatherBlockQuantized"
 # The oldest that was tried. It has both operators at both widths.
@@ -141,29 +142,40 @@ def _routers(nodes: Sequence[ir.Node]) -> set[ir.Node]:
     return routers
 
 
+def computed_scales(nodes: Sequence[ir.Node]) -> list[ir.Value]:
+    """Return the packed products' scales that are computed on loading. Their type is the weights' own."""
+    scales = (operand(node, 2) for node in nodes if kind(node) == PRODUCT)
+    return [value for value in scales if value.const_value is None]
+
+
 def _replace(matrix: Matrix, moments: Sequence[Array] | None, grid: Grid) -> None:
     inputs, outputs = shape_of(matrix.tensor)
-    levels, scales = packed_matrix(matrix.name, matrix.tensor, moments, grid)
-    sizes = {"K": inputs, "N": outputs}
-    form = {"accuracy_level": INT8_ARITHMETIC, "bits": grid.bits, "block_size": grid.block}
-    replacements = {node: op(PRODUCT, operand(node, 0), levels, scales, **sizes, **form) for node in matrix.products}
+    # At 8 bits zero points gain nothing. WebGPU's lookup refuses a row of them that ends in half a byte.
+    may_be_compact = grid.bits == 4 and not (matrix.lookups and inputs // grid.block % 2)
+    arguments = matrix.name, matrix.tensor, moments, grid
+    packed = (compact_matrix(*arguments) if may_be_compact else None) or packed_matrix(*arguments)
+    weights = [packed.levels, packed.scales, *filter(None, [packed.zero_points])]
+    form = {"K": inputs, "N": outputs, "accuracy_level": INT8_ARITHMETIC, "bits": grid.bits, "block_size": grid.block}
+    replacements = {node: op(PRODUCT, operand(node, 0), *weights, **form) for node in matrix.products}
     for node in matrix.lookups:
         ids = operand(node, 1)
-        replacements[node] = _known_ids_only(_lookup(levels, scales, ids, grid), ids, outputs, grid.element)
+        replacements[node] = _known_ids_only(_lookup(packed, ids, grid), ids, outputs, grid.element)
     for node, result in replacements.items():
         replace_node(node, result)
 
 
-def _lookup(levels: ir.Value, scales: ir.Value, ids: ir.Value, grid: Grid) -> ir.Value:
+def _lookup(packed: Rounded, ids: ir.Value, grid: Grid) -> ir.Value:
     """Return the table's rows. What is computed from constants here is computed once, on loading."""
+    scales, zero_points = packed.scales, packed.zero_points
     (outputs, blocks), block, per_byte = dims(scales), grid.block, 8 // grid.bits
-    if blocks % per_byte:  # WebGPU refuses zero points that end in half a byte, so each block is read as two
+    if blocks % per_byte:  # each block is read as two, so that the zero points fill their bytes
         column = op("Unsqueeze", scales, [2])
         scales, blocks, block = op("Reshape", op("Concat", column, column, axis=2), [0, -1]), 2 * blocks, block // 2
-    # The middle level is the default, but CUDA long took 0 for it.
-    middle = op("Expand", build.literal(pack(np.zeros(per_byte, np.int8), grid)), [outputs, blocks // per_byte])
+    if zero_points is None:  # the middle level is the default, but CUDA long took 0 for it
+        middle = build.literal(pack(np.full(per_byte, grid.half, np.uint8), grid.bits))
+        zero_points = op("Expand", middle, [outputs, blocks // per_byte])
     form = {"gather_axis": 0, "quantize_axis": 1, "bits": grid.bits, "block_size": block}
-    return op(LOOKUP, op("Reshape", levels, [outputs, -1]), ids, scales, middle, **form)
+    return op(LOOKUP, op("Reshape", packed.levels, [outputs, -1]), ids, scales, zero_points, **form)
 
 
 def _known_ids_only(found: ir.Value, ids: ir.Value, vocabulary: int, element: ir.DataType) -> ir.Value:
