@@ -178,6 +178,10 @@ def assert_matches(path, case=LLAMA, **options):
     assert_follows(path, *case.reference(), **options)
 
 
+# Its token table has an even number of blocks, and so gets zero points of its own in int4.
+WIDE = FIXTURES / "fused" / "mobius-default" / "model.onnx"
+
+
 def write_configuration(folder, case=LLAMA, **changes):
     """A configuration and a byte-level tokenizer for a fixture's vocabulary of 96."""
     special = ["<pad>", "<s>", "</s>"]

@@ -10,7 +10,7 @@ import pytest
 from browser import greedy_in_browser
 from outside import SCRIPTS, greedy, greedy_here, output_of, with_scripts
 from peers import python
-from support import LLAMA, Case, code_block, run, save_external, write_configuration
+from support import LLAMA, WIDE, Case, code_block, run, save_external, write_configuration
 
 import onnx_cachefix
 
@@ -184,6 +184,15 @@ def test_a_quantised_folder_generates(target, name, quantize, tmp_path):
     # Further on, one flipped level of an activation can send two runtimes different ways.
     found = [tokens[:8] for tokens in greedy(target, folder, PROMPTS)]
     assert found == [greedy_here(folder, [prompt])[0][:8] for prompt in PROMPTS]
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("quantize", ["int4"])
+def test_a_folder_with_a_wider_quantised_table_generates(target, quantize, tmp_path):
+    folder, config = tmp_path / "folder", write_configuration(tmp_path / "config", hidden_size=64)
+    onnx_cachefix.fix(WIDE, folder, target=target, config=config, quantize=quantize)
+
+    assert greedy(target, folder, PROMPTS[:1])[0][:8] == greedy_here(folder, PROMPTS[:1])[0][:8]
 
 
 @pytest.mark.parametrize("name", ["tf4.52-gemma3-hybrid", "tf4.52-mistral-window48"])

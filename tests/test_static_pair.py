@@ -131,6 +131,7 @@ def test_each_weight_is_rounded_once(case, target, out, monkeypatch):
         return round_matrix(name, *arguments)
 
     monkeypatch.setattr(packing, "_round", counting)
+    monkeypatch.setattr(packing, "KEPT_BYTES", 256)
     for limit in ("graph.assemble.MERGED_BYTES", "graph.write.EXTERNAL_BYTES", "targets.pair.EXTERNAL_BYTES"):
         monkeypatch.setattr(f"onnx_cachefix.{limit}", 64)  # so that tiny scales count as weights
     options = {"target": target, "quantize": "int4", "verify": False}

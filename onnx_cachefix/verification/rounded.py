@@ -213,7 +213,11 @@ def _multiplied(scales: ir.Value) -> ir.TensorProtocol | None:
     if counts is None or units is None or counts.dtype != BYTE or shape_of(units) != (*shape_of(counts)[:1], 1):
         return None
     element = ir.DataType(attribute(last, "to", FLOAT))
-    return Derived(lambda: iter([(load(counts) * load(units)).astype(element.numpy())]), element, shape_of(counts))
+
+    def multiply() -> Iterator[Array]:
+        yield (load(counts) * load(units).astype(np.float32)).astype(element.numpy())
+
+    return Derived(multiply, element, shape_of(counts))
 
 
 def unpack_products(model: Model) -> None:

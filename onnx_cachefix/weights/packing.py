@@ -23,6 +23,8 @@ from onnx_cachefix.weights.rounding import GROUP, Grid, one_blas_thread, round_g
 BYTE = ir.DataType.UINT8
 # A block this many times smaller than its output's largest needs a finer scale than a byte has.
 WIDEST_SPREAD = 128
+# A part this small may be read for its value before it is written, and is not rounded again for that.
+KEPT_BYTES = 4096
 
 
 @dataclass(frozen=True)
@@ -75,7 +77,8 @@ def compact_matrix(name: str, matrix: ir.TensorProtocol, moments: Sequence[Array
     parts = {"levels": (BYTE, levels_shape), "scales": (BYTE, (outputs, blocks)), "zero_points": (BYTE, zero_bytes)}
     levels, counts, zero_points = computed_together(name, compute, parts)
     # A runtime multiplies these once, on loading, and only in float32 has a CPU the kernel for that.
-    scales = build.op("Mul", build.cast(counts, FLOAT), build.literal(units[:, None], name=f"{name}.units"))
+    factors = counts, build.literal(units[:, None], grid.element, f"{name}.units")
+    scales = build.op("Mul", *(build.cast(each, FLOAT) for each in factors))
     return Rounded(levels, build.cast(build.typed(scales, FLOAT, (outputs, blocks)), grid.element), zero_points)
 
 
@@ -110,7 +113,7 @@ def computed_together(
             if ending not in waiting:
                 with one_blas_thread():
                     waiting.update(zip(parts, compute(), strict=True))
-            yield waiting.pop(ending)
+            yield waiting[ending] if waiting[ending].nbytes <= KEPT_BYTES else waiting.pop(ending)
 
         return build.weight(Derived(make_blocks, *parts[ending]), f"{name}.{ending}")
 

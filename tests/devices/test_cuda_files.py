@@ -6,7 +6,7 @@ import onnxruntime as ort
 import pytest
 from contract import Export
 from launches import is_captured, take_trace, trace_step
-from support import LLAMA, Case, operators, save
+from support import LLAMA, WIDE, Case, operators, save
 from test_fused_attention import rotary_model
 
 import onnx_cachefix
@@ -120,6 +120,18 @@ def test_quantised_and_tied_weights_run(name, flags, target, out):
     onnx_cachefix.fix(Case(name).model, out, verify=False, target=target, **flags)
 
     assert_decodes(out)
+
+
+@pytest.mark.parametrize("dtype", [None, "float16"])
+def test_scales_that_are_bytes_cost_no_launch(dtype, tmp_path, monkeypatch):
+    flags = {"verify": False, "quantize": "int4", "dtype": dtype, "batch_size": 1}
+    onnx_cachefix.fix(WIDE, compact := tmp_path / "compact.onnx", **flags)
+    monkeypatch.setattr("onnx_cachefix.weights.quantise.compact_matrix", lambda *_: None)
+    onnx_cachefix.fix(WIDE, plain := tmp_path / "plain.onnx", **flags)
+
+    assert operators(compact)["Mul"] > operators(plain)["Mul"]
+    assert len(trace_step(compact).launch) == len(trace_step(plain).launch)
+    assert NativeEngine(open_fixed(compact), choose_backend("cuda", None).backend).arithmetic_on_cpu() == []
 
 
 @pytest.mark.parametrize("target", ["onnx", "onnxruntime"])

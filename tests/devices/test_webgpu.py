@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from agreement import assert_agrees
 from mixtures import Spelling, llama_with
-from support import FIXTURES, LLAMA, Case, operators, run
+from support import FIXTURES, LLAMA, WIDE, Case, operators, run
 
 import onnx_cachefix
 
@@ -36,9 +36,16 @@ def test_a_file_is_verified_and_gives_pytorchs_logits(name, options, out, config
         assert_agrees(decoder.feed(tokens[:, start:end]), logits[:, end - 1], half=check["precision"] != "float32")
 
 
-@pytest.mark.parametrize("options", [{"quantize": "int8"}, {"quantize": "int4", "dtype": "float16"}])
-def test_a_quantised_file_is_verified(options, out):
-    check = onnx_cachefix.fix(LLAMA.model, out, provider="webgpu", **options)["verification"]["checks"][-1]
+@pytest.mark.parametrize(
+    ("source", "options"),
+    [
+        (LLAMA.model, {"quantize": "int8"}),
+        (LLAMA.model, {"quantize": "int4", "dtype": "float16"}),
+        (WIDE, {"quantize": "int4"}),
+    ],
+)
+def test_a_quantised_file_is_verified(source, options, out):
+    check = onnx_cachefix.fix(source, out, provider="webgpu", **options)["verification"]["checks"][-1]
 
     assert check["provider"] == WEBGPU and "MatMulNBits" not in check["arithmetic_on_cpu"]
 
