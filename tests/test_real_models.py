@@ -90,7 +90,7 @@ def test_the_readme_leads_from_an_export_to_text(tmp_path):
     commands = map(shlex.split, code_block("README.md", "sh", 1).splitlines())
     printed = "".join(output_of(COMMAND, *arguments, cwd=tmp_path) for _, *arguments in commands)
 
-    def without_errors(text):
-        return re.sub(r"\d\.\de[-+]\d\d", "", text)
+    def without_measurements(text):
+        return re.sub(r"\d\.\de[-+]\d\d|took .*", "", text)
 
-    assert without_errors(printed) == without_errors(code_block("README.md", "text"))
+    assert without_measurements(printed) == without_measurements(code_block("README.md", "text"))
