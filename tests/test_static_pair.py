@@ -106,7 +106,7 @@ def test_the_graphs_go_on_from_each_others_caches(written):
     ("case", "options"),
     [
         (HYBRID, {"dtype": "float16", "last_token_logits": True}),
-        (EXPERTS, {}),
+        pytest.param(EXPERTS, {}, marks=thorough),
         pytest.param(Case("hand-bucket-bias"), {"batch_size": 2, "per_row_positions": True}, marks=thorough),
         pytest.param(Case("../forms/whole-llama"), {"tie_weights": True}, marks=thorough),
         pytest.param(Case("../forms/growing-bloom"), {}, marks=thorough),
@@ -173,9 +173,9 @@ def ignore_the_past(graph):
     ("spoil", "sizes", "scenario"),
     [
         (swap_presents, {}, "prefill, then steps"),
-        (ignore_the_past, {}, "prefill"),
+        pytest.param(ignore_the_past, {}, "prefill", marks=thorough),
         # Both go further than the source's 40 slots.
-        (swap_presents, {"cache_length": 64, "prefill_length": 64}, "prefill, then steps"),
+        pytest.param(swap_presents, {"cache_length": 64, "prefill_length": 64}, "prefill, then steps", marks=thorough),
         (ignore_the_past, {"cache_length": 65, "prefill_length": 64}, "steps, then prefill"),
     ],
 )
@@ -215,7 +215,7 @@ def test_a_decoder_takes_any_prompt_that_fits(case, options, examples, out, call
         decoder.feed(tokens[:1, :9])
 
 
-@pytest.mark.parametrize("case", [LLAMA, Case("tf4.52-gemma-bf16")])
+@pytest.mark.parametrize("case", [LLAMA, pytest.param(Case("tf4.52-gemma-bf16"), marks=thorough)])
 def test_a_chat_and_its_fork_answer_as_with_free_sizes(case, out, config):
     fix(case, out, verify=False, cache_length=64)
     onnx_cachefix.fix(case.model, free := out.with_name("free.onnx"), verify=False)
@@ -272,6 +272,10 @@ def test_a_pair_is_fixed_again(pair):
     assert "undoes the source's --batch-size 1, --cache-length 30, --prefill-length 12" in report["warnings"][0]
     assert report["max_positions"] is None and [each.name for each in pair.parent.glob("other.p*")] == []
     assert_matches(other)
+
+
+def test_a_folder_with_a_pair_stands_for_its_one_token_graph(pair):
+    assert onnx_cachefix.inspect(pair.parent)["prefill"] == onnx_cachefix.inspect(pair)["prefill"] is not None
 
 
 def test_the_prefill_graph_belongs_to_its_decoder(pair):

@@ -8,7 +8,7 @@ from pathlib import Path
 from onnx_cachefix.errors import UsageError
 from onnx_cachefix.run.configuration import GENAI_CONFIG, Configuration
 from onnx_cachefix.run.hub import fetch
-from onnx_cachefix.run.purposes import CONTEXT_WORK, DECODER, EMBEDDINGS, ENCODER, VISION, Purpose
+from onnx_cachefix.run.purposes import CONTEXT_WORK, DECODER, EMBEDDINGS, ENCODER, PREFILL, VISION, FileNames, Purpose
 
 # Where a repository keeps its graphs, if not beside its configuration.
 SUBFOLDER = "onnx"
@@ -99,6 +99,8 @@ def _in_folder(folder: Path) -> Contents:
     home = folder.resolve().parent if is_inner and has_configuration(folder.resolve().parent) else folder
     entries = _entries(folder, folder / SUBFOLDER)
     graphs = [GraphFile(path) for path in entries if path.suffix == ".onnx" and not path.name.startswith(".")]
+    prefills = {FileNames().graph(each.path, PREFILL) for each in graphs}
+    graphs = [each for each in graphs if each.path not in prefills]  # a static pair goes by its one-token graph
     graphs.sort(key=lambda each: each.rank)
     stated = _stated_files(folder)
     best, *others = [GraphFile(stated.pop(DECODER))] if DECODER in stated else _decoders(folder, graphs)
