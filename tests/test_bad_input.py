@@ -45,7 +45,8 @@ def test_not_a_model(content, word, tmp_path):
 
 def test_a_missing_file_and_a_folder(tmp_path):
     assert_nothing_lost(tmp_path, tmp_path / "absent.onnx", 2, "absent.onnx", "No such file")
-    assert_nothing_lost(tmp_path, tmp_path, 2, "is a folder")
+    (tmp_path / "empty").mkdir()
+    assert_nothing_lost(tmp_path, tmp_path / "empty", 2, "is a folder with no decoder")
 
 
 @pytest.mark.parametrize(

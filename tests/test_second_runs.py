@@ -171,7 +171,7 @@ def test_a_foreign_or_edited_file_stops_a_folder_before_any_work(target, name, w
     with (runs.out / name).open("ab") as file:
         file.write(b" ")
     before = snapshot(runs.out)
-    monkeypatch.setattr("onnx_cachefix.api.recover", no_work)
+    monkeypatch.setattr("onnx_cachefix.frontends.export.recover", no_work)
 
     with pytest.raises(onnx_cachefix.UsageError, match=f"would overwrite '{runs.out / name}', and"):
         runs.fix(runs.external, target, runs.full)

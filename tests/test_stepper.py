@@ -40,7 +40,7 @@ def test_a_growing_source_gives_the_same_in_calls_of_any_size():
         stepper.parts(samples, Rollout(range(1, 2), calls)) for calls in ([range(300)], [range(200), range(200, 300)])
     )
 
-    assert len(whole) == 300 and whole.keys() == chunks.keys()
+    assert len(whole) == 300 - len(samples.padding) and whole.keys() == chunks.keys()
     assert all(np.allclose(whole[part], chunks[part], 0, 2e-3 * whole[part].std()) for part in whole)
 
 

@@ -108,7 +108,7 @@ def test_a_late_fallback_saves_slots_in_its_own_layout(out, monkeypatch):
 
     case, count = Case("tf4.52-gemma3-hybrid"), 20
     tokens, logits, tolerance = case.reference()
-    monkeypatch.setattr("onnx_cachefix.api.recover", lambda *_: after_tokens(case, count))
+    monkeypatch.setattr("onnx_cachefix.frontends.export.recover", lambda *_: after_tokens(case, count))
     monkeypatch.setattr("onnx_cachefix.targets.build.vmap", unmappable)
 
     report = onnx_cachefix.fix(case.model, out, verify=False)
