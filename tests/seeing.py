@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper, parser
-from support import FIXTURES, LLAMA, open_session, save, write_configuration
+from support import FIXTURES, LLAMA, dimensions, open_session, save, write_configuration
 
 from onnx_cachefix import Decoder
 
@@ -79,7 +79,8 @@ def write_decoder(path, source=LLAMA.model):
         save(model, path)
         return 4 * weights(3, 96, WIDTH)
     table = next(each for each in model.graph.initializer if each.name == lookup.input[0])
-    model.graph.input[0].CopyFrom(helper.make_tensor_value_info("states", onnx.TensorProto.FLOAT, [1, 1, WIDTH]))
+    ids = model.graph.input[0]
+    ids.CopyFrom(helper.make_tensor_value_info("states", table.data_type, [*dimensions(ids), table.dims[1]]))
     lookup.CopyFrom(helper.make_node("Identity", ["states"], lookup.output))
     save(model, path)
     return numpy_helper.to_array(table)

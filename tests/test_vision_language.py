@@ -21,7 +21,7 @@ from seeing import (
     write_merging,
     write_vision,
 )
-from support import LLAMA, code_block, needs_batched_chunks, open_session, operators, run, save
+from support import FIXTURES, LLAMA, code_block, needs_batched_chunks, open_session, operators, run, save
 
 import onnx_cachefix
 from onnx_cachefix import Decoder, UnfixableError, UsageError, VerificationError
@@ -277,3 +277,33 @@ def test_a_folder_needs_both_graphs_and_the_id_of_an_images_tokens(source, table
     assert_says(UsageError, "is 7, but .* has 95")
     (source / "vision_encoder.onnx").unlink()
     assert_says(UnfixableError, "so it needs --vision")
+
+
+@thorough
+def test_the_builders_decoder_of_embeddings_answers_as_with_its_table(tmp_path, out):
+    whole = FIXTURES / "fused" / "genai-lfm2-fp32-cpu" / "model.onnx"
+    table = write_embeddings(tmp_path / "table.onnx", write_decoder(tmp_path / "decoder.onnx", whole))
+    onnx_cachefix.fix(whole, other := tmp_path / "whole.onnx", verify=False)
+
+    onnx_cachefix.fix(tmp_path / "decoder.onnx", out, embeddings=table, strict=True)
+
+    assert list(Decoder(out).generate([5, 6, 7], 8)) == list(Decoder(other).generate([5, 6, 7], 8))
+
+
+@thorough
+@needs_batched_chunks
+@pytest.mark.parametrize(("seer", "first"), [(QWEN, "genai"), (GEMMA, "transformers-js")], ids=str)
+def test_a_runtimes_folder_from_another_tool_is_a_source(seer, first, tmp_path, out):
+    source, theirs, ours = seer.write(tmp_path / "source"), tmp_path / "theirs", tmp_path / "ours"
+    onnx_cachefix.fix(source, out, verify=False)
+    onnx_cachefix.fix(source, theirs, target=first, verify=False)
+    for path in theirs.rglob("*.onnx"):
+        model = onnx.load(path, load_external_data=False)
+        del model.metadata_props[:]
+        save(model, path)
+    if first == "genai":
+        (theirs / "config.json").unlink()
+
+    onnx_cachefix.fix(theirs, ours, target="genai")
+
+    assert seer.greedy(source, ours, 8) == seer.greedy(source, out, 8)

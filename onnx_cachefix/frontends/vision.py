@@ -137,7 +137,7 @@ def _first_run(vision: Vision) -> tuple[Vision, list[Array]]:
 
 def _sizes(vision: Vision) -> Iterator[tuple[int, int]]:
     """Yield the heights and widths that its declared shape allows, the likeliest first."""
-    *_, before_last, last = sizes_of(vision.pixels) or ()
+    before_last, last = (sizes_of(vision.pixels) or [])[-2:]
     if not vision.takes_patches:
         yield from dict.fromkeys((before_last or side, last or side) for side in PIXEL_SIDES)
     elif before_last is None:

@@ -18,7 +18,7 @@ from onnx_cachefix.run.encoder import Evaluate
 from onnx_cachefix.run.encoding import load_graph
 from onnx_cachefix.run.purposes import EMBEDDINGS, VISION
 from onnx_cachefix.verification.members import check_widened, running, within
-from onnx_cachefix.verification.rounded import round_like
+from onnx_cachefix.verification.rounded import packed_matrices, round_like
 from onnx_cachefix.verification.tolerance import Tolerance, failure
 
 # The whole vocabulary is looked up, in calls of this many rows and tokens.
@@ -57,7 +57,10 @@ def _check_embeddings(source: Embeddings | None, written: Embeddings | None, bac
         token = image_token(written)
         if written.features is not None and (token is None or image_token(source) not in (None, token)):
             raise failure(f"its {EMBEDDINGS.noun} does not put an image's features in the place of its tokens")
-    return [f"the embeddings of {vocabulary:,} token ids are within {error:.1g} standard deviations of their export's"]
+    return [
+        f"the embeddings of {vocabulary:,} token ids are within {error:.1g} standard deviations of their export's"
+        + _rounded_alike(written.model)
+    ]
 
 
 def _check_vision(source: Vision | None, written: Model | None, backend: Backend) -> list[str]:
@@ -82,8 +85,12 @@ def _check_vision(source: Vision | None, written: Model | None, backend: Backend
         error = error_within(tolerance, written, f"on {backend.name}", load_graph(written, backend))
     return [
         f"the vision encoder is within {error:.1g} standard deviations of its export, on random pixels of the shape "
-        f"{list(inputs[0].shape)}"
+        f"{list(inputs[0].shape)}{_rounded_alike(written)}"
     ]
+
+
+def _rounded_alike(written: Model) -> str:
+    return ", with the same rounded weights" if packed_matrices(written) else ""
 
 
 def _widened(model: Model) -> Evaluate:
