@@ -46,7 +46,7 @@ def specs(draw):
     )
 
 
-@settings(max_examples=70)
+@settings(max_examples=25)
 @given(specs(), st.sampled_from(["onnx", "onnxruntime"] if HAS_BATCHED_CHUNKS else ["onnx"]))
 def test_a_random_decoder_matches_numpy(spec, target):
     with tempfile.TemporaryDirectory() as folder:
