@@ -31,12 +31,11 @@ from onnx_cachefix.run.batches import answer_together, context_for, differs_by_r
 from onnx_cachefix.run.bundle import Bundle
 from onnx_cachefix.run.choice import Choice, blame_machine, choose_backend, require_runtime, require_support
 from onnx_cachefix.run.configuration import Configuration
-from onnx_cachefix.run.drafts import drafted, drafting_obstacle, drafts_are_harmless, require_drafting
+from onnx_cachefix.run.drafts import drafting_obstacle, drafts_are_harmless, require_drafting
 from onnx_cachefix.run.encoding import SharedEncoder, checked_inputs, context_from, is_for_encoder, shown_states
-from onnx_cachefix.run.feeder import Feeder
+from onnx_cachefix.run.history import History
 from onnx_cachefix.run.pair import open_engine
 from onnx_cachefix.run.sampling import Sampling, Settings
-from onnx_cachefix.run.spans import Span, joined_from
 from onnx_cachefix.run.turns import Turn, Turns
 
 DEFAULT_CACHE_LENGTH = 2048
@@ -48,13 +47,6 @@ class Decoder:
 
     On a CPU a bfloat16 file is cast to float32 as it runs, which is slow: convert it with `dtype="float32"` instead.
     """
-
-    _spans: list[Span]
-    _feeder: Feeder
-    # The position up to which the states are filled: with the spans, and past them with a draft. None if unknown.
-    _held: int | None
-    # The first output for the last token, if it is known.
-    _output: Array | None
 
     def __init__(
         self,
@@ -111,33 +103,27 @@ class Decoder:
             self._encode = SharedEncoder(fixed.encoder, backend, self._threads)
         try:
             if backend.is_host and fixed.precision in backend.missing_types:
-                self._engine = open_engine(fixed, None, self._threads)
+                engine = open_engine(fixed, None, self._threads)
             else:
                 require_support(backend, fixed)
-                self._engine = open_engine(fixed, backend, self._threads, joins=True)
-            if not backend.is_host:
-                self._warm_up()
+                engine = open_engine(fixed, backend, self._threads, joins=True)
+            self._history = History(fixed, engine, backend, self.capacity, self.batch_size, self._context)
+            # A device loads some libraries only in its first call, and `auto` can still choose the CPU.
+            if not backend.is_host and self._context is not None:
+                self._history.warm_up()
         except EvaluationError as error:
             blame_machine(backend, str(error))
             advice = "Check it with `onnx-cachefix verify`" if backend.is_host else "Try --provider cpu"
             raise CannotVerifyError(
                 f"'{fixed.model.path}' does not load on {backend.name}: {error}. {advice}."
             ) from error
-        self.reset()
         return choice
-
-    def _warm_up(self) -> None:
-        """Make one call. A device loads some libraries only then, and `auto` can still choose the CPU."""
-        self.reset()
-        positions = np.tile(np.arange(self._fixed.call_size), (self.batch_size, 1))
-        if self._context is not None:
-            self._feeder.conversation.feed(np.zeros((*positions.shape, *self._fixed.token_shape)), positions)
 
     @property
     def position(self) -> int:
         """The number of tokens in the conversation, each one that `generate` has yielded among them."""
         with self._turns.lock:
-            return self._spans[-1].end if self._spans else 0
+            return self._history.end
 
     @position.setter
     def position(self, position: int) -> None:
@@ -147,15 +133,13 @@ class Decoder:
     def tokens(self) -> list[int]:
         """The token ids in the first row of the conversation."""
         with self._turns.lock:
-            return [token for span in self._spans if span.tokens.ndim == 2 for token in span.tokens[0].tolist()]
+            return self._history.tokens
 
     def fork(self) -> "Decoder":
         """Return a conversation that goes on from this one on the same weights. Another thread may use it."""
         with self._turns.lock:
             other = copy.copy(self)
-            other._turns, other._spans = Turns("Decoder"), list(self._spans)
-            other._feeder = self._feeder.fork()
-            other._engine = other._feeder.conversation.engine
+            other._turns, other._history = Turns("Decoder"), self._history.fork()
             return other
 
     def reset(self, context: Mapping[str, ArrayLike] | None = None) -> None:
@@ -164,8 +148,7 @@ class Decoder:
             if context is not None:
                 self._context = self._checked(context)
             self._turns.end()
-            self._spans = []
-            self._start_again()
+            self._history.clear(self._context)
 
     def rewind(self, position: int) -> None:
         """Forget all but the first `position` tokens. State that cannot go back is fed those again, when next used."""
@@ -177,13 +160,7 @@ class Decoder:
                     f"so it rewinds only to a multiple of {size}."
                 )
             self._turns.end()
-            # What is left of a long prompt was given a long text's angles.
-            switch = self._fixed.metadata.switch_length
-            stale = (span.start for span in self._spans if span.passes(switch) and position <= (switch or 0))
-            self._hold_at_most(min([position, *stale]))
-            while self.position > position:
-                self._output, last = None, self._spans[-1]
-                self._spans[-1:] = [last.between(0, position)] if last.start < position else []
+            self._history.rewind(position)
 
     def feed(
         self, tokens: ArrayLike, *, positions: ArrayLike | None = None, all_logits: bool = False
@@ -230,9 +207,10 @@ class Decoder:
             if tokens := token_list(prompt, "The prompt"):
                 by_row = np.broadcast_to(tokens, (self.batch_size, len(tokens)))
                 self._advance(self._fixed.layout_of(self._fixed.tokens).array_in_file(by_row))
-            if not self._spans:
+            if not self.position:
                 raise UsageError("There is no token to go on from. Give a prompt that is not empty.")
-            return self._turns.begin(Turn(self._continue(count, stops, sampling, drafts=drafts), self._turns.lock))
+            steps = self._history.continuation(count, stops, sampling, drafts=drafts)
+            return self._turns.begin(Turn(steps, self._turns.lock))
 
     def generate_batch(
         self,
@@ -261,10 +239,9 @@ class Decoder:
         if keeps_rows and len(given) != self.batch_size:
             raise UsageError(f"The context has {self.batch_size} rows that differ, so give one prompt for each.")
         lengths = [len(prompt) for prompt in given]
-        self._held = None  # the engine has one set of states
         for group in [list(range(len(given)))] if keeps_rows else grouped(fixed, lengths, count, self.batch_size):
             rows = fixed.batch_size or len(group)
-            feeder = self._new_feeder(rows, context if keeps_rows else context_for(fixed, context, rows))
+            feeder = self._history.take_over(rows, context if keeps_rows else context_for(fixed, context, rows))
             found = answer_together(feeder, [given[index] for index in group], count, stops, sampling)
             for index, answer in zip(group, found, strict=True):
                 answers[index] = answer
@@ -290,44 +267,6 @@ class Decoder:
     def _drafts_by_default(self) -> bool:
         return self.batch_size == 1 and not drafting_obstacle(self._fixed, 1) and drafts_are_harmless(self._fixed)
 
-    def _continue(
-        self, count: int, stops: Collection[int], sampling: Sampling, *, drafts: bool
-    ) -> Generator[int, None, None]:
-        rng, text = np.random.default_rng(sampling.seed), np.array(self.tokens, np.int64)
-        # The outputs after the last token, and after each drafted one that may still come true.
-        outputs, draft = list[Array](), list[int]()
-        for left in range(count, 0, -1):
-            if not outputs:
-                draft = drafted(text)[: self._room_for_draft(left - 1)].tolist() if drafts and text.size else []
-                outputs = self._outputs_with(draft) if draft else [self._last_output()[0]]
-            token = sampling.choose(outputs.pop(0), text, rng)
-            if draft and draft.pop(0) != token:
-                outputs, draft = [], []
-                self._hold_at_most(self.position)
-            if token in stops:
-                return
-            # It is run only when what follows it is wanted, so that the last token costs no call and no slot.
-            self._append(self._spans[-1].followed_by(np.array([[token]] * self.batch_size)))
-            text = np.concatenate((text, (token,)))
-            yield token
-
-    def _room_for_draft(self, wanted: int) -> int:
-        """Return how many drafted tokens can share the last token's call, if that is still to be made."""
-        if self._held != self.position - 1:
-            return 0
-        switch = self._fixed.metadata.switch_length
-        end = min(switch, self.capacity) if switch and self.position <= switch else self.capacity
-        return max(0, min(wanted, end - self.position))
-
-    def _outputs_with(self, draft: list[int]) -> list[Array]:
-        """Run the last token and a draft after it. The states then hold more than the conversation does."""
-        last = self._spans[-1].between(self.position - 1, self.position)
-        span = last.extended(np.broadcast_to(draft, (self.batch_size, len(draft))))
-        self._held = None
-        outputs = self._feeder.run(span.tokens, span.start, span.own_positions, each_token=True)
-        self._held = span.end
-        return list(outputs[0])
-
     def _advance(self, tokens: ArrayLike, positions: ArrayLike | None = None, *, each_token: bool = False) -> Array:
         """Append `tokens`, all or none of them, and return the first output for each row's last one, or for each."""
         fixed = self._fixed
@@ -335,52 +274,5 @@ class Decoder:
         own = None if positions is None else checked_positions(fixed, positions, given.shape[:2]).copy()
         self._required_context()
         padded_count(fixed, self.position, given.shape[1], self.capacity)
-        span = self._spans[-1].followed_by(given) if self._spans and own is None else Span(self.position, given, own)
         self._turns.end()
-        self._catch_up()
-        self._held = None
-        output = self._feeder.run(span.tokens, span.start, span.own_positions, each_token=each_token)
-        self._append(span)
-        self._output, self._held = output[:, -1].copy() if each_token else output, span.end
-        return output
-
-    def _append(self, span: Span) -> None:
-        self._output = None
-        self._spans.append(span)
-
-    def _new_feeder(self, rows: int, context: Mapping[str, Array] | None) -> Feeder:
-        return Feeder(self._fixed, self._engine, self._backend, self.capacity, rows, context)
-
-    def _start_again(self) -> None:
-        self._held = self._output = None
-        self._feeder = self._new_feeder(self.batch_size, self._context)
-        self._held = 0
-
-    def _hold_at_most(self, position: int) -> None:
-        if self._held is not None and self._held > position:
-            self._held = None
-            if self._fixed.can_go_back:
-                self._feeder.go_back(position)
-                self._held = position
-
-    def _catch_up(self) -> None:
-        """Run what the states lack: the last token yielded, or everything if they cannot be built on."""
-        self._hold_at_most(self.position)
-        if self._held is None:
-            self._start_again()
-        for span in joined_from(self._spans, self._held or 0, self._fixed.metadata.switch_length):
-            self._held = None
-            self._output = self._feeder.run(span.tokens, span.start, span.own_positions)
-            self._held = span.end
-
-    def _last_output(self) -> Array:
-        last = self._spans[-1]
-        if self._output is None and self._held == last.start and last.is_one_id:
-            self._held = None
-            self._output, self._held = self._feeder.step(last.tokens, last.start), last.start + 1
-        if self._output is None:
-            if (self._held or 0) >= self.position:  # after a rewind or a draft, so its last call is made again
-                self._hold_at_most(max(0, self.position - self._fixed.call_size))
-            self._catch_up()
-        assert self._output is not None
-        return self._output
+        return self._history.extend(given, own, each_token=each_token)
