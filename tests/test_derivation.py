@@ -28,6 +28,8 @@ EXACT = [
     *((name, TRUTH, {}) for name in ("And", "Or", "Xor")),
     *(("Cast", each[:1], {"to": to.value}) for each in (WHOLE, REAL, TRUTH) for to in (INT64, FLOAT, BOOL)),
     *(("Mod", numbers, {"fmod": fmod}) for numbers, fmod in ((WHOLE, 0), (WHOLE, 1), (REAL, 1))),
+    *(("Cast", (WHOLE[0] * 50,), {"to": to.value}) for to in (ir.DataType.INT8, ir.DataType.UINT8)),
+    *((name, tuple(np.int16(each * 4500) for each in WHOLE), {}) for name in ("Add", "Sub", "Mul")),
     ("Not", TRUTH[:1], {}),
     ("Sum", REAL, {}),
     ("Where", (WHOLE[0] > 0, *WHOLE), {}),

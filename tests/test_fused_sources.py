@@ -7,6 +7,7 @@ import pytest
 from contract import Export, assert_equals_pytorch, exports
 from onnx import TensorProto, helper, numpy_helper
 from support import FIXTURES, needs_batched_chunks, operators, save
+from synthetic import Graph
 
 import onnx_cachefix
 from onnx_cachefix import UnfixableError
@@ -70,6 +71,7 @@ def test_each_form_of_grouped_attention_stays_fused(changes, out):
     ("changes", "words"),
     [
         ({"smooth_softmax": 1}, "smooth_softmax=1"),
+        ({"local_window_size": 0}, "local_window_size=0"),
         ({"sliding_window_cache": 1}, "sliding_window_cache=1"),
         ({"operator": "SkipSimplifiedLayerNormalization", "unheard_of": 2}, "unheard_of=2"),
         ({"inputs": {5: np.array([2], np.int32)}}, "Reshape"),
@@ -79,6 +81,19 @@ def test_each_form_of_grouped_attention_stays_fused(changes, out):
 def test_what_is_not_spelled_out_is_refused(changes, words, out):
     with pytest.raises(UnfixableError, match=words):
         onnx_cachefix.fix(edited(out, **changes), out, verify=False)
+
+
+def test_an_input_that_is_embedded_by_angles_is_not_taken_for_the_positions(out):
+    model, g = onnx.load(LLAMA.model), Graph("times")
+    norm = next(node for node in model.graph.node if node.op_type == "SimplifiedLayerNormalization")
+    waves = g.Sin(g.Cast(g.Unsqueeze("times", [2]), to=TensorProto.FLOAT16))
+    skip = next(node for node in model.graph.node if node.op_type.startswith("Skip"))
+    norm.input[0] = skip.input[0] = g.Add(norm.input[0], waves)
+    model.graph.input.add().CopyFrom(model.graph.input[0])
+    model.graph.input[-1].name = "times"
+    onnx_cachefix.fix(save(g.insert(model, norm), out.with_name("model.onnx")), out, verify=False)
+
+    assert "times" in [each.name for each in onnx.load(out).graph.input]
 
 
 def test_joined_tables_end_where_the_second_begins(out):

@@ -2,10 +2,12 @@
 
 import numpy as np
 import onnx
+import pasts
 import pytest
 from contract import Export, assert_equals_pytorch, exports
 from onnx import helper, numpy_helper
 from support import FUSED, dimensions, save, write_configuration
+from synthetic import Graph
 
 import onnx_cachefix
 from onnx_cachefix import Decoder, UnfixableError
@@ -149,6 +151,18 @@ def test_a_buffer_that_fades_after_its_write_is_refused(out):
     next(each for each in model.graph.output if each.name == "present_key_0").name = "faded"
 
     with pytest.raises(UnfixableError, match="changes a buffer after its write"):
+        onnx_cachefix.fix(save(model, out.with_name("model.onnx")), out, verify=False)
+
+
+def test_a_buffer_whose_later_slots_come_back_elsewhere_is_refused(out):
+    model = onnx.load(SCATTERED.model)
+    present = next(each for each in model.graph.output if each.name == "present_key_0")
+    g = Graph("evict")
+    bounds = ((0, 6), (7, 2**40), (6, 7))
+    present.name = g.Concat(*(g.Slice(present.name, [start], [end], [2]) for start, end in bounds), axis=2)
+    pasts.append(model, g)
+
+    with pytest.raises(UnfixableError, match="takes a buffer apart"):
         onnx_cachefix.fix(save(model, out.with_name("model.onnx")), out, verify=False)
 
 

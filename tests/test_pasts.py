@@ -3,6 +3,7 @@
 from dataclasses import replace
 from itertools import permutations
 
+import numpy as np
 import pasts
 import pytest
 import texts
@@ -196,6 +197,47 @@ CUTS = {
 @pytest.mark.parametrize("name", CUTS)
 def test_a_present_that_is_cut_otherwise_is_refused(name, out):
     assert_is_refused(pasts.with_presents(growing(SPEC), CUTS[name]), "drops tokens from", out)
+
+
+def rejoined(g, present, earlier=lambda past: past, new=lambda new: new):
+    """A present with a join of its own, of what the two functions make of the past and the call's tokens."""
+    join = next(node for node in growing(SPEC).graph.node if present in node.output)
+    return g.Concat(earlier(join.input[0]), new(join.input[1]), axis=2)
+
+
+OTHER_TOKENS = {
+    "rounded": lambda g, present, _: rejoined(g, present, new=g.Round),
+    "whole numbers": lambda g, present, _: g.Cast(g.Cast(present, to=INT64), to=texts.FLOAT),
+    "another order": lambda g, present, _: g.Gather(present, np.roll(np.arange(SPEC.dim), 1), axis=3),
+    "twice": lambda g, present, new: g.Concat(present, new, axis=2),
+}
+LATE_CUTS = {
+    "before the join": lambda g, present, _: rejoined(g, present, lambda past: g.Slice(past, [-900], [END], [2])),
+    "a computed end": lambda g, present, _: g.Slice(present, [0], g.Min(g.Shape(present, start=2, end=3), 900), [2]),
+    "behind a view": lambda g, present, _: g.Squeeze(g.Slice(g.Unsqueeze(present, [0]), [0], [900], [3]), [0]),
+}
+
+
+def first_is_quick(cases):
+    return [pytest.param(name, marks=thorough if number else ()) for number, name in enumerate(cases)]
+
+
+@pytest.mark.parametrize("name", first_is_quick(OTHER_TOKENS))
+def test_a_present_must_hold_what_attention_reads(name, out):
+    assert_is_refused(pasts.with_presents(growing(SPEC), OTHER_TOKENS[name]), "tokens that attention reads", out)
+
+
+@pytest.mark.parametrize("name", first_is_quick(LATE_CUTS))
+def test_a_present_that_loses_tokens_only_in_a_long_text_is_refused(name, out):
+    assert_is_refused(pasts.with_presents(growing(SPEC), LATE_CUTS[name]), "may drop tokens", out)
+
+
+@thorough
+def test_a_present_may_be_cut_to_its_own_length(out):
+    def whole(g, present, _):
+        return g.Slice(rejoined(g, present), [0], g.Shape(present, start=2, end=3), [2])
+
+    assert_is_freed(pasts.with_presents(growing(SPEC), whole), SPEC, out)
 
 
 def test_a_trimmed_past_beside_a_longer_one_is_refused(out):

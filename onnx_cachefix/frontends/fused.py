@@ -13,12 +13,12 @@ from onnx_cachefix.frontends.source import Hints, Source
 from onnx_cachefix.graph import build
 from onnx_cachefix.graph.build import op
 from onnx_cachefix.graph.nodes import Opsets, Unsupported, attribute, kind, operand, operands, optional, upstream
-from onnx_cachefix.graph.paths import behind
+from onnx_cachefix.graph.paths import behind, reached
 from onnx_cachefix.graph.read import Model
 from onnx_cachefix.graph.region import EvaluationError
 from onnx_cachefix.graph.shapes import InvalidNode, Shapes
 from onnx_cachefix.graph.values import constant, declared_shape, dtype
-from onnx_cachefix.operators.fused import GROUPED, SPELLINGS, Typed, count, head_width, length
+from onnx_cachefix.operators.fused import GROUPED, PASTS, SPELLINGS, Typed, count, head_width, length
 from onnx_cachefix.step.function import Step
 from onnx_cachefix.step.inputs import Input, Role
 from onnx_cachefix.step.stepper import Stepper
@@ -163,9 +163,9 @@ def _without_padding(model: Model, hints: Hints) -> Model:
         others = [value for value in model.inputs if value not in masks and (value not in pasts or _is_ids(value))]
         roles = {value.name: hints.roles[value.name] for value in others if value.name and value.name in hints.roles}
         tokens = data_inputs(Uses(others, model.outputs[:1]), roles)[0]
-        positions = [
-            v for v in others if v is not tokens and v.name not in roles and _is_ids(v) and uses.gives_angles(v)
-        ]
+        unnamed = (value for value in others if value is not tokens and value.name not in roles)
+        rotary = [value for value in unnamed if _is_ids(value) and _only_rotates(value, uses)]
+        positions = rotary if len(rotary) == 1 else []
         _count_from_shapes(uses.nodes, tokens, optional(layers[0], 3), list(masks), positions)
         model = replace(model, inputs=tuple(value for value in model.inputs if value not in {*masks, *positions}))
     uses = Uses(model.inputs, model.outputs)
@@ -179,6 +179,12 @@ def _without_padding(model: Model, hints: Hints) -> Model:
 
 def _is_ids(value: ir.Value) -> bool:
     return fits(value, Role.ROW_POSITIONS)
+
+
+def _only_rotates(value: ir.Value, uses: Uses) -> bool:
+    """Whether an input gives angles to attention alone. Other numbers, such as times, may be embedded by angles too."""
+    outside = reached(uses.nodes, [value], lambda node: kind(node) not in (*PASTS, "Shape", "Size"))
+    return uses.gives_angles(value) and uses.outputs[0] not in outside
 
 
 def _sums_rows(node: ir.Node) -> bool:

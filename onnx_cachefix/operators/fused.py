@@ -207,6 +207,8 @@ def _grouped_attention(node: ir.Node, typed: Typed) -> list[ir.Value]:
     defaults = {"smooth_softmax": min(attribute(node, "smooth_softmax", 0), 0), "qk_output": 0, "causal": 1}
     unrounded = {"k_quant_type": "NONE", "v_quant_type": "NONE", "kv_cache_bit_width": 0}
     require_plain(node, [*range(12), 14, 15], known, sliding_window_cache=0, **defaults, **unrounded)
+    if attribute(node, "local_window_size") == 0:
+        raise Unsupported(node, "has local_window_size=0, which hides every token")
     heads, kv_heads, width = attribute(node, "num_heads"), attribute(node, "kv_num_heads"), head_width(node, typed)
     counts, first = (heads, kv_heads, kv_heads), operand(node, 0)
     if optional(node, 1) is None:

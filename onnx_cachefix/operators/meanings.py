@@ -20,6 +20,8 @@ from onnx_cachefix.graph.values import dtype
 Formula = Any
 # Stands for infinity. It is more than any float32.
 HUGE = 10**39
+# In 8 or 16 bits, these wrap around well within a text's length.
+_OVERFLOWING = ("Cast", "Add", "Sub", "Mul", "Neg", "Abs")
 
 
 def sort_of(element: ir.DataType, context: z3.Context) -> Any:
@@ -38,6 +40,14 @@ def numeral(number: Any, sort: Any) -> Formula:
 
 def meaning(node: ir.Node, inputs: Sequence[Formula | None]) -> Formula:
     """Return one element of an elementwise node's result, from those of its inputs."""
+    result, element = _unbounded(node, inputs), dtype(node.outputs[0])
+    is_narrow = z3.is_int(result) and element.bitwidth < 32
+    if not is_narrow or kind(node) not in _OVERFLOWING or z3.is_bool(inputs[0]):
+        return result
+    return (result - int(element.min)) % 2**element.bitwidth + int(element.min)
+
+
+def _unbounded(node: ir.Node, inputs: Sequence[Formula | None]) -> Formula:
     given = [each for each in inputs if each is not None]
     sort = sort_of(dtype(node.outputs[0]), given[0].ctx)
     if kind(node) == "Cast":

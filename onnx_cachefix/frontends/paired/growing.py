@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from onnx_cachefix.errors import UnfixableError, refusal
 from onnx_cachefix.frontends.paired.callers import fed_back, with_padded_masks
+from onnx_cachefix.frontends.paired.continuation import require_continued
 from onnx_cachefix.frontends.paired.pairs import (
     Past,
     find_pasts,
@@ -97,7 +98,9 @@ def _from_past(model: Model, later: Model, pairs: Sequence[Past], hints: Hints) 
     export = _without_presents(without_idle_pairs(later), pairs, hints.roles)
     inputs = export.inputs[: -len(pasts)]
     extents = Extents(pasts=_axes(pasts), kept=_kept(pasts, inputs), unexplained=CACHE)
-    rewritten, takes_prompts = _rewrite_growing(export, extents, _padded_length(pasts))
+    padded_length = _padded_length(pasts)
+    rewritten, takes_prompts = _rewrite_growing(export, extents, padded_length)
+    require_continued(export, pasts, rewritten.extents, [padded_length] if padded_length else LENGTHS)
     outputs = tuple(export.outputs[index] for index in rewritten.kept)
     states = (*map(fed_back, pasts), *(State.fed_back(state.past, state.next) for state in export.states))
     shown = with_padded_masks(Step(inputs, outputs, later.opsets, states), pasts)

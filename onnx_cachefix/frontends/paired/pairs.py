@@ -112,7 +112,7 @@ def _length(past: Past) -> int | str | None:
 
 
 def _join_before(node: ir.Node) -> ir.Node | None:
-    join = _before_copies(operand(node, 0)).producer()
+    join = before_copies(operand(node, 0)).producer()
     return join if kind(join) == "Concat" else None
 
 
@@ -153,7 +153,7 @@ def _tail(cut: ir.Node, length: int | str | None, model: Model) -> int | None:
     return {-1: 1, length: 1, 1: length, -length: length}.get(starts[0]) if ends[0] > length else None
 
 
-def _before_copies(value: ir.Value) -> ir.Value:
+def before_copies(value: ir.Value) -> ir.Value:
     return behind(value, lambda node: kind(node) == "Identity")[-1]
 
 
@@ -221,7 +221,7 @@ def with_history_lengths(model: Model) -> Model:
 def history(past: Past) -> State | None:
     """The state for a past of a fixed length, if a call does nothing with it but shift its own tokens in."""
     readers = [node for node in past.value.consumers() if past.value in data_operands(node)]
-    is_shifted = past.kept is not None and _before_copies(past.present).producer() is past.cut
+    is_shifted = past.kept is not None and before_copies(past.present).producer() is past.cut
     if not is_shifted or set(readers) != {past.join} or len(past.join.inputs) != 2:
         return None
     window = past.join.outputs[0]
@@ -230,7 +230,7 @@ def history(past: Past) -> State | None:
 
 def is_tail(present: ir.Value) -> bool:
     """Whether a history's next value is the end of its join, however many tokens a call has."""
-    cut = _before_copies(present).producer()
+    cut = before_copies(present).producer()
     assert cut is not None
     starts, ends = (Region([], [operand(cut, index)], {"": BASE_OPSET})()[0] for index in (1, 2))
     return bool(starts.item() < 0 and ends.item() >= FARTHEST)

@@ -14,10 +14,10 @@ from onnx_cachefix.frontends.paired.buffers import (
 from onnx_cachefix.frontends.sizes import SEVERAL_TOKENS
 from onnx_cachefix.graph.nodes import describe, kind, operand
 from onnx_cachefix.graph.paths import behind
-from onnx_cachefix.graph.values import dims
+from onnx_cachefix.graph.values import constant, dims, sizes_of
 from onnx_cachefix.operators.table import MOVES, SCATTERS, passed_on
 from onnx_cachefix.step.function import Kind, Step
-from onnx_cachefix.step.positions import position_limits
+from onnx_cachefix.step.positions import FARTHEST, position_limits
 from onnx_cachefix.step.samples import Samples
 from onnx_cachefix.step.stepper import Rollout, Stepper
 from onnx_cachefix.step.uses import Uses, data_operands
@@ -35,6 +35,8 @@ def account_for_presents(step: Step, stepper: Stepper, pairs: Pairs, uses: Uses)
     for node in _after_writes(doubtful, written):
         if kind(node) not in MOVES or any(map(uses.sources, set(data_operands(node)) - set(passed_on(node)))):
             raise refusal(f"{describe(node)} changes a buffer after its write, for the next call", WRITTEN_IN_PLACE)
+        if _takes_some_slots(node):
+            raise refusal(f"{describe(node)} takes a buffer apart after its write, for the next call", WRITTEN_IN_PLACE)
     if doubtful and written <= held and not _agree(step, stepper, range(SEVERAL_TOKENS * step.count)):
         raise refusal(f"'{doubtful[0].name}' does not return the slots where they were written", WRITTEN_IN_PLACE)
 
@@ -47,6 +49,16 @@ def account_for_copies(step: Step, stepper: Stepper) -> None:
     span = SEVERAL_TOKENS * step.count
     if not _agree(step, stepper, [*range(span), *range(max(span, end - span), end)]):
         raise refusal("A buffer's filled part is copied back with other changes than the new slots", WRITTEN_IN_PLACE)
+
+
+def _takes_some_slots(node: ir.Node) -> bool:
+    """Whether the node may treat later slots otherwise than the first ones, which alone are run."""
+    if kind(node) == "Gather":
+        return sizes_of(operand(node, 1)) != []
+    if kind(node) == "Slice":
+        starts, ends = (constant(operand(node, index)) for index in (1, 2))
+        return starts is None or ends is None or bool(starts.any() or (ends < FARTHEST).any())
+    return kind(node) == "Split"
 
 
 def _views(value: ir.Value) -> list[ir.Value]:
