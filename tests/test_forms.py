@@ -192,7 +192,7 @@ def test_presents_that_are_more_than_a_longer_past_are_refused(out):
     model.graph.output[1].name = g.Gather("keys0", [1, 0], axis=1)
     g.insert(model, model.graph.node[-1])
 
-    with pytest.raises(UnfixableError, match="Stepped with its own past"):
+    with pytest.raises(UnfixableError, match="with the tokens that attention reads"):
         fix(out, model=model)
 
 

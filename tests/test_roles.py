@@ -6,12 +6,13 @@ import numpy as np
 import onnx
 import pytest
 import synthetic
+import texts
 from onnx import TensorProto, helper, numpy_helper
 from support import FUSED, Driver, assert_refused, open_session, run, save
 from synthetic import VOCABULARY, Effect, Spec
 
 import onnx_cachefix
-from onnx_cachefix import Decoder
+from onnx_cachefix import Decoder, UnfixableError
 
 ADAPTERS = np.random.default_rng(2).standard_normal((3, 16, 16)) / 4
 SPEAKERS = np.random.default_rng(3).standard_normal((3, 16))
@@ -145,3 +146,45 @@ def test_the_user_may_name_the_logits(out):
     onnx_cachefix.fix(source, out, role="logits=logits", verify=False)
 
     assert_last_logits(Decoder(out, batch_size=3), Spec())
+
+
+def with_number(out, form, graph, shape=()):
+    """A decoder that adds what `graph(g, x)` makes of the input `number` to its embeddings."""
+    spec = Spec(layers=1, effects=(Effect("x", lambda g, x, _: g.Add(x, graph(g, x)), None),))
+    model = texts.build(spec, texts.Form(form))
+    model.graph.input.append(helper.make_tensor_value_info("number", TensorProto.INT64, shape))
+    return save(model, out.with_name("model.onnx"))
+
+
+@pytest.mark.parametrize("form", ["whole", "growing"])
+@pytest.mark.parametrize("shape", [[], [1], ["rows"]], ids=str)
+def test_a_speaker_is_not_taken_for_the_first_slot(form, shape, out):
+    source = with_number(out, form, lambda g, _: g.Reshape(g.Gather(SPEAKERS, "number"), [-1, 1, 16]), shape)
+
+    with pytest.raises(UnfixableError, match="--role number=context"):
+        onnx_cachefix.fix(source, out, verify=False)
+
+
+@pytest.mark.parametrize("form", ["whole", pytest.param("growing", marks=pytest.mark.thorough)])
+def test_a_whole_text_starts_at_zero(form, out):
+    table = np.random.default_rng(4).standard_normal((40, 16))
+    source = with_number(out, form, lambda g, x: g.Gather(table, g.Add("number", g.Range(0, texts.count_of(g, x), 1))))
+    onnx_cachefix.fix(source, out, role={"number": "start"}, verify=False)
+
+    twin = Effect("x", None, lambda x: x + table[: x.shape[1]])
+    assert_last_logits(Decoder(out, batch_size=3), Spec(layers=1, effects=(twin,)))
+
+
+@pytest.mark.parametrize(
+    "embed",
+    [
+        lambda g: g.Sin(g.Mul(g.Cast("number", to=TensorProto.FLOAT), SPEAKERS[0])),
+        lambda g: g.MatMul(g.Cast(g.Equal("number", np.arange(3)), to=TensorProto.FLOAT), SPEAKERS),
+    ],
+    ids=["angles", "one-hot"],
+)
+def test_a_number_beside_a_frozen_exports_position_is_asked_about(embed, out):
+    spec = Spec(effects=(Effect("x", lambda g, x, _: g.Add(x, embed(g)), None),))
+
+    with pytest.raises(UnfixableError, match="--role number=context"):
+        onnx_cachefix.fix(exported(out, spec, number=(TensorProto.INT64, [1])), out, verify=False)

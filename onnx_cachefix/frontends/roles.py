@@ -1,14 +1,15 @@
 """Give each input its role, by how the graph uses it and never by its name."""
 
 from collections.abc import Mapping, Sequence
+from enum import Enum, auto
 
 import onnx_ir as ir
 
 from onnx_cachefix.errors import UnfixableError, UsageError
-from onnx_cachefix.graph.nodes import kind
+from onnx_cachefix.graph.nodes import WAVES, kind, operand
 from onnx_cachefix.graph.paths import reached
 from onnx_cachefix.graph.tensors import FLOATS, INDEX_TYPES
-from onnx_cachefix.graph.values import declared_shape
+from onnx_cachefix.graph.values import declared_shape, dims
 from onnx_cachefix.operators.table import GATHERS, TABLE_READS
 from onnx_cachefix.step.inputs import DATA_ROLES, Input, Role
 from onnx_cachefix.step.uses import Uses, data_operands, width
@@ -52,19 +53,26 @@ class NoTokens(Undecided):
         )
 
 
-def find_roles(uses: Uses, given: Mapping[str, Role], *, shapes_count: bool = False) -> tuple[Input, ...]:
-    """The inputs in their order. `given` holds the roles that the user named.
+class PlacedBy(Enum):
+    """What tells a graph where the tokens of a call lie."""
 
-    With `shapes_count`, the graph knows where the tokens lie from the length of a text or a past.
-    """
+    INPUT = auto()
+    PAST = auto()
+    # Each call has the whole text.
+    TEXT = auto()
+
+
+def find_roles(uses: Uses, given: Mapping[str, Role], place: PlacedBy = PlacedBy.INPUT) -> tuple[Input, ...]:
+    """The inputs in their order. `given` holds the roles that the user named."""
     roles = _data_roles(uses, given)
     main = next(value for value, role in roles.items() if role in DATA_ROLES)
     choices = {value: _other_roles(value, main, uses) for value in uses.inputs if value not in roles}
     known = roles | {value: possible[0] for value, possible in choices.items() if len(possible) == 1}
     placing = [value for value, role in known.items() if role in (Role.POSITIONS, Role.START)]
-    bounds = [value for value in placing if value in choices and _may_bound_a_mask(value, main, uses)]
-    if shapes_count or len(placing) > 1:
-        choices |= {value: [*choices[value], Role.CONTEXT] for value in bounds}
+    for value in (each for each in placing if each in choices and _is_one_number(each, main)):
+        may_bound = (place is PlacedBy.PAST or len(placing) > 1) and _may_bound_a_mask(value, uses)
+        if place is PlacedBy.TEXT or may_bound or _may_be_a_condition(value, main, uses, place):
+            choices[value].append(Role.CONTEXT)
     if unclear := {value: possible for value, possible in choices.items() if len(possible) != 1}:
         raise Undecided(unclear)
     return tuple(Input(value, roles.get(value) or choices[value][0]) for value in uses.inputs)
@@ -200,11 +208,45 @@ def _whole_number_roles(value: ir.Value, position: Role, main: ir.Value, uses: U
     return [*roles, Role.CONTEXT] if is_single or not roles else roles
 
 
-def _may_bound_a_mask(value: ir.Value, main: ir.Value, uses: Uses) -> bool:
-    """Whether an input could be a prefix's length: no write, angle or table reads it, and it has no token axis."""
+def _is_one_number(value: ir.Value, main: ir.Value) -> bool:
+    """Whether an input of positions may hold just one number for all the tokens of a row."""
     (rows, count, *_), shape = declared_shape(main), declared_shape(value)
-    if shape and count != 1 and _may_equal(shape[0], count) and shape[0] != rows:
+    return not shape or count == 1 or not _may_equal(shape[0], count) or shape[0] == rows
+
+
+def _may_be_a_condition(value: ir.Value, main: ir.Value, uses: Uses, place: PlacedBy) -> bool:
+    """Whether an input could be a speaker: it neither writes nor masks slots, and need not place the tokens."""
+    picks = uses.picks_slots(value)
+    if uses.steers_scatter(value) or (picks and uses.attentions_masked_by(value)):
         return False
+    if place is PlacedBy.INPUT and not (picks or uses.gives_angles(value) or uses.tables(value)):
+        return False
+    rows, count, *_ = declared_shape(main)
+    if isinstance(rows, str) and rows != count and declared_shape(value) == [rows] and not picks:
+        return True
+    others = [each for each in uses.inputs if each.dtype in INDEX_TYPES and each not in (value, main)]
+    if picks and place is PlacedBy.INPUT:  # its comparison may be the write, unless another input can be that
+        return any(uses.picks_slots(each) and _places_tokens(each, 0, uses) for each in others)
+    slots = uses.slot_count(uses.attentions) or 0
+    return any(_places_tokens(each, slots, uses) for each in others) or _embeds_sizes(uses)
+
+
+def _embeds_sizes(uses: Uses) -> bool:
+    """Whether angles, or rows of a stored table of floats, follow from the inputs' shapes alone."""
+    counted = {value for value in reached(uses.nodes, uses.inputs) if not uses.sources(value)}
+    return any(
+        not counted.isdisjoint(node.inputs)
+        for node in uses.nodes
+        if kind(node) in WAVES or (kind(node) in (*GATHERS, "Slice") and _is_float_table(operand(node, 0)))
+    )
+
+
+def _is_float_table(value: ir.Value) -> bool:
+    return value.const_value is not None and value.dtype in FLOATS and len(dims(value)) > 1
+
+
+def _may_bound_a_mask(value: ir.Value, uses: Uses) -> bool:
+    """Whether an input could be a prefix's length: no write, angle or table reads it."""
 
     def passes(node: ir.Node) -> bool:
         return kind(node) not in ("Shape", "Size") and node not in attentions
@@ -238,7 +280,7 @@ def _mask_role(value: ir.Value, attention: ir.Node, main: ir.Value, uses: Uses) 
     return Role.ADDITIVE_MASK if value.dtype in FLOATS else Role.BOOL_MASK
 
 
-def text_roles(uses: Uses, given: Mapping[str, Role]) -> tuple[Input, ...]:
+def text_roles(uses: Uses, given: Mapping[str, Role], place: PlacedBy) -> tuple[Input, ...]:
     """The inputs with their roles. Here a mask has the shape of the positions, and either may reach the scores."""
     decided = {}
     for value in (value for value in uses.inputs if fits(value, Role.SLOT_MASK)):
@@ -248,7 +290,7 @@ def text_roles(uses: Uses, given: Mapping[str, Role]) -> tuple[Input, ...]:
                 decided[str(value.name)] = Role.SLOT_MASK if keys <= queries else Role.CONTEXT_MASK
             elif embedders.isdisjoint(TABLE_READS | GATHERS) and fits(value, Role.ROW_POSITIONS):
                 decided[str(value.name)] = Role.ROW_POSITIONS
-    return find_roles(uses, {**decided, **given}, shapes_count=True)
+    return find_roles(uses, {**decided, **given}, place)
 
 
 def _embedders(value: ir.Value, uses: Uses) -> set[str]:

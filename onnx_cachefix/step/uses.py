@@ -101,13 +101,15 @@ class Uses:
         """Whether `value` says where a scatter writes, or is compared with a row of numbers."""
         indices = self.indices_from(value)
         for node in self.nodes:
-            if kind(node) in SCATTERS and optional(node, 2 if kind(node) == "TensorScatter" else 1) in indices:
-                return True
             if kind(node) in COMPARISONS and not indices.isdisjoint(node.inputs):
                 others = [each for each in operands(node) if each not in indices and not self.sources(each)]
                 if any(each.const_value is None or each.const_value.size > 1 for each in others):
                     return True
-        return False
+        return self.steers_scatter(value)
+
+    def steers_scatter(self, value: ir.Value) -> bool:
+        indices, scatters = self.indices_from(value), (node for node in self.nodes if kind(node) in SCATTERS)
+        return any(optional(node, 2 if kind(node) == "TensorScatter" else 1) in indices for node in scatters)
 
     def attentions_masked_by(self, value: ir.Value) -> list[ir.Node]:
         """The attention operators, or their Softmax nodes, that `value` reaches without passing a product."""

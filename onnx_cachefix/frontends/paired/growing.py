@@ -20,7 +20,7 @@ from onnx_cachefix.frontends.paired.pairs import (
     without_idle_pairs,
 )
 from onnx_cachefix.frontends.paired.prompts import require_prompts_like_steps
-from onnx_cachefix.frontends.roles import text_roles
+from onnx_cachefix.frontends.roles import PlacedBy, text_roles
 from onnx_cachefix.frontends.sizes import SEVERAL_TOKENS, Extents, guesses, has_symbol
 from onnx_cachefix.frontends.source import Hints, Source
 from onnx_cachefix.frontends.whole.recover import require_no_buffers, rewrite_whole
@@ -121,7 +121,7 @@ def _from_both(model: Model, first: Model, later: Model, pasts: Sequence[Past], 
         if index not in grown and len(value.shape or ()) >= CACHE_RANK and not uses.is_read(value)
     ]
     own = [value for index, value in enumerate(first.inputs) if index not in grown and index not in kept_once]
-    inputs = text_roles(Uses(own, first.outputs), hints.roles)
+    inputs = text_roles(Uses(own, first.outputs), hints.roles, PlacedBy.TEXT)
     rewritten = rewrite_whole(Step(inputs, first.outputs, first.opsets))
     made_once = [index for index in range(len(first.outputs)) if index not in (*rewritten.kept, *grown.values())]
     if len(made_once) != len(kept_once) or not set(grown.values()).isdisjoint(rewritten.kept):
@@ -206,7 +206,7 @@ def _without_presents(model: Model, pairs: Sequence[Past], roles: Mapping[str, R
         raise _has_fixed_length(past)
     outputs = tuple(value for value in model.outputs if value not in taken)
     uses = Uses([value for value in model.inputs if value not in taken], outputs)
-    inputs = text_roles(uses, roles)
+    inputs = text_roles(uses, roles, PlacedBy.PAST)
     for each in (each for each in inputs if each.role is Role.CONTEXT and each.name not in roles):
         comes_back = any(each.value in uses.sources(v) and len(v.shape or ()) == each.rank for v in outputs[1:])
         if comes_back or (each.rank >= CACHE_RANK and not uses.is_only_attended(each.value, main_input(inputs).value)):

@@ -11,7 +11,7 @@ from onnx_cachefix.errors import NoCacheError, refusal
 from onnx_cachefix.frontends.frozen.signature import read_signature
 from onnx_cachefix.frontends.layouts import find_layouts, with_usual_layouts
 from onnx_cachefix.frontends.paired.pairs import without_idle_pairs
-from onnx_cachefix.frontends.roles import Undecided, data_inputs, text_roles
+from onnx_cachefix.frontends.roles import PlacedBy, Undecided, data_inputs, text_roles
 from onnx_cachefix.frontends.sizes import Extents, guesses, has_symbol
 from onnx_cachefix.frontends.source import Hints, Source
 from onnx_cachefix.frontends.whole.step import SLOTS, Rewritten, first_valid
@@ -55,7 +55,7 @@ def _recover(model: Model, hints: Hints) -> Source | None:
     busy = without_idle_pairs(model)
     uses = Uses(busy.inputs, busy.outputs)
     try:
-        export = Step(text_roles(uses, hints.roles), busy.outputs, model.opsets)
+        export = Step(text_roles(uses, hints.roles, PlacedBy.TEXT), busy.outputs, model.opsets)
         rewritten = rewrite_whole(export)
         require_no_buffers(model, hints, returned=len(model.inputs) - len(busy.inputs))
     except (Undecided, Unsupported, InvalidNode, Unknown) as problem:

@@ -81,6 +81,8 @@ class Inputs:
         """Return positions that count up with the slots. Those that are not the slots keep their lead over them."""
         given, algebra = self.given[value], self._algebra
         pick, shape = on_axis(picks, len(dims(value)) - 1), picked_dims(value, picks)
+        if given.role is Role.START and algebra.last is not algebra.position:  # the call has the whole text
+            return build.literal(np.zeros(shape), dtype(value))
         if pick is not None:
             places = algebra.value_of(pick.index)
         else:
