@@ -157,7 +157,7 @@ def with_number(out, form, graph, shape=()):
 
 
 @pytest.mark.parametrize("form", ["whole", "growing"])
-@pytest.mark.parametrize("shape", [[], [1], ["rows"]], ids=str)
+@pytest.mark.parametrize("shape", [[], [1], ["rows"], ["tokens"]], ids=str)
 def test_a_speaker_is_not_taken_for_the_first_slot(form, shape, out):
     source = with_number(out, form, lambda g, _: g.Reshape(g.Gather(SPEAKERS, "number"), [-1, 1, 16]), shape)
 

@@ -69,9 +69,10 @@ def find_roles(uses: Uses, given: Mapping[str, Role], place: PlacedBy = PlacedBy
     choices = {value: _other_roles(value, main, uses) for value in uses.inputs if value not in roles}
     known = roles | {value: possible[0] for value, possible in choices.items() if len(possible) == 1}
     placing = [value for value, role in known.items() if role in (Role.POSITIONS, Role.START)]
-    for value in (each for each in placing if each in choices and _is_one_number(each, main)):
+    for value in (each for each in placing if each in choices):
         may_bound = (place is PlacedBy.PAST or len(placing) > 1) and _may_bound_a_mask(value, uses)
-        if place is PlacedBy.TEXT or may_bound or _may_be_a_condition(value, main, uses, place):
+        is_open = _is_one_number(value, main) and (place is PlacedBy.TEXT or may_bound)
+        if is_open or _may_be_a_condition(value, main, uses, place):
             choices[value].append(Role.CONTEXT)
     if unclear := {value: possible for value, possible in choices.items() if len(possible) != 1}:
         raise Undecided(unclear)
