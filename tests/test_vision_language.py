@@ -307,3 +307,5 @@ def test_a_runtimes_folder_from_another_tool_is_a_source(seer, first, tmp_path, 
     onnx_cachefix.fix(theirs, ours, target="genai")
 
     assert seer.greedy(source, ours, 8) == seer.greedy(source, out, 8)
+    answers = [run("generate", each, "--prompt", "abc", "--max-new-tokens", 6, "--quiet") for each in (theirs, ours)]
+    assert answers[0].stdout == answers[1].stdout != "" and "changed nothing" not in answers[0].stderr

@@ -15,18 +15,15 @@ from onnx_cachefix.errors import UsageError
 from onnx_cachefix.run.answer import Answer
 from onnx_cachefix.run.bundle import NotFixed, model_in
 from onnx_cachefix.run.configuration import as_text
+from onnx_cachefix.run.contents import contents_of
+from onnx_cachefix.run.purposes import ENCODER
 from onnx_cachefix.run.text import Chat
 from onnx_cachefix.run.tokenizer import Tokenizer
 from onnx_cachefix.verification.summary import counted, printable
 
 STANDARD_INPUT = "-"
 CUE = "> "
-FOR_A_CHAT: dict[str, Any] = {
-    "target": "onnxruntime",
-    "batch_size": 1,
-    "last_token_logits": True,
-    "split_context": True,
-}
+FOR_A_CHAT: dict[str, Any] = {"target": "onnxruntime", "batch_size": 1, "last_token_logits": True}
 
 
 def read_prompt(text: str | None, file: Path | None) -> str | None:
@@ -79,11 +76,12 @@ def chat_with(
         yield chat
         return
     if not quiet:
-        note = f"'{path}' is fixed first. To do that only once, run `onnx-cachefix {path} -o OUT --target genai`"
+        note = f"'{path}' is fixed first. To do that only once, fix it yourself with `onnx-cachefix {path} -o OUT`"
         say(f"note: {printable(note)}", sys.stderr)
     with tempfile.TemporaryDirectory(prefix="onnx-cachefix-", ignore_cleanup_errors=True) as folder:
         fixed = Path(folder) / "fixed.onnx"
-        for warning in onnx_cachefix.fix(path, fixed, provider=provider, device=device, **FOR_A_CHAT)["warnings"]:
+        flags = FOR_A_CHAT | {"split_context": ENCODER in contents_of(path).members}
+        for warning in onnx_cachefix.fix(path, fixed, provider=provider, device=device, **flags)["warnings"]:
             say(f"warning: {printable(warning)}", sys.stderr)
         yield load(fixed)
 

@@ -7,6 +7,7 @@ import onnx_ir as ir
 
 from onnx_cachefix.graph.nodes import attribute, upstream
 from onnx_cachefix.graph.read import Model
+from onnx_cachefix.graph.tensors import FLOATS
 from onnx_cachefix.graph.values import declared_shape
 from onnx_cachefix.run.metadata import Metadata
 from onnx_cachefix.run.ports import Interface, Padding, Port
@@ -62,7 +63,7 @@ def _guess_roles(model: Model, values: list[ir.Value]) -> dict[str, str]:
     driving = [
         v for v in values if v.name != "attention_mask" and (v in used or (has_mask and v.name == "position_ids"))
     ]
-    if len(driving) == 2:
+    if len(driving) == 2 and not any(value.dtype in FLOATS for value in driving):
         # Token ids have more axes than their positions. Where both have two, the name decides.
         tokens, position = sorted(driving, key=lambda value: (-len(value.shape or ()), "pos" in str(value.name)))
         roles[str(tokens.name)] = Role.TOKENS
