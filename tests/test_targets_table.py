@@ -4,6 +4,7 @@ import json
 
 import onnx
 import pytest
+from seeing import QWEN
 from support import FIXTURES, ROOT, assert_refused, run
 
 import onnx_cachefix
@@ -18,7 +19,7 @@ EXAMPLES = {
     "an int8 cache": "state/int8-token-scales",
     "text encoder-decoders": "pairs/pair-t5",
     "Whisper": "pairs/pair-whisper",
-    "embeddings as input": "inputs/tf5.27-qwen2-vl-mrope",
+    "other embeddings as input": "inputs/tf5.27-qwen2-vl-mrope",
 }
 TABLE = (ROOT / "docs" / "runtimes.md").read_text().split("\n\n| kind of model")[1].split("\n\n")[0].splitlines()
 (_, *TARGETS), _, *ROWS = (
@@ -26,19 +27,32 @@ TABLE = (ROOT / "docs" / "runtimes.md").read_text().split("\n\n| kind of model")
 )
 
 
+def example(kind, folder):
+    """Return the kind's decoder, and the flags that name its other graphs. Writes its configuration into `folder`."""
+    if kind == "vision-language models":
+        files = {"embeddings": "embed_tokens.onnx", "vision": "vision_encoder.onnx"}
+        return QWEN.write(folder) / "decoder.onnx", {flag: folder / name for flag, name in files.items()}
+    case = FIXTURES / EXAMPLES[kind]
+    others = {path.stem: path for path in case.glob("encoder.onnx")}
+    (folder / "config.json").write_text(json.dumps({"eos_token_id": 2, "is_encoder_decoder": bool(others)}))
+    return case / "model.onnx", others
+
+
 @pytest.mark.thorough
 @pytest.mark.parametrize("row", ROWS, ids=lambda row: row[0])
-def test_the_table_says_what_is_written(row):
-    case = FIXTURES / EXAMPLES[row[0].split(" (")[0]]
-    flags = {"encoder": next(case.glob("encoder.onnx"), None)}
+def test_the_table_says_what_is_written(row, tmp_path):
+    model, flags = example(row[0].split(" (")[0], tmp_path)
     *able, last = (target for target, cell in zip(TARGETS, row[1:], strict=True) if cell == "yes")
+    cure = ", or with --embeddings and --vision genai or transformers-js" * row[0].startswith("other embeddings")
 
     for target in TARGETS:
         if target in (*able, last):
-            assert onnx_cachefix.inspect(case / "model.onnx", target=target, **flags)["target"] == target
+            assert onnx_cachefix.inspect(model, target=target, **flags)["target"] == target
         else:
-            with pytest.raises(onnx_cachefix.UnfixableError, match=rf"Use --target {', '.join(able)} or {last}\.$"):
-                onnx_cachefix.inspect(case / "model.onnx", target=target, **flags)
+            with pytest.raises(
+                onnx_cachefix.UnfixableError, match=rf"Use --target {', '.join(able)} or {last}{cure}\.$"
+            ):
+                onnx_cachefix.inspect(model, target=target, **flags)
 
 
 QUICK = {("text encoder-decoders", "optimum"), ("no attention", "genai")}
@@ -51,16 +65,15 @@ WRITTEN = [
 
 @pytest.mark.parametrize(("kind", "target"), WRITTEN)
 def test_every_graph_passes_the_full_checker(kind, target, tmp_path):
-    case, is_file = FIXTURES / EXAMPLES[kind], target.startswith("onnx")
-    encoder = next(case.glob("encoder.onnx"), None)
-    (tmp_path / "config.json").write_text(json.dumps({"eos_token_id": 2, "is_encoder_decoder": bool(encoder)}))
-    flags = {"split_context": bool(encoder)} if is_file else {"config": tmp_path}
-    output = tmp_path / ("fixed.onnx" if is_file else "folder")
+    (model, others), is_file = example(kind, tmp_path), target.startswith("onnx")
+    splits = is_file and "encoder" in others
+    flags = {"split_context": splits} if is_file else {"config": tmp_path}
+    output = tmp_path / "out" / ("fixed.onnx" if is_file else "folder")
 
-    onnx_cachefix.fix(case / "model.onnx", output, target=target, encoder=encoder, verify=False, **flags)
+    onnx_cachefix.fix(model, output, target=target, verify=False, **others, **flags)
 
-    graphs = list(map(onnx.load, tmp_path.rglob("*.onnx")))
-    assert len(graphs) == 1 + bool(encoder) * (1 + is_file)
+    graphs = list(map(onnx.load, output.parent.rglob("*.onnx")))
+    assert len(graphs) == 1 + len(others) + splits
     for graph in graphs:
         graph.ir_version = min(graph.ir_version, onnx.IR_VERSION)  # a later one is there to keep older runtimes out
         onnx.checker.check_model(graph, full_check=True)
