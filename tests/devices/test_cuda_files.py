@@ -30,6 +30,7 @@ HALF = [
     ("hand-interleaved", "float16"),
     ("hand-sinks", "float16"),
 ]
+BFLOAT16 = (GEMMA, "tf4.57-qwen3-bf16", "tf5.27-phi3-unoptimized")
 SINGLE = [(GEMMA, "float32"), (LLAMA.name, None)]
 PINNED = {"batch_size": 1, "sequence_length": 1, "cache_length": 1024}
 FLAGS = {"last_token_logits": True, "per_row_positions": True}
@@ -59,6 +60,8 @@ def fixed(tmp_path):
         if not variant.startswith("onnx"):
             (tmp_path / "config.json").write_text('{"eos_token_id": 2}')
             options["config"] = tmp_path
+        if variant in GROWING and name in BFLOAT16:  # those runtimes have no bfloat16
+            dtype = dtype or "float16"
         onnx_cachefix.fix(Case(name).model, output, verify=False, dtype=dtype, **options)
         return model_in(output)
 
