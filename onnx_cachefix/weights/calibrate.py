@@ -53,6 +53,8 @@ class Texts:
 
 
 TEXTS = Texts(rows=32, length=64, seed=0)
+# For wider groups. Many short texts take fewer calls than few long ones, and their tokens are less alike.
+SHORT_TEXTS = Texts(rows=40, length=32, seed=0)
 
 
 @dataclass(frozen=True)
@@ -225,7 +227,7 @@ def _efforts(model: Bundle, widest: int) -> Iterator[tuple[Texts, int]]:
     # A pinned batch or a context bounds the number of texts.
     if _weight_bytes(model) <= SMALL_BYTES and model.batch_size is None and model.encoder is None:
         for factor in (factor for factor in WIDENINGS if factor * GROUP < 2 * widest):
-            yield replace(TEXTS, rows=factor * TEXTS.rows), factor * GROUP
+            yield replace(SHORT_TEXTS, rows=factor * SHORT_TEXTS.rows), factor * GROUP
     yield afford(TEXTS, model), GROUP
 
 

@@ -15,7 +15,7 @@ import numpy as np
 import onnx_ir as ir
 from threadpoolctl import threadpool_limits
 
-from onnx_cachefix.graph.tensors import FLOAT16, Array
+from onnx_cachefix.graph.tensors import FLOAT16, Array, copy_transposed
 from onnx_cachefix.options import BLOCK_SIZES
 
 # Correlations count within groups of at least this many inputs. The work and the memory grow with it.
@@ -183,11 +183,15 @@ class _Feedback:
 
     @classmethod
     def of(cls, moments: Array) -> "_Feedback":
-        damped = moments.astype(np.float64) / np.diag(moments).mean() + DAMPING * np.eye(len(moments))
+        damped = (moments / np.diag(moments).mean()).astype(np.float32, copy=False)
+        np.fill_diagonal(damped, np.diag(damped) + DAMPING)
         rising = np.argsort(np.diag(damped), kind="stable")
-        factor = np.linalg.cholesky(damped[np.ix_(rising, rising)])
-        shares = (factor / np.diag(factor))[::-1, ::-1].T
-        return cls(np.diag(damped).astype(np.float32), rising[::-1], np.ascontiguousarray(shares, np.float32))
+        factor = np.linalg.cholesky(damped.take(rising, 0).take(rising, 1))
+        shares = np.empty_like(factor)
+        copy_transposed((factor / np.diag(factor))[::-1, ::-1], shares)
+        # An input's error costs only what the later ones cannot make up for.
+        importance = np.square(np.diag(factor))[np.argsort(rising)]
+        return cls(importance, rising[::-1], shares)
 
     def round(self, weights: Array, scales: Array, lowest: Array, steps: Array, grid: Grid) -> Array:
         """Return the levels."""
