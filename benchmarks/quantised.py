@@ -16,6 +16,7 @@ from timing import Job, Work, load, over_loads, ratio
 WIDTHS = ("int4", "int8")
 FLOAT, CONTROL = "builder float32", "builder int4 again"
 LARGER_BLOCKS = "builder int4, blocks of 64"
+INTEGERS = "--quantize w8a8"
 DECODE, PROMPT = Work(128), Work(0, tokens=128)
 OURS, THEIRS = "#1f6fb2", "#9a9a9a"
 
@@ -57,6 +58,7 @@ def main() -> None:
     for width in reversed(WIDTHS):
         files[f"builder {width}"] = peers.builder(precision=width)
         files[f"--quantize {width}"] = fixing(f"{width}.onnx", quantize=width)
+    files[INTEGERS] = fixing("w8a8.onnx", quantize="w8a8")
     files[LARGER_BLOCKS] = peers.builder(precision="int4", block_size=64)
     files["--quantize int4 --block-size 64"] = fixing("int4-64.onnx", quantize="int4", block_size=64)
     passages = english.tokens()
@@ -65,7 +67,7 @@ def main() -> None:
     del exact
 
     last = "--quantize int4 --last-token-logits"
-    timed = {**files, last: fixing("int4-last.onnx", quantize="int4", last_token_logits=True)}
+    timed = {**files, last: peers.fixed(files["--quantize int4"], "int4-last.onnx", last_token_logits=True)}
     timed[CONTROL] = files["builder int4"]
     peers.settle()
     row("file", "MB", "loss", "same top token", "decode, ms", "prompt of 128, ms")
@@ -80,6 +82,7 @@ def main() -> None:
 
     for name, path in timed.items():
         peer = next((f"builder {width}" for width in WIDTHS if width in name and name != f"builder {width}"), None)
+        peer = "--quantize int8" if name == INTEGERS else peer
         cells = [cell(".1f", megabytes(path), peer and megabytes(path) / megabytes(files[peer])), "", ""]
         if name in losses:
             cells[1:] = (

@@ -34,10 +34,12 @@ class Precision(StrEnum):
 class Quantization(StrEnum):
     INT4 = "int4"
     INT8 = "int8"
+    # Weights and activations in 8 bits, for CPUs.
+    W8A8 = "w8a8"
 
     @property
     def bits(self) -> int:
-        return int(self.removeprefix("int"))
+        return 4 if self is Quantization.INT4 else 8
 
 
 def choose(choices: Iterable[Chosen], given: str, what: str) -> Chosen:
@@ -116,8 +118,19 @@ class Options(VerifyOptions):
                 raise UsageError(f"--block-size must be one of {sizes}, not {self.block_size!r}.")
             if self.quantize is None:
                 raise UsageError("--block-size sets the blocks of --quantize. Add that flag, or drop this one.")
+        self._check_integers()
         if self.reference is not None and not self.verify:
             raise UsageError("--reference is a part of verification, so it cannot go with --no-verify.")
+
+    def _check_integers(self) -> None:
+        if self.quantization is not Quantization.W8A8:
+            return
+        if self.provider not in (Provider.AUTO, Provider.CPU) and self.provider in list(Provider):
+            raise UsageError(f"--quantize w8a8 is for CPUs, and cannot go with --provider {self.provider}. Use int8.")
+        if self.precision is Precision.FLOAT16:
+            raise UsageError("--quantize w8a8 cannot go with --dtype float16: its products give float32. Use int8.")
+        if self.block_size is not None:
+            raise UsageError("--quantize w8a8 cannot go with --block-size: it has one scale for each output.")
 
     def _check_pair(self) -> None:
         if self.prefill_length is None:

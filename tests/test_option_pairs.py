@@ -11,7 +11,7 @@ import onnx_cachefix
 FOLDERS = ["genai", "optimum", "transformers-js"]
 PINS = {"batch_size": [1, 2], "sequence_length": [1, 4], "cache_length": [24]}
 SWITCHES = ["window_caches", "split_context", "last_token_logits", "per_row_positions", "tie_weights"]
-VALUES = {"target": ["onnxruntime", *FOLDERS], "quantize": ["int4"], "dtype": ["float16"], **PINS}
+VALUES = {"target": ["onnxruntime", *FOLDERS], "quantize": ["int4", "w8a8"], "dtype": ["float16"], **PINS}
 VALUES |= {"prefill_length": [6], "opset": [18]}
 VALUES |= {name: [True] for name in SWITCHES}
 KINDS = [
@@ -30,6 +30,8 @@ KINDS = [
 def is_allowed(options):
     target = options.get("target")
     if target in FOLDERS and options.keys() & {*PINS, "split_context", "per_row_positions"}:
+        return False
+    if options.get("quantize") == "w8a8" and "dtype" in options:
         return False
     if "prefill_length" in options:
         is_pinned = options.keys() >= {"batch_size", "cache_length"} and options.get("sequence_length", 1) == 1

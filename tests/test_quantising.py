@@ -17,6 +17,7 @@ import onnx_cachefix
 from onnx_cachefix import VerificationError
 from onnx_cachefix.graph import build, tensors
 from onnx_cachefix.graph.nodes import kind, upstream
+from onnx_cachefix.options import Quantization
 from onnx_cachefix.run import ram
 from onnx_cachefix.weights import calibrate, packing, quantise, rounding
 from onnx_cachefix.weights.rounding import Grid, round_group
@@ -209,7 +210,7 @@ def test_without_the_memory_to_run_it_rounds_plainly_and_says_so(packed, out, mo
 
 
 @pytest.mark.parametrize(
-    ("small_bytes", "too_many_rows", "effort"), [(1 << 30, 999, 4), (1 << 30, 128, 2), (1 << 10, 999, 1)]
+    ("small_bytes", "too_many_rows", "effort"), [(1 << 30, 999, 4), (1 << 30, 160, 2), (1 << 10, 999, 1)]
 )
 def test_a_small_model_is_calibrated_as_widely_as_memory_allows(small_bytes, too_many_rows, effort, out, monkeypatch):
     source = save(synthetic.build(synthetic.Spec(width=1088, dim=16, layers=1)), out.with_name("model.onnx"))
@@ -220,7 +221,7 @@ def test_a_small_model_is_calibrated_as_widely_as_memory_allows(small_bytes, too
     monkeypatch.setattr(packing, "round_group", lambda *a: groups.add(len(a[0])) or round_group(*a))
 
     assert onnx_cachefix.fix(source, out, quantize="int4", assume_complete=True)["verified"]
-    assert (rows, max(groups)) == ([32 * effort], min(512 * effort, 1088))
+    assert (rows, max(groups)) == ([{4: 160, 2: 80, 1: 32}[effort]], min(512 * effort, 1088))
 
 
 def test_what_cannot_be_quantised_is_refused(out, monkeypatch):
@@ -247,7 +248,7 @@ def test_a_router_stays_as_it_is_but_not_the_projection_before_an_argmax():
     shares, _ = build.multi_op("TopK", 2, build.op("Softmax", times(x, "router")), [1])
     outputs = [build.op("ArgMax", times(build.op("Mul", x, shares), "head"), axis=1)]
 
-    quantise.quantise(outputs, 4, quantise.Calibration({}))
+    quantise.quantise(outputs, Quantization.INT4, quantise.Calibration({}))
 
     assert [node.inputs[1].name for node in upstream(outputs) if kind(node) == "MatMul"] == ["router"]
 

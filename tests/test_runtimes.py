@@ -187,7 +187,7 @@ def test_a_quantised_folder_generates(target, name, quantize, tmp_path):
 
 
 @pytest.mark.parametrize("target", TARGETS)
-@pytest.mark.parametrize("quantize", ["int4"])
+@pytest.mark.parametrize("quantize", ["int4", "w8a8"])
 def test_a_folder_with_a_wider_quantised_table_generates(target, quantize, tmp_path):
     folder, config = tmp_path / "folder", write_configuration(tmp_path / "config", hidden_size=64)
     onnx_cachefix.fix(WIDE, folder, target=target, config=config, quantize=quantize)

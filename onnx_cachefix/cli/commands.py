@@ -122,7 +122,9 @@ def fix(
         bool, typer.Option("--per-row-positions", help="Give each row of a batch its own positions.")
     ] = False,
     dtype: Annotated[str | None, one_of(Precision, "Convert the weights and the arithmetic.")] = None,
-    quantize: Annotated[str | None, one_of(Quantization, "Store the weights in 4 or 8 bits.")] = None,
+    quantize: Annotated[
+        str | None, one_of(Quantization, "Store the weights in 4 or 8 bits. w8a8 is for CPUs alone.")
+    ] = None,
     block_size: Annotated[
         int | None, whole_number("For --quantize: how many weights share a scale. 32 (the default), 64 or 128.")
     ] = None,

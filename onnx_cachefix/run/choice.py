@@ -11,7 +11,7 @@ from onnx_cachefix.graph.nodes import upstream, with_inner_nodes
 from onnx_cachefix.graph.ort import ERRORS, VERSION, one_node_model, ort, quiet_options, version_tuple
 from onnx_cachefix.graph.tensors import type_name
 from onnx_cachefix.graph.values import is_static
-from onnx_cachefix.options import Provider, choose
+from onnx_cachefix.options import Provider, Quantization, choose
 from onnx_cachefix.run.backends import BACKENDS, CUDA, HOST, Backend
 from onnx_cachefix.run.bundle import Bundle
 
@@ -120,6 +120,9 @@ def require_support(backend: Backend, fixed: Bundle) -> None:
     if fixed.precision in backend.missing_types:
         problem = f"{backend.name} has no {type_name(fixed.precision)}"
         raise MachineFault(problem, "Fix the export with --dtype float16, or use --provider cpu")
+    if fixed.metadata.quantized_to == Quantization.W8A8 and not backend.is_host:
+        problem = f"{backend.name} has no kernel for the products of --quantize w8a8, which is for CPUs"
+        raise MachineFault(problem, "Fix the export with --quantize int8, or use --provider cpu")
     if backend.needs_static_shapes and not all(map(is_static, fixed.model.inputs)):
         advice = "Pin --batch-size and --cache-length with --prefill-length or --sequence-length, or use --provider cpu"
         raise MachineFault(f"{backend.name} takes only static shapes, and would leave this file to the CPU", advice)

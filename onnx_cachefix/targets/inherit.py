@@ -6,7 +6,7 @@ from dataclasses import fields, replace
 from onnx_cachefix.errors import NoCacheError, UnfixableError
 from onnx_cachefix.frontends.paired.own import tied_lookups
 from onnx_cachefix.graph.read import Model
-from onnx_cachefix.options import PINS, Options, VerifyOptions, flag
+from onnx_cachefix.options import PINS, Options, Quantization, VerifyOptions, flag
 from onnx_cachefix.run.bundle import Bundle, as_fixed
 from onnx_cachefix.run.metadata import Metadata, marks_fixed_file
 from onnx_cachefix.run.purposes import CONTEXT_WORK, PURPOSES
@@ -30,6 +30,11 @@ def inherit(options: Options, model: Model) -> Options:
         raise NoCacheError(
             f"The caches of '{model.path}' are inputs already: onnx-cachefix wrote it. "
             "Use it as it is, or give a flag that changes it, such as --target or --quantize."
+        )
+    if earlier.quantized_to == Quantization.W8A8:
+        raise UnfixableError(
+            f"'{model.path}' was written with --quantize w8a8, whose rounding of activations would hide a fault in "
+            "fixing it again. Start from the original export."
         )
     options = replace(options, target=options.target or earlier.target)
     options = replace(options, quantize=None, block_size=None) if earlier.quantized_to else options

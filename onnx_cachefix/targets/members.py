@@ -38,9 +38,7 @@ def member_step(
     if (quantization := options.quantization) is None:
         return step, []
     as_matmuls(step.outputs)
-    return step, quantise_member(
-        purpose, step.outputs, quantization.bits, calibration(), options.block_size, vocabulary
-    )
+    return step, quantise_member(purpose, step.outputs, quantization, calibration(), options.block_size, vocabulary)
 
 
 def _infer_types(step: Step) -> None:

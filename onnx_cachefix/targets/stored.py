@@ -6,12 +6,14 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
+from onnx_cachefix.errors import UnfixableError
 from onnx_cachefix.graph import build
 from onnx_cachefix.graph.assemble import assemble
 from onnx_cachefix.graph.build import op
 from onnx_cachefix.graph.ort import ir_version_needing, version_tuple
 from onnx_cachefix.graph.read import Model
-from onnx_cachefix.options import Options
+from onnx_cachefix.graph.tensors import FLOAT, type_name
+from onnx_cachefix.options import Options, Quantization
 from onnx_cachefix.run.bundle import Bundle, Member, as_fixed
 from onnx_cachefix.targets.build import Built
 from onnx_cachefix.targets.pair import with_prefill
@@ -31,14 +33,16 @@ def _rewritten(built: Built, options: Options, calibration: Callable[[], Calibra
     results, prefilled = _followed(fixed.model), _followed(prefill) if prefill else {}
     outputs = [*results.values(), *prefilled.values()]
     if (quantization := options.quantization) is not None:
+        if quantization is Quantization.W8A8:
+            _require_integer_products(built)
         seen, block_size = calibration(), options.block_size
-        warnings = quantise(outputs, quantization.bits, seen, block_size, mixtures=built.mixtures)
+        warnings = quantise(outputs, quantization, seen, block_size, mixtures=built.mixtures)
         needs = max(fixed.metadata.min_onnxruntime or PACKED_VERSION, needed_version(outputs), key=version_tuple)
         for member in fixed.members:
             purpose, own = member.purpose, _followed(member.model)
-            warnings += quantise_member(purpose, list(own.values()), quantization.bits, seen, block_size)
+            warnings += quantise_member(purpose, list(own.values()), quantization, seen, block_size)
             # No other rounding of it has this digest.
-            rounding = f"{fixed.metadata.digests[purpose]} {quantization.bits} {block_size}".encode()
+            rounding = f"{fixed.metadata.digests[purpose]} {quantization} {block_size}".encode()
             fixed = fixed.with_member(Member(purpose, _stored(member.model, own)), hashlib.sha256(rounding).hexdigest())
         warnings = [*fixed.metadata.warnings, *warnings]
         metadata = replace(fixed.metadata, quantized_to=quantization, min_onnxruntime=needs, warnings=warnings)
@@ -46,6 +50,15 @@ def _rewritten(built: Built, options: Options, calibration: Callable[[], Calibra
     version = max(fixed.model.ir_version, ir_version_needing(fixed.metadata.min_onnxruntime))
     decoder = replace(_stored(fixed.model, results), ir_version=version)
     return as_fixed(decoder, fixed.members), prefill and _stored(prefill, prefilled)
+
+
+def _require_integer_products(built: Built) -> None:
+    if built.mixtures:
+        raise UnfixableError("--quantize w8a8 has no product for a mixture of experts. Use --quantize int8.")
+    if (precision := built.fixed.precision) != FLOAT:
+        raise UnfixableError(
+            f"--quantize w8a8 computes in float32, and the model in {type_name(precision)}. Add --dtype float32."
+        )
 
 
 def _followed(model: Model) -> dict[ir.Value, ir.Value]:

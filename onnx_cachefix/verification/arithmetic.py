@@ -17,6 +17,7 @@ from onnx_cachefix.graph.tensors import FLOAT, FLOAT16
 from onnx_cachefix.operators.table import COMPARISONS, NORMS, PRODUCTS, REDUCTIONS, SKIP_NORMS
 from onnx_cachefix.run.bundle import Bundle, open_fixed
 from onnx_cachefix.step.ops.experts import EXPERTS, PACKED_EXPERTS
+from onnx_cachefix.verification.rotated import rotated_matrices, spell_integer_products
 from onnx_cachefix.verification.rounded import unpack_products
 from onnx_cachefix.weights.quantise import PRODUCT
 
@@ -80,6 +81,19 @@ def rounding_products(model: Model) -> list[ir.Node]:
     """Return the products that say in which arithmetic they may run."""
     nodes = upstream(model.outputs)
     return [node for node in nodes if kind(node) in (PRODUCT, PACKED_EXPERTS) and attribute(node, "accuracy_level")]
+
+
+def rounds_activations(model: Model) -> bool:
+    return bool(rounding_products(model) or rotated_matrices(model))
+
+
+def with_integers_spelled(fixed: Bundle, *, rounds_inputs: bool) -> Bundle:
+    """Return the file, read again if it has integer products, with those in float32."""
+    if any(map(rotated_matrices, fixed.models)):
+        fixed = open_fixed(fixed.model.path)
+        for model in (*fixed.models, *(each.model for each in fixed.graphs[1:])):
+            spell_integer_products(model, rounds_inputs=rounds_inputs)
+    return fixed
 
 
 def _divides(node: ir.Node) -> bool:

@@ -21,7 +21,13 @@ from onnx_cachefix.step.function import Step, main_input
 from onnx_cachefix.step.inputs import CONTEXT, CONTEXT_ROLES, CONTROL_ROLES, DATA_ROLES, Role
 from onnx_cachefix.step.samples import Samples
 from onnx_cachefix.step.stepper import Part, by_token, scores_behind
-from onnx_cachefix.verification.arithmetic import overflowing, round_activations, rounding_products, unpack_experts
+from onnx_cachefix.verification.arithmetic import (
+    overflowing,
+    round_activations,
+    rounds_activations,
+    unpack_experts,
+    with_integers_spelled,
+)
 from onnx_cachefix.verification.oracle import Expected
 from onnx_cachefix.verification.plan import Chunk, Plan, Scenario, SourceFacts
 from onnx_cachefix.verification.schema import Check
@@ -74,7 +80,7 @@ class Comparison:
         if self.plan.further is not None:
             return self._stepped_further(fixed, self.plan.further).checks(fixed, backend, tolerance)
         facts = self.facts
-        adds_rounding = bool(rounding_products(fixed.model))
+        adds_rounding = rounds_activations(fixed.model)
         is_half = fixed.precision != FLOAT or is_narrowed(facts, fixed) or backend.arithmetic is not None
         rounds = is_half or facts.dequantises_weights or adds_rounding
         fits = len(fixed.graphs) * ram.loaded_bytes(fixed.weights(), facts.state_bytes) <= ram.available_bytes()
@@ -82,7 +88,9 @@ class Comparison:
         # Only a widened run can look at the scores behind an argmax.
         results = []
         if rounds or not runs_natively or self.expected.scores:
-            widened = overflowing(fixed) if is_narrowed(facts, fixed) else fixed
+            widened = (
+                overflowing(fixed) if is_narrowed(facts, fixed) else with_integers_spelled(fixed, rounds_inputs=False)
+            )
             results.append(self._check(widened.changed(unpack_experts), None, tolerance, is_strictest=True))
         if runs_natively:
             noise = self._activation_noise(fixed) if adds_rounding else 0.0
@@ -100,7 +108,8 @@ class Comparison:
 
     def _stepped_further(self, fixed: Bundle, steps: Scenario) -> "Comparison":
         """Return the comparison with the one-token graph's outputs as the oracle's, where the source has none."""
-        graph = self._with_scores(unpack_experts(replace(open_fixed(fixed.model.path), prefill=None)))
+        whole = with_integers_spelled(open_fixed(fixed.model.path), rounds_inputs=False)
+        graph = self._with_scores(unpack_experts(replace(whole, prefill=None)))
         try:
             parts = dict(self._parts(graph, open_engine(graph, None), steps))
         except EvaluationError as error:
@@ -119,7 +128,7 @@ class Comparison:
 
     def _activation_noise(self, fixed: Bundle) -> float:
         """The error that 8-bit activations alone give a file which has passed the strict check without them."""
-        rounding = open_fixed(fixed.model.path)
+        rounding = with_integers_spelled(open_fixed(fixed.model.path), rounds_inputs=True)
         for graph in rounding.graphs:
             round_activations(graph.model)
         check, _ = self._check(rounding, None, replace(NARROW_ARITHMETIC, limit=FROZEN_ERROR))

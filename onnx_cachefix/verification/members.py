@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from onnx_cachefix.graph import build
 from onnx_cachefix.graph.nodes import upstream
 from onnx_cachefix.graph.read import Model
 from onnx_cachefix.graph.region import EvaluationError
@@ -13,7 +14,8 @@ from onnx_cachefix.graph.tensors import FLOAT16, HALF, Array
 from onnx_cachefix.run.backends import Backend
 from onnx_cachefix.run.choice import blame_machine
 from onnx_cachefix.run.purposes import Purpose
-from onnx_cachefix.verification.arithmetic import overflow_inside, round_activations, rounding_products
+from onnx_cachefix.verification.arithmetic import overflow_inside, round_activations, rounds_activations
+from onnx_cachefix.verification.rotated import spell_integer_products
 from onnx_cachefix.verification.tolerance import EXACT, NARROW_ARITHMETIC, NOISE_MARGIN, ROUNDED, Tolerance, failure
 
 # Runs a model in float32 and returns its error, or fails past the tolerance. The text says how it was run.
@@ -29,12 +31,20 @@ def check_widened(source: Model, written: Model, compare: Compare) -> Tolerance:
         return tolerance
     if tolerance is ROUNDED:
         overflow_inside(written)
-    compare(tolerance, written, "in float32")
-    if not rounding_products(written):
+    whole = _copy(written)
+    spell_integer_products(whole, rounds_inputs=False)
+    compare(tolerance, whole, "in float32")
+    if not rounds_activations(written):
         return NARROW_ARITHMETIC
+    spell_integer_products(written, rounds_inputs=True)
     round_activations(written)
     noise = compare(replace(NARROW_ARITHMETIC, limit=1.0), written, "with 8-bit activations")
     return replace(NARROW_ARITHMETIC, limit=max(NARROW_ARITHMETIC.limit, NOISE_MARGIN * noise))
+
+
+def _copy(model: Model) -> Model:
+    copies = build.clone(upstream(model.outputs), {})
+    return replace(model, outputs=tuple(copies.get(value, value) for value in model.outputs))
 
 
 def within(tolerance: Tolerance, found: Array, wanted: Array, who: str, when: str) -> float:

@@ -6,7 +6,7 @@ but numbers that lie within a rounding step of the source's own.
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -32,6 +32,7 @@ from onnx_cachefix.graph.tensors import (
 from onnx_cachefix.graph.values import Dims, declared_shape
 from onnx_cachefix.options import BLOCK_SIZES
 from onnx_cachefix.step.ops.experts import PACKED_EXPERTS
+from onnx_cachefix.verification.rotated import Rotated, RotatedSlice, rotated_matches, rotated_matrices
 from onnx_cachefix.verification.tolerance import failure
 from onnx_cachefix.weights.layout import is_lookup, source_name
 from onnx_cachefix.weights.packing import BYTE, unpack
@@ -52,7 +53,7 @@ class Packed:
     grid: Grid
     zero_points: ir.TensorProtocol | None = None
 
-    @property
+    @cached_property
     def shape(self) -> tuple[int, int]:
         """Outputs and inputs."""
         *outputs, blocks = shape_of(self.scales)
@@ -77,10 +78,9 @@ class Packed:
 
     @cached_property
     def first_block(self) -> Array:
-        """Each output's weights for the first inputs."""
+        """The weights of the first inputs, as [inputs, outputs]."""
         scales = load(self.scales).reshape(self.shape[0], -1)
-        weights: Array = self.reader()(np.s_[:], 1) * scales[:, :1].astype(np.float32)
-        return weights
+        return np.ascontiguousarray((self.reader()(np.s_[:], 1) * scales[:, :1].astype(np.float32)).T)
 
 
 @dataclass(frozen=True, eq=False)
@@ -137,6 +137,9 @@ class PackedSlice:
     def scales(self) -> Array:
         scales = load(self.packed.scales).reshape(self.packed.shape[0], -1)[self.outputs]
         return np.ascontiguousarray(scales if self.axis else scales.swapaxes(-1, -2), np.float32)
+
+
+Slice = PackedSlice | RotatedSlice
 
 
 def packed_stacks(model: Model) -> list[Packed]:
@@ -233,15 +236,21 @@ def round_like(fixed: Model, source: Model) -> None:
     own = {value.name for value in source.used_values()}
     stored = *dict.fromkeys(packed_matrices(fixed).values()), *packed_stacks(fixed)
     packed = [each for each in stored if each.name not in own]
-    if not packed:
+    rotated = [each for each in dict.fromkeys(rotated_matrices(fixed).values()) if each.name not in own]
+    if not packed and not rotated:
         return
     kept = {source_name(value.name) for value in fixed.used_values() if _float_weight(value) is not None}
     weights = {value: tensor for value in source.used_values() if (tensor := _float_weight(value)) is not None}
-    explained = {each: np.zeros(each.shape[0], bool) for each in packed}
+    explained: dict[Packed | Rotated, Array] = {each: np.zeros(each.shape[0], bool) for each in packed}
+    explained |= {each: np.zeros(each.shape[0], bool) for each in rotated}
     parts = {}
     for done, (value, tensor) in enumerate(weights.items()):
         progress.advance("Checking the rounding", done / len(weights))
-        errors = {part: error for part in _candidates(tensor, packed) if (error := _error(tensor, part)) is not None}
+        errors: dict[Slice, float] = {}
+        errors.update(
+            (part, error) for part in _candidates(tensor, packed) if (error := _error(tensor, part)) is not None
+        )
+        errors.update(rotated_matches(tensor, rotated).items())
         for part in errors:
             explained[part.packed][part.outputs] = True
         if errors and value.name not in kept:
@@ -271,12 +280,14 @@ def _candidates(tensor: ir.TensorProtocol, packed: Sequence[Packed]) -> Iterator
     *experts, height, width = shape_of(tensor)
     corner = next(rows_of(tensor, min(height, max(BLOCK_SIZES))))[:, : max(BLOCK_SIZES)].astype(np.float32)
     for axis, (weights, inputs, outputs) in enumerate([(corner.T, height, width), (corner, width, height)]):
-        for each in (each for each in packed if each.shape[1] == inputs):
-            limit = _limit(weights[:, : each.grid.block], 1, each.grid)
+        fitting = [each for each in packed if each.shape[1] == inputs]
+        limits = {grid: _limit(weights[:, : grid.block], 1, grid) for grid in {each.grid for each in fitting}}
+        for each in fitting:
+            limit = limits[each.grid]
             for starts, offsets in _placements(each, experts, outputs):
                 for column in range(each.grid.block):
                     row = column % len(weights)
-                    gaps = each.first_block[starts + offsets.flat[row], column] - weights[row, column]
+                    gaps = each.first_block[column, offsets.flat[row] :].take(starts) - weights[row, column]
                     if not (starts := starts[np.abs(gaps) <= limit[row]]).size:
                         break
                 yield from (PackedSlice(each, start + offsets, axis) for start in starts)
@@ -317,7 +328,7 @@ def _error(tensor: ir.TensorProtocol, part: PackedSlice) -> float | None:
     return total
 
 
-def _substitute(source: Model, parts: dict[ir.Value, PackedSlice]) -> None:
+def _substitute(source: Model, parts: dict[ir.Value, Slice]) -> None:
     """Replace the weights, with their transposes and lookups: on each call those would cost a whole matrix more."""
     for node in upstream(source.outputs):
         table = parts.get(operand(node, 0)) if _takes_whole_rows(node) else None
@@ -325,7 +336,7 @@ def _substitute(source: Model, parts: dict[ir.Value, PackedSlice]) -> None:
             build.replace(node.outputs[0], table.gathered(node))
         if (weight := transposed_matrix(node.outputs[0])) in parts and weight is not None:
             part = parts[weight]
-            parts[node.outputs[0]] = PackedSlice(part.packed, part.outputs, 1 - part.axis)
+            parts[node.outputs[0]] = replace(part, axis=1 - part.axis)
     for value, part in parts.items():
         build.replace(value, part.value())
 

@@ -6,6 +6,7 @@ from itertools import chain, groupby, repeat
 from pathlib import Path
 from typing import cast
 
+from onnx_cachefix.options import Quantization
 from onnx_cachefix.run.purposes import PREFILL, PURPOSES
 from onnx_cachefix.verification.schema import AttentionLayer, LongPrompt, Report, Tensor, Tensors, Verification
 
@@ -87,7 +88,7 @@ def _rows(report: Report) -> Iterator[Row]:
         named = (f"{firsts[role]}{f' and {count - 1} more' * (count > 1)}: {role}" for role, count in roles.items())
         yield from zip(chain(["roles"], repeat("")), named, strict=False)
     if report["quantized_to"]:
-        yield "weights", report["quantized_to"]
+        yield "weights", report["quantized_to"] + ", for CPUs alone" * (report["quantized_to"] == Quantization.W8A8)
     if report["inherited"]:
         yield "kept", f"{', '.join(report['inherited'])}, as in the source: what was rounded or cut away stays so"
     if report["min_onnxruntime"]:

@@ -28,6 +28,7 @@ from onnx_cachefix.verification.loss import add_loss
 from onnx_cachefix.verification.oracle import Expected, run_oracle
 from onnx_cachefix.verification.plan import OTHER_ROWS, Plan, SourceFacts, facts_of, make_plan
 from onnx_cachefix.verification.reference import check_reference, read_reference, reference_tolerance, replay
+from onnx_cachefix.verification.rotated import rotated_matrices
 from onnx_cachefix.verification.rounded import packed_matrices, round_like
 from onnx_cachefix.verification.schema import Check, Verification
 from onnx_cachefix.verification.summary import BFLOAT16_NOTE
@@ -128,7 +129,7 @@ class Verifier:
         # The first check has the strictest limit, which the frozen source was seen to fail.
         inconclusive = [check for check in checks[1:] if not comparison.could_tell(check)]
         is_quantised = fixed.metadata.quantized_to != facts.source.inherited.quantized_to and bool(
-            packed_matrices(fixed.model)
+            packed_matrices(fixed.model) or rotated_matrices(fixed.model)
         )
         exact = unrounded() if is_quantised else fixed
         reached = reference and check_reference(

@@ -14,12 +14,13 @@ from onnx_cachefix.graph.paths import reached, readers
 from onnx_cachefix.graph.tensors import FLOAT, Array, shape_of
 from onnx_cachefix.graph.values import dims
 from onnx_cachefix.operators.table import CHOICES
-from onnx_cachefix.options import BLOCK_SIZES
+from onnx_cachefix.options import BLOCK_SIZES, Quantization
 from onnx_cachefix.run.purposes import Purpose
 from onnx_cachefix.step.ops.experts import PACKED_EXPERTS, WrittenExperts
 from onnx_cachefix.weights.experts import Routed, packed_stacks
 from onnx_cachefix.weights.layout import Matrix, matrices_in, products_in, source_name
 from onnx_cachefix.weights.packing import Rounded, compact_matrix, pack, packed_matrix
+from onnx_cachefix.weights.rotation import Calibrated, suits_integers, use_integers
 from onnx_cachefix.weights.rounding import Grid, block_for
 
 PRODUCT, LOOKUP = f"{MICROSOFT}.MatMulNBits", f"{MICROSOFT}.GatherBlockQuantized"
@@ -49,7 +50,7 @@ class Calibration:
 
 def quantise(
     outputs: Sequence[ir.Value],
-    bits: int,
+    quantization: Quantization,
     calibration: Calibration,
     block_size: int | None = None,
     vocabulary: int | None = None,
@@ -59,7 +60,7 @@ def quantise(
 
     `vocabulary` is the length of the token table, for a model that has no output projection to show it.
     """
-    nodes = upstream(outputs)
+    nodes, bits, in_integers = upstream(outputs), quantization.bits, quantization is Quantization.W8A8
     before, routers = _matrices(nodes), _routers(nodes)
     heads = [vocabulary] if vocabulary else [dims(product.weight)[1] for product in products_in(nodes)][-1:]
     every = list(with_inner_nodes(nodes))
@@ -68,7 +69,8 @@ def quantise(
     known = {node for matrix in matrices for node in (*matrix.products, *matrix.lookups)}
     # Rounding such a weight for some of its readers would only add a copy.
     read_otherwise = {value.name for node in every if node not in known for value in filter(None, node.inputs)}
-    obstacles = []
+    obstacles: list[str] = []
+    for_integers: list[Calibrated] = []
     for matrix in matrices:
         inputs, width = shape_of(matrix.tensor)
         # A table of another length than the output projection's is read by position.
@@ -79,7 +81,12 @@ def quantise(
             moments = calibration.moments.get(source_name(matrix.name))
             if matrix.products and moments is None:
                 obstacles.append(calibration.obstacle or f"the sampled tokens did not reach '{matrix.name}'")
-            _replace(matrix, moments, Grid(bits, matrix.tensor.dtype, block))
+            # The others are stored as under int8.
+            if in_integers and suits_integers(matrix):
+                for_integers.append((matrix, moments))
+            else:
+                _replace(matrix, moments, Grid(bits, matrix.tensor.dtype, block))
+    use_integers(for_integers)
     # Each graph of a pair has written the same mixture.
     for name, mixture in {written.name: written.mixture for written in mixtures}.items():
         routed = calibration.routed.get(name)
@@ -107,14 +114,14 @@ def quantise(
 def quantise_member(
     purpose: Purpose,
     outputs: Sequence[ir.Value],
-    bits: int,
+    quantization: Quantization,
     calibration: Calibration,
     block_size: int | None,
     vocabulary: int | None = None,
 ) -> list[str]:
     """Quantise a graph beside the decoder, which may have nothing to round. Returns warnings that name it."""
     try:
-        warnings = quantise(outputs, bits, calibration, block_size, vocabulary)
+        warnings = quantise(outputs, quantization, calibration, block_size, vocabulary)
     except UnfixableError:
         warnings = ["no weight suits --quantize"]
     return [f"in the {purpose.noun}, {warning}" for warning in warnings]
