@@ -34,15 +34,17 @@ def main() -> None:
     loads, source = parser.parse_args().loads, export()
     write = partial(peers.fixed, source, encoder=source.with_name("encoder.onnx"), config=MODEL)
     plain, int8 = write("whisper-genai", target="genai"), write("whisper-genai-int8", target="genai", quantize="int8")
+    w8a8 = write("whisper-genai-w8a8", target="genai", quantize="w8a8")
     steps = {
         "genai": plain / "model.onnx",
         "genai, int8": int8 / "model.onnx",
+        "genai, w8a8": w8a8 / "model.onnx",
         "optimum, ours": write("whisper-optimum", target="optimum") / "decoder_model_merged.onnx",
     }
     peer, files = builder(), {PEER: optimum(), **steps}
     peers.settle()
     turns = Path(__file__).with_name("whisper_turns.py")
-    subprocess.run([peers.python("tf5.27"), turns, str(loads), peer, plain, int8], check=True)
+    subprocess.run([peers.python("tf5.27"), turns, str(loads), peer, plain, int8, w8a8], check=True)
     job = partial(time_row, Work(64), STEP_ROUNDS, tuple(steps))
     (times,) = over_loads(files, partial(load, provider="cpu"), [job], loads)
     print("\n| decoder | a step at position 64, ms | against optimum's export |\n| --- | --- | --- |")

@@ -19,6 +19,9 @@ from onnx_cachefix.graph import build, tensors
 from onnx_cachefix.graph.nodes import kind, upstream
 from onnx_cachefix.options import Quantization
 from onnx_cachefix.run import ram
+from onnx_cachefix.run.bundle import open_fixed
+from onnx_cachefix.run.conversation import Conversation
+from onnx_cachefix.run.engines import WidenedEngine
 from onnx_cachefix.weights import calibrate, packing, quantise, rounding
 from onnx_cachefix.weights.rounding import Grid, round_group
 
@@ -222,6 +225,26 @@ def test_a_small_model_is_calibrated_as_widely_as_memory_allows(small_bytes, too
 
     assert onnx_cachefix.fix(source, out, quantize="int4", assume_complete=True)["verified"]
     assert (rows, max(groups)) == ([{4: 160, 2: 80, 1: 32}[effort]], min(512 * effort, 1088))
+
+
+def test_tokens_are_drawn_by_their_probabilities(monkeypatch):
+    monkeypatch.setattr(calibrate, "STRETCH", 3)
+    rng, shares = np.random.default_rng(0), np.array([0.1, 0.2, 1e-30, 0.3, 1e-30, 0.15, 0.25], np.float32)
+
+    drawn = [calibrate._drawn(np.log(shares) + 200, rng) for _ in range(2000)]
+
+    assert np.bincount(drawn) / len(drawn) == pytest.approx(shares, abs=0.03)
+
+
+def test_sampling_in_place_gives_the_same_logits(out):
+    onnx_cachefix.fix(LLAMA.model, out, verify=False)
+    fixed, tokens = open_fixed(out), np.arange(8).reshape(2, 4)
+
+    def logits(in_place):
+        conversation = Conversation(fixed, WidenedEngine(fixed, in_place=in_place), 2, 4)
+        return [conversation.feed(tokens[:, [at]], np.full((2, 1), at))[0] for at in range(4)]
+
+    assert np.array_equal(logits(True), logits(False))
 
 
 def test_what_cannot_be_quantised_is_refused(out, monkeypatch):

@@ -117,7 +117,9 @@ def rotated_matrices(model: Model) -> dict[ir.Node, Rotated]:
 def _are_our_steps(stated: Sequence[ir.Value]) -> bool:
     """Return whether a product and its QuantizeLinear both have the inputs' scale and zero point."""
     arrays = [array for array in map(constant, stated) if array is not None]
-    return len(arrays) == 4 and all(map(np.array_equal, arrays, [INPUT_SCALE, INPUT_ZERO] * 2))
+    return len(arrays) == 4 and all(
+        np.array_equal(*pair) for pair in zip(arrays, (INPUT_SCALE, INPUT_ZERO) * 2, strict=True)
+    )
 
 
 def _matrix(*operands: ir.Value) -> Rotated | None:

@@ -204,7 +204,7 @@ def _packed(
     if zero_points is not None and not (bits == 4 and holds_bytes(zero_points, outputs, -(-blocks // 2))):
         return None
     grid = Grid(bits, numbers.dtype, block)
-    return Packed(str(levels.name), levels.const_value, numbers, grid, zero_points and zero_points.const_value)
+    return Packed(str(levels.name), levels.const_value, numbers, grid, zero_points.const_value if zero_points else None)
 
 
 def _multiplied(scales: ir.Value) -> ir.TensorProtocol | None:

@@ -38,6 +38,7 @@ CONVERSATIONS_WITH_CONTEXT = 2
 SMALL_BYTES, WIDENINGS = 1 << 30, (4, 2)
 # The inputs of several calls are multiplied at once, which is faster, up to this many bytes of them.
 POOLED_BYTES = 384 << 20
+STRETCH = 1024
 
 # Runs a model on inputs that the user gave, and yields the results of each call.
 Replay = Callable[[Bundle], Iterable[Sequence[Array]]]
@@ -138,8 +139,13 @@ def sample(
 def _drawn(logits: Array, rng: np.random.Generator) -> int:
     """Return a sample from the softmax. Logits that are no numbers give some token too."""
     with np.errstate(invalid="ignore"):
-        totals = np.cumsum(np.exp(logits - logits.max()), dtype=np.float64)
-    return min(int(totals.searchsorted(rng.random() * totals[-1], "right")), len(logits) - 1)
+        shares = np.exp(logits - logits.max())
+    # A running sum is slow, so it goes over stretches of the vocabulary first, and then through one.
+    totals = np.cumsum(np.add.reduceat(shares, range(0, len(shares), STRETCH)), dtype=np.float64)
+    point = rng.random() * totals[-1]
+    first = int(totals[:-1].searchsorted(point, "right"))
+    inside = np.cumsum(shares[first * STRETCH :][:STRETCH], dtype=np.float64) + (totals[first - 1] if first else 0)
+    return first * STRETCH + int(inside[:-1].searchsorted(point, "right"))
 
 
 class _Taps:

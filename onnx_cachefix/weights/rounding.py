@@ -85,9 +85,10 @@ def unit_rows(inputs: Array) -> Array:
 
     A first token's activations can be a thousand times the others', and would be all that counts.
     """
-    norms = np.linalg.norm(inputs, axis=1, keepdims=True)
-    usable = (np.isfinite(norms) & (norms > 0))[:, 0]
-    unit: Array = inputs[usable] / norms[usable]
+    norms = np.sqrt(np.einsum("ij,ij->i", inputs, inputs))
+    usable = np.isfinite(norms) & (norms > 0)
+    unit: Array = inputs[usable]
+    unit /= norms[usable, None]
     return unit
 
 
