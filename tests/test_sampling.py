@@ -74,6 +74,17 @@ def test_tokens_are_drawn_as_often_as_they_are_likely():
     assert 2 not in drawn
 
 
+def test_penalties_pass_over_ids_that_have_no_logit():
+    scores = Sampling(repetition_penalty=2, no_repeat_ngram_size=2).penalised(np.ones(3), np.array([0, 7, 0, 1, 0]))
+
+    assert scores.tolist() == [0.5, -np.inf, 1]
+
+
+def test_a_ban_on_every_token_is_not_blamed_on_the_model():
+    with pytest.raises(UsageError, match="Every token would repeat"):
+        Sampling(no_repeat_ngram_size=1).choose(np.ones(3), np.arange(3), np.random.default_rng(0))
+
+
 def test_a_penalty_counts_the_whole_conversation(fixed):
     decoder = Decoder(fixed)
     decoder.feed([PROMPT[:4]])

@@ -76,6 +76,8 @@ class Sampling:
             return int(logits[0])
         scores = self.penalised(logits, text)
         if not math.isfinite(scores[best := int(scores.argmax())]):  # a NaN counts as the largest
+            if math.isfinite(logits.max()) and self.no_repeat_ngram_size:
+                raise UsageError("Every token would repeat an n-gram of the text. Raise no_repeat_ngram_size.")
             raise UsageError(
                 "The model's logits are not numbers, so no token can be chosen. If it overflows in half precision, "
                 "fix the export with --dtype float32."
@@ -91,11 +93,13 @@ class Sampling:
         if self.repetition_penalty == 1 and not self.no_repeat_ngram_size:
             return logits
         scores, penalty, size = logits.astype(np.float64), self.repetition_penalty, self.no_repeat_ngram_size
-        seen = scores[text]
-        scores[text] = np.where(seen < 0, seen * penalty, seen / penalty)
+        # A table of embeddings may have ids that the model never writes, such as an image's.
+        seen = text[text < len(scores)]
+        scores[seen] = np.where(scores[seen] < 0, scores[seen] * penalty, scores[seen] / penalty)
         if 0 < size <= len(text):
             grams = np.lib.stride_tricks.sliding_window_view(text, size)
-            scores[grams[(grams[:, :-1] == text[len(text) - size + 1 :]).all(axis=1), -1]] = -np.inf
+            banned = grams[(grams[:, :-1] == text[len(text) - size + 1 :]).all(axis=1), -1]
+            scores[banned[banned < len(scores)]] = -np.inf
         return scores
 
     def candidates(self, scores: Array) -> tuple[Array, Array]:
