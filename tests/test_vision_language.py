@@ -230,6 +230,7 @@ def of_one_size(path, table):
         ("embeddings", lambda p, t: write_merging(p, t, "embeds = Mul(merged, two)"), UnfixableError, "does more with"),
         ("embeddings", of_one_size, UsageError, "does not run on any number of tokens"),
         ("embeddings", lambda p, t: write_embeddings(p, t[:, :8]), UsageError, r"makes \[8\] numbers of a token"),
+        ("embeddings", lambda p, t: write_embeddings(p, t[:40]), UsageError, "for 40 token ids, .* logits for 96"),
         ("embeddings", lambda p, _: write_vision(p), UsageError, "is no graph of token embeddings"),
         ("vision", lambda p, _: write_vision(p, width=48), UsageError, "the decoder takes a width of 32"),
         ("vision", write_embeddings, UsageError, "is no vision encoder"),

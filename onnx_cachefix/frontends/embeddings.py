@@ -58,6 +58,12 @@ def paired_embeddings(path: Path, source: Source) -> Embeddings:
             f"'{path}' makes {list(together.shape[2:])} numbers of a token, and the decoder takes [{width}]. "
             "Give --embeddings the export of this model's own."
         )
+    # A decoder without a head returns states as wide as its embeddings.
+    if embeddings.vocabulary < source.vocabulary != width:
+        raise UsageError(
+            f"'{path}' has embeddings for {embeddings.vocabulary} token ids, and the decoder has logits for "
+            f"{source.vocabulary}. Give --embeddings the export of this model's own."
+        )
     if not _agree(apart.reshape(together.shape), together):
         raise refusal(f"In '{path}' a token's embedding depends on its place, which no runtime tells it", ADVICE)
     if embeddings.features is not None and image_token(embeddings) is None:
