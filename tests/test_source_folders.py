@@ -128,6 +128,20 @@ def test_a_new_file_may_lie_in_the_folder_and_be_written_again(llama):
     assert report["dimensions"]["batch_size"] == 2 and before.items() < snapshot(llama).items()
 
 
+@pytest.mark.parametrize(("decoder", "output"), [("model", "decoder"), ("decoder", "model"), ("t5", "fixed")])
+def test_an_earlier_output_is_not_taken_for_a_part_of_the_export(decoder, output, tmp_path):
+    shutil.copy(T5.model, tmp_path / f"{decoder}.onnx")
+    shutil.copy(
+        T5.model.with_name("encoder.onnx"), tmp_path / ("t5-encoder.onnx" if decoder == "t5" else "encoder.onnx")
+    )
+    before = contents_of(tmp_path)
+
+    onnx_cachefix.fix(tmp_path, tmp_path / f"{output}.onnx", verify=False)
+
+    after = contents_of(tmp_path)
+    assert (after.decoders, after.members) == (before.decoders, before.members) and before.members
+
+
 def test_genai_config_alone_is_a_configuration(genai_alone, tmp_path):
     onnx_cachefix.fix(genai_alone, out := tmp_path / "out", target="genai", verify=False)
 

@@ -1,5 +1,6 @@
 """Write a model, streaming its weights into a data file when they are external."""
 
+import contextlib
 import errno
 import itertools
 import os
@@ -8,6 +9,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
+import onnx
 import onnx_ir as ir
 
 from onnx_cachefix import progress
@@ -103,6 +105,16 @@ def _attach(model: Model) -> ir.Model:
     )
     producer: dict[str, Any] = {"producer_name": PRODUCER, "producer_version": __version__}
     return ir.Model(graph, ir_version=model.ir_version, metadata_props=dict(model.metadata), **producer)
+
+
+def names_us_as_producer(path: Path) -> bool:
+    """Return whether the file begins as ours do: with two bytes for its IR version, and then our name."""
+    field = onnx.ModelProto(producer_name=PRODUCER).SerializeToString()
+    with contextlib.suppress(OSError):
+        if path.is_file():
+            with path.open("rb") as file:
+                return bool(file.read(2 + len(field))[2:] == field)
+    return False
 
 
 def _append(tensor: ir.TensorProtocol, file: BinaryIO) -> None:

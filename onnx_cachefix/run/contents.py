@@ -6,9 +6,20 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from onnx_cachefix.errors import UsageError
+from onnx_cachefix.graph.write import names_us_as_producer
 from onnx_cachefix.run.configuration import GENAI_CONFIG, Configuration
 from onnx_cachefix.run.hub import fetch
-from onnx_cachefix.run.purposes import CONTEXT_WORK, DECODER, EMBEDDINGS, ENCODER, PREFILL, VISION, FileNames, Purpose
+from onnx_cachefix.run.purposes import (
+    CONTEXT_WORK,
+    DECODER,
+    EMBEDDINGS,
+    ENCODER,
+    PREFILL,
+    RECORD,
+    VISION,
+    FileNames,
+    Purpose,
+)
 
 # Where a repository keeps its graphs, if not beside its configuration.
 SUBFOLDER = "onnx"
@@ -101,6 +112,9 @@ def _in_folder(folder: Path) -> Contents:
     graphs = [GraphFile(path) for path in entries if path.suffix == ".onnx" and not path.name.startswith(".")]
     prefills = {FileNames().graph(each.path, PREFILL) for each in graphs}
     graphs = [each for each in graphs if each.path not in prefills]  # a static pair goes by its one-token graph
+    exports = [each for each in graphs if not names_us_as_producer(each.path)]
+    if any(each.purpose is DECODER for each in exports) and not (home / RECORD).exists():
+        graphs = exports  # what an earlier run wrote beside them may be rounded, whatever its name
     graphs.sort(key=lambda each: each.rank)
     stated = _stated_files(folder)
     best, *others = [GraphFile(stated.pop(DECODER))] if DECODER in stated else _decoders(folder, graphs)

@@ -6,6 +6,9 @@ from pathlib import Path
 
 from onnx_cachefix.options import SourceOptions
 
+# In a folder written for a runtime: the SHA-256 of each file that we wrote, by its name.
+RECORD = Path(".onnx-cachefix.json")
+
 
 @dataclass(frozen=True)
 class Purpose:

@@ -9,8 +9,8 @@ import onnx
 
 from onnx_cachefix.errors import UsageError
 from onnx_cachefix.run.configuration import dump
-from onnx_cachefix.run.purposes import DECODER, PURPOSES, FileNames, Purpose
-from onnx_cachefix.targets.ownership import COMPANIONS, RECORD, Ownership, folder_places, metadata_of
+from onnx_cachefix.run.purposes import DECODER, PURPOSES, RECORD, FileNames, Purpose
+from onnx_cachefix.targets.ownership import COMPANIONS, Ownership, folder_places, metadata_of
 from onnx_cachefix.targets.saved_slots import slots_file
 from onnx_cachefix.targets.staging import files_in
 

@@ -16,13 +16,11 @@ from onnx_cachefix.graph.write import PRODUCER
 from onnx_cachefix.run import hub
 from onnx_cachefix.run.configuration import GENAI_CONFIG, Configuration
 from onnx_cachefix.run.metadata import Metadata
-from onnx_cachefix.run.purposes import DECODER, FOLDER_NAMES
+from onnx_cachefix.run.purposes import DECODER, FOLDER_NAMES, RECORD
 from onnx_cachefix.targets.genai_config import AUDIO_CONFIG, unrecorded_genai_config
 from onnx_cachefix.targets.genai_images import IMAGE_CONFIG
 from onnx_cachefix.targets.saved_slots import has_own_slots, slots_file
 
-# In a folder: the SHA-256 of each file that we wrote, by its name.
-RECORD = Path(".onnx-cachefix.json")
 COMPANIONS = [Path(name) for name in (GENAI_CONFIG, AUDIO_CONFIG, IMAGE_CONFIG, *hub.COPIED_FILES)]
 # What a release that kept no record wrote.
 OLD_FOLDER_TARGETS = ("genai", "optimum", "transformers-js")

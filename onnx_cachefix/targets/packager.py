@@ -18,10 +18,9 @@ from onnx_cachefix.run.bundle import Bundle
 from onnx_cachefix.run.configuration import Configuration
 from onnx_cachefix.run.contents import Contents
 from onnx_cachefix.run.metadata import EVIDENCE_KEY
-from onnx_cachefix.run.purposes import Purpose, file_names
+from onnx_cachefix.run.purposes import RECORD, Purpose, file_names
 from onnx_cachefix.step.ops.attention import Attend
 from onnx_cachefix.targets.output import FileOutput, FolderOutput
-from onnx_cachefix.targets.ownership import RECORD
 from onnx_cachefix.targets.saved_slots import sign_slots, slots_file, slots_for, write_slots
 from onnx_cachefix.targets.staging import at_rest, files_in, refuse_overwriting, staged
 
