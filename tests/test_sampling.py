@@ -85,6 +85,16 @@ def test_a_ban_on_every_token_is_not_blamed_on_the_model():
         Sampling(no_repeat_ngram_size=1).choose(np.ones(3), np.arange(3), np.random.default_rng(0))
 
 
+@pytest.mark.filterwarnings("error")
+def test_extreme_settings_are_followed_or_refused(fixed):
+    decoder = Decoder(fixed)
+
+    assert answer(decoder, temperature=1, top_k=np.uint8(1)) == answer(decoder)
+    assert set(answer(decoder, temperature=1, repetition_penalty=1e-320, count=3)) <= set(PROMPT)
+    with pytest.raises(UsageError, match="The temperature must be"):
+        answer(decoder, temperature=10**400)
+
+
 def test_a_penalty_counts_the_whole_conversation(fixed):
     decoder = Decoder(fixed)
     decoder.feed([PROMPT[:4]])

@@ -1,5 +1,6 @@
 """Choose the next token from its logits."""
 
+import contextlib
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, fields
@@ -58,7 +59,7 @@ class Sampling:
         """Return what a user's keywords ask for."""
         if unknown := settings.keys() - Settings.__annotations__.keys():
             raise UsageError(f"There is no setting '{min(unknown)}'. Use {', '.join(Settings.__annotations__)}.")
-        given: dict[str, Any] = {name: value for name, value in settings.items() if value is not None}
+        given: dict[str, Any] = {name: _plain(value) for name, value in settings.items() if value is not None}
         if given.pop("sample", False):
             given = USUAL_SAMPLING | checkpoint().sampling | given
         found = cls(**{each.name: given[each.name] for each in fields(cls) if each.name in given})
@@ -92,7 +93,8 @@ class Sampling:
         """Return the logits with those lowered that would repeat something in `text`."""
         if self.repetition_penalty == 1 and not self.no_repeat_ngram_size:
             return logits
-        scores, penalty, size = logits.astype(np.float64), self.repetition_penalty, self.no_repeat_ngram_size
+        scores, size = logits.astype(np.float64), self.no_repeat_ngram_size
+        penalty = min(max(self.repetition_penalty, 1e-30), 1e30)  # the scores must still fit float32
         # A table of embeddings may have ids that the model never writes, such as an image's.
         seen = text[text < len(scores)]
         scores[seen] = np.where(scores[seen] < 0, scores[seen] * penalty, scores[seen] / penalty)
@@ -120,6 +122,13 @@ class Sampling:
         return tokens, weights[tokens].astype(np.float64)
 
 
+def _plain(value: object) -> object:
+    """Return a numpy number as Python's, whose arithmetic does not wrap."""
+    return value.item() if isinstance(value, np.generic) else value
+
+
 def _require(value: object, what: str, limits: str, holds: Callable[[float], bool]) -> None:
-    if not (isinstance(value, Real) and math.isfinite(value) and holds(float(value))):
-        raise UsageError(f"{what} must be a number {limits}, not {value!r}.")
+    with contextlib.suppress(OverflowError):  # an int may be too large for a float
+        if isinstance(value, Real) and math.isfinite(value) and holds(float(value)):
+            return
+    raise UsageError(f"{what} must be a number {limits}, not {value!r}.")
