@@ -160,6 +160,14 @@ def test_all_three_are_converted_and_quantised(flags, target, source, tmp_path):
 
 
 @thorough
+def test_a_vision_encoder_gets_integer_products(source, tmp_path):
+    onnx_cachefix.fix(source, out := tmp_path / "out" / "fixed", quantize="w8a8")
+
+    assert operators(next(out.parent.rglob("*vision*.onnx")))["MatMulIntegerToFloat"] == 2
+    assert_gives_pytorchs_logits(out, slack=150)
+
+
+@thorough
 def test_what_overflows_float16_in_the_vision_encoder_stays_float32(source, out):
     write_vision(source / "vision_encoder.onnx", gain=60000)
 

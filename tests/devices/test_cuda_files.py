@@ -125,6 +125,14 @@ def test_quantised_and_tied_weights_run(name, flags, target, out):
     assert_decodes(out)
 
 
+def test_integer_products_are_left_to_the_cpu(out):
+    verification = onnx_cachefix.fix(LLAMA.model, out, quantize="w8a8")["verification"]
+
+    assert verification["provider"] == onnx_cachefix.Decoder(out).provider == "CPUExecutionProvider"
+    with pytest.raises(onnx_cachefix.CannotVerifyError, match="w8a8"):
+        onnx_cachefix.Decoder(out, provider="cuda")
+
+
 @pytest.mark.parametrize("dtype", [None, "float16"])
 def test_scales_that_are_bytes_cost_no_launch(dtype, tmp_path, monkeypatch):
     flags = {"verify": False, "quantize": "int4", "dtype": dtype, "batch_size": 1}
