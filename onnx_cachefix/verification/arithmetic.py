@@ -17,8 +17,8 @@ from onnx_cachefix.graph.tensors import FLOAT, FLOAT16
 from onnx_cachefix.operators.table import COMPARISONS, NORMS, PRODUCTS, REDUCTIONS, SKIP_NORMS
 from onnx_cachefix.run.bundle import Bundle, open_fixed
 from onnx_cachefix.step.ops.experts import EXPERTS, PACKED_EXPERTS
+from onnx_cachefix.verification.packed import unpack_products
 from onnx_cachefix.verification.rotated import rotated_matrices, spell_integer_products
-from onnx_cachefix.verification.rounded import unpack_products
 from onnx_cachefix.weights.quantise import PRODUCT
 
 # float32 overflows at 2**128, and float16 at 2**16. Scaling by a power of two rounds nothing.

@@ -12,7 +12,7 @@ from onnx_cachefix.run.backends import HOST
 from onnx_cachefix.run.bundle import Bundle
 from onnx_cachefix.run.conversation import Conversation
 from onnx_cachefix.run.engines import Engine, NativeEngine, WidenedEngine
-from onnx_cachefix.verification.rounded import unpack_products
+from onnx_cachefix.verification.packed import unpack_products
 from onnx_cachefix.verification.schema import Loss, Verification
 from onnx_cachefix.weights.calibrate import Texts, afford, for_rows, sample, sampled_context, sampling_obstacle
 

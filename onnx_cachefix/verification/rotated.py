@@ -117,9 +117,8 @@ def rotated_matrices(model: Model) -> dict[ir.Node, Rotated]:
 def _are_our_steps(stated: Sequence[ir.Value]) -> bool:
     """Return whether a product and its QuantizeLinear both have the inputs' scale and zero point."""
     arrays = [array for array in map(constant, stated) if array is not None]
-    return len(arrays) == 4 and all(
-        np.array_equal(*pair) for pair in zip(arrays, (INPUT_SCALE, INPUT_ZERO) * 2, strict=True)
-    )
+    wanted: list[Array] = [INPUT_SCALE, INPUT_ZERO] * 2
+    return len(arrays) == len(wanted) and all(map(np.array_equal, arrays, wanted))
 
 
 def _matrix(*operands: ir.Value) -> Rotated | None:

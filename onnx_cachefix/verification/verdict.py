@@ -26,10 +26,11 @@ from onnx_cachefix.verification.encoder import check_encoder
 from onnx_cachefix.verification.evidence import is_fed_singly, strongest_evidence
 from onnx_cachefix.verification.loss import add_loss
 from onnx_cachefix.verification.oracle import Expected, run_oracle
+from onnx_cachefix.verification.packed import packed_matrices
 from onnx_cachefix.verification.plan import OTHER_ROWS, Plan, SourceFacts, facts_of, make_plan
 from onnx_cachefix.verification.reference import check_reference, read_reference, reference_tolerance, replay
 from onnx_cachefix.verification.rotated import rotated_matrices
-from onnx_cachefix.verification.rounded import packed_matrices, round_like
+from onnx_cachefix.verification.rounded import round_like
 from onnx_cachefix.verification.schema import Check, Verification
 from onnx_cachefix.verification.summary import BFLOAT16_NOTE
 from onnx_cachefix.verification.tolerance import Disagreement, strictest

@@ -18,7 +18,9 @@ from onnx_cachefix.run.encoder import Evaluate
 from onnx_cachefix.run.encoding import load_graph
 from onnx_cachefix.run.purposes import EMBEDDINGS, VISION
 from onnx_cachefix.verification.members import check_widened, running, within
-from onnx_cachefix.verification.rounded import packed_matrices, round_like
+from onnx_cachefix.verification.packed import packed_matrices
+from onnx_cachefix.verification.rotated import rotated_matrices
+from onnx_cachefix.verification.rounded import round_like
 from onnx_cachefix.verification.tolerance import Tolerance, failure
 
 # The whole vocabulary is looked up, in calls of this many rows and tokens.
@@ -90,7 +92,7 @@ def _check_vision(source: Vision | None, written: Model | None, backend: Backend
 
 
 def _rounded_alike(written: Model) -> str:
-    return ", with the same rounded weights" if packed_matrices(written) else ""
+    return ", with the same rounded weights" if packed_matrices(written) or rotated_matrices(written) else ""
 
 
 def _widened(model: Model) -> Evaluate:
