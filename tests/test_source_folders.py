@@ -177,6 +177,14 @@ def test_a_repository_brings_its_encoder_and_its_configuration(named, tmp_path):
     assert run("generate", folder, "--prompt", "a").stdout == run("generate", out, "--prompt", "a").stdout != ""
 
 
+def test_a_decoder_does_not_stand_in_without_its_encoder(tmp_path):
+    for name, path in (("model", T5.encoder), ("encoder", T5.encoder), ("decoder", T5.model)):
+        shutil.copy(path, tmp_path / f"{name}.onnx")
+
+    with pytest.raises(onnx_cachefix.NoCacheError, match=r"model\.onnx"):
+        onnx_cachefix.inspect(tmp_path)
+
+
 @thorough
 def test_a_decoder_that_is_refused_gives_way_to_the_next(tmp_path):
     shutil.copy(T5.encoder, tmp_path / "decode.onnx")

@@ -59,7 +59,10 @@ class Export:
         except (NoCacheError, UnfixableError):
             for path in () if marks_fixed_file(self.model.metadata) else self.contents.decoders[1:]:
                 with contextlib.suppress(NoCacheError, UnfixableError, UsageError):
-                    if not marks_fixed_file((model := read(path)).metadata):
+                    model = read(path)
+                    # The output's graphs are settled by now, so one that needs further exports cannot stand in.
+                    is_served = replace(self, model=model).completed(options) == options
+                    if is_served and not marks_fixed_file(model.metadata):
                         return _with_encoder(model, options)
             raise
 
