@@ -1,7 +1,7 @@
 """Turn `step(inputs, frozen).outputs`, which is what an export holds, back into the step function."""
 
 import contextlib
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, replace
 
 import onnx_ir as ir
@@ -45,7 +45,7 @@ from onnx_cachefix.graph.shapes import InvalidNode
 from onnx_cachefix.graph.tensors import INT64, Array
 from onnx_cachefix.graph.values import declared_shape, dims, is_static, size
 from onnx_cachefix.operators.table import SCATTERS
-from onnx_cachefix.step.function import Kind, Step
+from onnx_cachefix.step.function import Kind, State, Step
 from onnx_cachefix.step.inputs import ADDED_INPUT, MASK_ROLES, POSITION_ROLES, Input, Role, TokenLayout
 from onnx_cachefix.step.ops.stages import show_stage
 from onnx_cachefix.step.stepper import Rollout, Stepper
@@ -54,10 +54,16 @@ from onnx_cachefix.step.uses import Uses
 PROMPT_TOKENS = 8
 # The first at which the export is a valid graph shows which nodes reach across tokens.
 LONG_CALLS = (251, 61, 11)
+# Finds, in any copy of a model, the states that were not frozen: they are inputs, and come back as outputs.
+OpenStates = Callable[[Model], tuple[State, ...]]
 
 
 def frozen_witnesses(untouched: Step, step: Step, *, takes_prompts: bool) -> Iterator[Witness]:
     """Yield the witnesses that the export is, as it is and with its declared shapes."""
+    if untouched.states:  # their rows may be a symbol
+        untouched, shapes = untouched.copy(), {state.past.name: state.past.shape for state in step.states}
+        for state in untouched.states:
+            state.past.shape = shapes[state.past.name]
     stepper = Stepper(untouched, exported=step)
     # Its first call needs no memory. One of several tokens is a prompt.
     yield Witness(
@@ -99,14 +105,20 @@ class _Recovered:
     contents: list[Array]
 
 
-def recover_frozen(model: Model, hints: Hints, signature: Signature | None = None, slots: int = 0) -> Source | None:
+def recover_frozen(
+    model: Model,
+    hints: Hints,
+    signature: Signature | None = None,
+    slots: int = 0,
+    open_states: OpenStates = lambda _: (),
+) -> Source | None:
     """A `signature` takes the place of the model's own, and `slots` that of the length which its attention declares."""
     uses, signature = Uses(model.inputs, model.outputs), signature or read_signature(model)
     _check_assumed(model, signature, hints.constants)
     if not model.inputs or not _may_hold_state(uses, signature):
         return None
     emptied, lost = with_empty_starts(model, uses) if hints.has_reference and not signature else (model, [])
-    untouched, layouts = _as_step(emptied, signature, hints)
+    untouched, layouts = _as_step(emptied, signature, hints, open_states)
     recovered = _at_exported_sizes(model, untouched, signature, hints, slots)
     step = recovered.step
     show_stage("step", step)
@@ -115,7 +127,7 @@ def recover_frozen(model: Model, hints: Hints, signature: Signature | None = Non
         account_for_folded_counter(step, untouched)
     is_witness = signature is not None and account_for_buffers(step, signature, recovered.counters, hints.constants)
     if not is_witness and not hints.has_reference:
-        _refuse_guessed_updates(step, signature)
+        _refuse_guessed_updates(step, untouched, signature)
     if step.states:
         account_for_constants(step, signature if is_witness else None, hints.constants)
         account_for_rotations(step, hints.constants)
@@ -168,24 +180,36 @@ def _shows_state(uses: Uses, signature: Signature | None) -> bool:
     return scatters or is_listed or has_frozen_cell(uses, signature) or (not signature and any(stored_histories(uses)))
 
 
-def _as_step(model: Model, signature: Signature | None, hints: Hints) -> tuple[Step, dict[str, TokenLayout]]:
+def _as_step(
+    model: Model, signature: Signature | None, hints: Hints, open_states: OpenStates
+) -> tuple[Step, dict[str, TokenLayout]]:
     """The model as a step, and its own layouts. The user is asked for a role only if there is something to repair."""
-    uses = Uses(model.inputs, model.outputs)
+    own = _without(model, open_states(model))
+    uses = Uses(own.inputs, own.outputs)
     try:
-        layouts = find_layouts(model, data_inputs(uses, hints.roles))
-        usual = with_usual_layouts(model, layouts)
-        inputs = find_roles(Uses(usual.inputs, usual.outputs) if layouts else uses, hints.roles)
-        return Step(inputs, usual.outputs, usual.opsets), layouts
+        layouts = find_layouts(own, data_inputs(uses, hints.roles))
+        states = open_states(usual := with_usual_layouts(model, layouts))
+        own = _without(usual, states)
+        inputs = find_roles(Uses(own.inputs, own.outputs) if layouts else uses, hints.roles)
+        return Step(inputs, own.outputs, own.opsets, states), layouts
     except Undecided:
         if _shows_state(uses, signature):
             raise
         raise no_cache(model.path) from None
 
 
-def _refuse_guessed_updates(step: Step, signature: Signature | None) -> None:
+def _without(model: Model, states: Collection[State]) -> Model:
+    ports = {value for state in states for value in (state.past, state.next)}
+    inputs, outputs = (tuple(each for each in side if each not in ports) for side in (model.inputs, model.outputs))
+    return replace(model, inputs=inputs, outputs=outputs)
+
+
+def _refuse_guessed_updates(step: Step, untouched: Step, signature: Signature | None) -> None:
     """A cell's update is no guess, unless a list of changed buffers is there and does not agree."""
     has_list = bool(signature and signature.mutations)
-    if guessed := [each for each in step.states if each.kind is not Kind.SLOTS and (has_list or not each.is_cell)]:
+    shown = {each.past.name for each in untouched.states}
+    found = (each for each in step.states if each.past.name not in shown)
+    if guessed := [each for each in found if each.kind is not Kind.SLOTS and (has_list or not each.is_cell)]:
         raise refusal(
             f"{describe(guessed[0].write)} looks like the update of a state, which no signature confirms",
             "Pass --reference FILE.npz with the model's own logits, so that the repair can be tested",
@@ -253,7 +277,7 @@ def _recover(untouched: Step, signature: Signature | None, hints: Hints, extents
     was_folded = not writes and may_count and drive_folded_writes(step)
     writes = find_writes(step, hints.constants) if was_folded else writes
     held = cache_contents(step, writes)
-    step = with_states(step, writes)
+    step = replace(step, states=(*with_states(step, writes).states, *step.states))
     step = with_cells(step, signature, hints.constants)
     # Where there is no cache, histories are looked for in any case, so that the refusal can say what would help.
     if (signature and signature.mutations) or hints.has_reference or not (signature or step.states_of(Kind.SLOTS)):

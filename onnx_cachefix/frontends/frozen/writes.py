@@ -49,7 +49,8 @@ def find_writes(step: Step, assumed: Collection[str]) -> list[Write]:
         data = [value for value in operands(node) if value in dependence.token]
         write = _as_write(node, dependence, held)
         is_assumed = write and assumed and largest_constant(write.buffer).name in assumed
-        if write and node.outputs[0] not in convolved and not is_assumed:
+        is_open = write and write.buffer in dependence.state
+        if write and node.outputs[0] not in convolved and not is_assumed and not is_open:
             writes.append(write)
             held.add(node.outputs[0])
         elif data and held.issuperset(data):

@@ -15,7 +15,7 @@ from onnx_cachefix.frontends.paired.pairs import (
     find_pasts,
     find_recurrences,
     history,
-    is_tail,
+    require_single_tokens,
     with_history_lengths,
     without_idle_pairs,
 )
@@ -193,13 +193,14 @@ def _kept(pasts: Sequence[Past], inputs: Sequence[Input]) -> int | None:
 def _without_presents(model: Model, pairs: Sequence[Past], roles: Mapping[str, Role]) -> Step:
     """The export with a role for each input, and the states beside its pasts. Refuses any other that may be one."""
     pasts = [past for past in pairs if past.axis is not None]
-    states = [state for past in pairs if past.axis is None and (state := history(past))]
+    whole = Uses(model.inputs, model.outputs)
+    states = [state for past in pairs if past.axis is None and (state := history(past, whole))]
     taken = {value for past in pasts for value in (past.value, past.present)}
     taken |= {value for state in states for value in (state.past, state.next)}
     states += find_recurrences(
         [value for value in model.inputs if value not in taken and value.name not in roles],
         [value for value in model.outputs[1:] if value not in taken],
-        Uses(model.inputs, model.outputs),
+        whole,
     )
     taken |= {value for state in states for value in (state.past, state.next)}
     for past in (past for past in pairs if past.value not in taken):
@@ -225,20 +226,10 @@ def _for_several_tokens(export: Step, extents: Extents) -> Sequence[ir.Value] | 
     return None
 
 
-def _shifts_by_one(state: State) -> bool:
-    """Whether a history's next value is counted from its start, which is right for one token in a call alone."""
-    return state.kind is Kind.HISTORY and not is_tail(state.next)
-
-
 def _check_prompts(export: Step, extents: Extents, stepped: Followed) -> PositionLimit | None:
-    recurrences = export.states_of(Kind.RECURRENT)
-    if (recurrences or any(map(_shifts_by_one, export.states))) and _for_several_tokens(export, extents) is not None:
-        name = (recurrences or [*filter(_shifts_by_one, export.states)])[0].past.name
-        raise refusal(
-            f"The graph does not show that several tokens change the state '{name}' as they do one by one",
-            "Export it again for one token in each call",
-        )
-    if recurrences:
+    if export.states and _for_several_tokens(export, extents) is not None:
+        require_single_tokens(export.states)
+    if export.states_of(Kind.RECURRENT):
         return None
     try:
         return require_prompts_like_steps(export, extents, stepped)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
+from onnx_cachefix.errors import refusal
 from onnx_cachefix.graph import build
 from onnx_cachefix.graph.nodes import attribute, kind, operand, operands, optional, read_by, upstream
 from onnx_cachefix.graph.paths import behind, leaves, reached
@@ -40,8 +41,8 @@ class Past:
     mask: ir.Value | None = None
 
 
-def find_pasts(model: Model) -> list[Past]:
-    """The pasts, in the order of the inputs, if attention reads any."""
+def find_pasts(model: Model, *, must_be_attended: bool = True) -> list[Past]:
+    """The pasts, in the order of the inputs. By default none, unless attention reads some."""
     uses = Uses(model.inputs, model.outputs)
     candidates = (value for value in model.inputs if value.dtype in FLOATS and len(value.shape or ()) > 2)
     # For each value that is only moved from a candidate: which, and by which Concat it was extended.
@@ -64,7 +65,7 @@ def find_pasts(model: Model) -> list[Past]:
     if not any(past.axis is not None for past in found.values()):
         kept = _kept_by_caller({value: own[0] for value, own in joins.items() if value not in found}, model, moved)
         found |= kept if any(not (keys - queries).isdisjoint(kept) for keys, queries in sides) else {}
-    if all(keys.isdisjoint(found) for keys, _ in sides):
+    if must_be_attended and all(keys.isdisjoint(found) for keys, _ in sides):
         return []
     pasts = [found[value] for value in model.inputs if value in found]
     pasts = pasts if any(past.axis is not None for past in pasts) else [_padded(past, uses) for past in pasts]
@@ -194,7 +195,8 @@ def _padded(past: Past, uses: Uses) -> Past:
 def with_history_lengths(model: Model) -> Model:
     """The model with a number for each symbolic length of a history: as far as its convolution looks back."""
     lengths: dict[object, int] = {}
-    for past in (past for past in find_pasts(model) if past.cut and past.join.inputs[0] is past.value):
+    pasts = find_pasts(model, must_be_attended=False)
+    for past in (past for past in pasts if past.cut and past.join.inputs[0] is past.value):
         views = reached(upstream(model.outputs), past.join.outputs, lambda node: kind(node) in ("Cast", "Identity"))
         for node in (node for view in views for node in view.consumers() if kind(node) == "Conv"):
             taps = (sizes_of(operand(node, 1)) or [None])[-1]
@@ -218,9 +220,9 @@ def with_history_lengths(model: Model) -> Model:
     return replace(model, inputs=tuple(each.value for each in copy.inputs), outputs=copy.outputs)
 
 
-def history(past: Past) -> State | None:
+def history(past: Past, uses: Uses) -> State | None:
     """The state for a past of a fixed length, if a call does nothing with it but shift its own tokens in."""
-    readers = [node for node in past.value.consumers() if past.value in data_operands(node)]
+    readers = [node for node in uses.nodes if past.value in data_operands(node)]
     is_shifted = past.kept is not None and before_copies(past.present).producer() is past.cut
     if not is_shifted or set(readers) != {past.join} or len(past.join.inputs) != 2:
         return None
@@ -228,12 +230,23 @@ def history(past: Past) -> State | None:
     return State(Kind.HISTORY, past.value, past.present, window, operand(past.join, 1), past.value)
 
 
-def is_tail(present: ir.Value) -> bool:
+def _is_tail(present: ir.Value) -> bool:
     """Whether a history's next value is the end of its join, however many tokens a call has."""
     cut = before_copies(present).producer()
     assert cut is not None
     starts, ends = (Region([], [operand(cut, index)], {"": BASE_OPSET})()[0] for index in (1, 2))
     return bool(starts.item() < 0 and ends.item() >= FARTHEST)
+
+
+def require_single_tokens(states: Sequence[State]) -> None:
+    """Refuse a recurrence, or a history that is cut from its start, in an export that takes several tokens."""
+    for state in states:
+        if state.kind is Kind.RECURRENT or not _is_tail(state.next):
+            name = state.past.name
+            raise refusal(
+                f"The graph does not show that several tokens change the state '{name}' as they do one by one",
+                "Export it again for one token in each call",
+            )
 
 
 def find_recurrences(inputs: Sequence[ir.Value], outputs: Sequence[ir.Value], uses: Uses) -> list[State]:

@@ -27,10 +27,8 @@ WRITTEN_IN_PLACE = "Export it again with each buffer returned as it was written,
 
 def account_for_presents(step: Step, stepper: Stepper, pairs: Pairs, uses: Uses) -> None:
     """Refuse unless the export hands on what the step does. Only a present that is more than a write is run."""
-    if len(step.states_of(Kind.SLOTS)) < len(step.states):
-        return
     held = {value.name for past in pairs for value in holders(past, uses)}
-    written = {state.written.name for state in step.states}
+    written = {state.written.name for state in step.states_of(Kind.SLOTS)}
     doubtful = [present for present in pairs.values() if not any(each.name in written for each in _views(present))]
     for node in _after_writes(doubtful, written):
         if kind(node) not in MOVES or any(map(uses.sources, set(data_operands(node)) - set(passed_on(node)))):
@@ -43,7 +41,7 @@ def account_for_presents(step: Step, stepper: Stepper, pairs: Pairs, uses: Uses)
 
 def account_for_copies(step: Step, stepper: Stepper) -> None:
     """Refuse unless the export equals the step that writes directly, in its first calls and in its last ones."""
-    scattered = (state for state in step.states if kind(state.write) == "ScatterND")
+    scattered = (state for state in step.states_of(Kind.SLOTS) if kind(state.write) == "ScatterND")
     lengths = [dims(state.past)[dims(operand(state.write, 1))[-1] - 1] for state in scattered]
     end = min([*lengths, *(limit.count for limit in position_limits(step, 0))], default=0)
     span = SEVERAL_TOKENS * step.count
