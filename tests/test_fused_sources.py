@@ -6,7 +6,7 @@ import onnxruntime as ort
 import pytest
 from contract import Export, assert_equals_pytorch, exports
 from onnx import TensorProto, helper, numpy_helper
-from support import FIXTURES, needs_batched_chunks, operators, save
+from support import FIXTURES, Case, needs_batched_chunks, operators, save, write_configuration
 from synthetic import Graph
 
 import onnx_cachefix
@@ -172,3 +172,32 @@ def test_multi_head_attention(has_past, out):
     found = onnx_cachefix.fix(save(model, out.with_name("model.onnx")), out, strict=True)["verification"]
 
     assert found["evidence"] == ("source" if has_past else "prompt") and not found["expanded"]
+
+
+def test_sizes_that_the_graph_computes_need_no_declaration(out):
+    model = onnx.load(LLAMA.model)
+    for node in [node for node in model.graph.node if node.op_type == "GroupQueryAttention"]:
+        g = Graph(node.name)
+        node.input[0] = g.Reshape(node.input[0], g.Concat(g.Shape(node.input[0], end=2), [-1], axis=0))
+        g.insert(model, node)
+    del model.graph.value_info[:]
+    onnx_cachefix.fix(save(model, out.with_name("model.onnx")), out, verify=False, strict=True)
+
+    assert_equals_pytorch(out, LLAMA)
+
+
+@thorough
+def test_our_own_fused_graph_is_read_without_its_metadata(out, tmp_path):
+    folder, llama = tmp_path / "genai", Case("tf5.27-llama")
+    onnx_cachefix.fix(llama.model, folder, target="genai", config=write_configuration(tmp_path), verify=False)
+    model = onnx.load(folder / "model.onnx")
+    del model.metadata_props[:], model.graph.value_info[:]
+
+    found = onnx_cachefix.fix(save(model, tmp_path / "bare.onnx"), out, strict=True)["verification"]
+
+    assert found["evidence"] == "source" and not found["expanded"]
+    write = next(node for node in model.graph.node if node.op_type == "ScatterND")
+    g = Graph("elsewhere")
+    write.input[1] = g.Mul(write.input[1], 0)
+    with pytest.raises(UnfixableError):
+        onnx_cachefix.fix(save(g.insert(model, write), tmp_path / "bare.onnx"), out, verify=False)

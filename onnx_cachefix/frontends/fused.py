@@ -12,13 +12,14 @@ from onnx_cachefix.frontends.roles import data_inputs, fits
 from onnx_cachefix.frontends.source import Hints, Source
 from onnx_cachefix.graph import build
 from onnx_cachefix.graph.build import op
-from onnx_cachefix.graph.nodes import Opsets, Unsupported, attribute, kind, operand, operands, optional, upstream
+from onnx_cachefix.graph.inference import Inference
+from onnx_cachefix.graph.nodes import Unsupported, attribute, kind, operand, operands, optional, upstream
 from onnx_cachefix.graph.paths import behind, reached
 from onnx_cachefix.graph.read import Model
 from onnx_cachefix.graph.region import EvaluationError
-from onnx_cachefix.graph.shapes import InvalidNode, Shapes
+from onnx_cachefix.graph.shapes import InvalidNode
 from onnx_cachefix.graph.values import constant, declared_shape, dtype
-from onnx_cachefix.operators.fused import GROUPED, PASTS, SPELLINGS, Typed, count, head_width, length
+from onnx_cachefix.operators.fused import GROUPED, PASTS, SPELLINGS, count, head_width, length
 from onnx_cachefix.step.function import Step
 from onnx_cachefix.step.inputs import Input, Role
 from onnx_cachefix.step.stepper import Stepper
@@ -85,33 +86,10 @@ def _copy(model: Model) -> Model:
     return replace(model, inputs=tuple(each.value for each in step.inputs), outputs=step.outputs)
 
 
-def _typed(opsets: Opsets) -> Typed:
-    """Return the function that infers what a file does not declare. It works on twins, since layers share values."""
-    shapes, twins = Shapes(opsets), dict[ir.Value, ir.Value]()
-
-    def is_declared(value: ir.Value) -> bool:
-        return value.dtype is not None and bool(value.shape) and isinstance(declared_shape(value)[-1], int)
-
-    def typed(value: ir.Value) -> ir.Value:
-        if is_declared(value):
-            return value
-        for node in upstream([value], twins):
-            twins.update(build.clone([node], {each: twins.get(each) or build.twin(each) for each in operands(node)}))
-            copy = twins[node.outputs[0]].producer()
-            assert copy is not None
-            if not all(map(is_declared, node.outputs)):
-                shapes.infer(copy)
-            for own in filter(is_declared, node.outputs):
-                twins[own].type, twins[own].shape = own.type, own.shape
-        return twins.get(value, value)
-
-    return typed
-
-
 def _spelled(model: Model) -> Model:
     """Return the model, edited."""
     spell_experts(Step.without_roles(model))
-    typed, nodes = _typed(model.opsets), upstream(model.outputs)
+    typed, nodes = Inference(model.opsets), upstream(model.outputs)
     live = {value for node in nodes for value in operands(node)}
     for node in (node for node in nodes if kind(node) in SPELLINGS):
         spelled = dict(zip(node.outputs, SPELLINGS[kind(node)](node, typed), strict=False))
@@ -131,7 +109,7 @@ def _grouped(model: Model) -> list[ir.Node]:
 
 def _size_pasts(model: Model) -> None:
     """Declare the heads of each past and present of a GroupQueryAttention, which a file may leave as symbols."""
-    typed = _typed(model.opsets)
+    typed = Inference(model.opsets)
     for node in _grouped(model):
         presents = (value for value in model.outputs if _source(value) in node.outputs[1:3])
         for value in (*filter(None, node.inputs[3:5]), *node.outputs[1:3], *presents):

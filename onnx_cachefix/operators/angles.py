@@ -6,7 +6,8 @@ import onnx_ir as ir
 from onnx_cachefix.graph import build
 from onnx_cachefix.graph.build import op
 from onnx_cachefix.graph.nodes import attribute, kind, operand
-from onnx_cachefix.graph.paths import before_reshapes
+from onnx_cachefix.graph.paths import before_reshapes, leaves
+from onnx_cachefix.graph.tensors import INT64
 from onnx_cachefix.graph.values import constant, sizes_of
 
 
@@ -28,6 +29,10 @@ def table_rows(table: ir.Value, places: ir.Value) -> ir.Value:
     if (by_token := _by_token(table, places)) is not None:
         return by_token
     node = table.producer()
+    if node is not None and kind(node) == "ScatterND" and attribute(node, "reduction", "none") == "none":
+        is_blank = kind(operand(node, 0).producer()) in ("Expand", "ConstantOfShape")
+        if is_blank and leaves(operand(node, 1)):
+            return _written_rows(node, places)
     if node is not None and kind(node) == "If":
         branches = (attribute(node, name).outputs[node.outputs.index(table)] for name in ("then_branch", "else_branch"))
         one, other = map(_stored, branches)
@@ -37,6 +42,14 @@ def table_rows(table: ir.Value, places: ir.Value) -> ir.Value:
             chosen = table_rows(one, op("Where", choice, places, 0)), table_rows(other, op("Where", choice, 0, places))
             return op("Where", choice, *chosen)
     return op("Gather", table, places)
+
+
+def _written_rows(write: ir.Node, places: ir.Value) -> ir.Value:
+    """Return the rows that the call writes into a table. This is a valid graph only if it writes them at `places`."""
+    indices, rows = operand(write, 1), operand(write, 2)
+    distances = op("Abs", op("Sub", indices, op("Unsqueeze", op("Cast", places, to=INT64.value), [-1])))
+    width = op("Add", op("Shape", rows, start=-1), op("ReduceSum", distances, keepdims=0))
+    return op("Reshape", rows, op("Concat", op("Shape", distances, end=-1), width, axis=0))
 
 
 def _by_token(table: ir.Value, places: ir.Value) -> ir.Value | None:

@@ -42,7 +42,8 @@ def _rank(value: ir.Value, typed: Typed) -> int:
 def _size(node: ir.Node, value: ir.Value, axis: int, typed: Typed) -> int:
     shape = typed(value).shape
     if not shape or not isinstance(extent := shape[axis], int):
-        raise Unsupported(node, f"reads '{value.name}', whose size along axis {axis} the file does not show")
+        what = f"'{value.name}'" if value.name else "a tensor"
+        raise Unsupported(node, f"reads {what}, whose size along axis {axis} the file does not show")
     return extent
 
 
