@@ -4,6 +4,7 @@ import json
 
 import numpy as np
 import onnx
+import pasts
 import pytest
 import synthetic
 import texts
@@ -188,3 +189,62 @@ def test_a_number_beside_a_frozen_exports_position_is_asked_about(embed, out):
 
     with pytest.raises(UnfixableError, match="--role number=context"):
         onnx_cachefix.fix(exported(out, spec, number=(TensorProto.INT64, [1])), out, verify=False)
+
+
+def with_one_token(out, graph):
+    """A growing export for one token, in which nothing but `graph(g, value)` reads `number` or embeds a position."""
+    model = texts.build(
+        Spec(layers=1, effects=(Effect("x", lambda g, x, _: graph(g, x), None),)), texts.Form("growing")
+    )
+    wave = next(node for node in model.graph.node if node.op_type == "Sin")
+    wave.CopyFrom(helper.make_node("Constant", [], wave.output, value_float=0.0))
+    model.graph.input.append(helper.make_tensor_value_info("number", TensorProto.INT64, [1]))
+    return save(pasts.pinned(model, rows=1, tokens=1), out.with_name("model.onnx"))
+
+
+@pytest.mark.parametrize(
+    "embed",
+    [
+        lambda g: g.Gather(np.tile(SPEAKERS, (40, 1)), "number"),
+        lambda g: g.MatMul(g.Cast(g.Equal("number", np.arange(3)), to=TensorProto.FLOAT), SPEAKERS),
+        lambda g: g.Cast("number", to=TensorProto.FLOAT),
+    ],
+    ids=["table", "one-hot", "as it is"],
+)
+def test_a_speaker_is_asked_about_where_nothing_embeds_positions(embed, out):
+    source = with_one_token(out, lambda g, x: g.Add(x, embed(g)))
+
+    with pytest.raises(UnfixableError, match="--role number=context"):
+        onnx_cachefix.fix(source, out, verify=False)
+
+
+def test_a_number_that_gives_the_only_angles_is_the_position(out):
+    source = with_one_token(
+        out, lambda g, x: g.Add(x, g.Sin(g.Mul(g.Cast("number", to=TensorProto.FLOAT), SPEAKERS[0])))
+    )
+
+    assert onnx_cachefix.fix(source, out, verify=False)["roles"] == {"ids": "tokens", "number": "positions"}
+
+
+def with_gains(out, form, shape):
+    spec = Spec(
+        layers=1,
+        effects=(Effect("x", lambda g, x, _: g.Mul(x, g.Unsqueeze("gain", [-1]) if len(shape) < 3 else "gain"), None),),
+    )
+    model = texts.build(spec, texts.Form(form))
+    model.graph.input.append(helper.make_tensor_value_info("gain", TensorProto.FLOAT, shape))
+    return save(model, out.with_name("model.onnx"))
+
+
+@pytest.mark.parametrize("form", ["whole", "growing"])
+@pytest.mark.parametrize("shape", [["tokens"], ["rows", "tokens"], ["rows", "tokens", 1]], ids=len)
+def test_a_float_for_each_token_is_named(form, shape, out):
+    with pytest.raises(UnfixableError, match=r"'gain' has a value for each token.*--role gain=embeds"):
+        onnx_cachefix.fix(with_gains(out, form, shape), out, verify=False)
+
+
+@pytest.mark.thorough
+def test_a_float_for_each_token_works_as_embeddings(out):
+    report = onnx_cachefix.fix(with_gains(out, "growing", ["rows", "tokens", 1]), out, role="gain=embeds", strict=True)
+
+    assert report["verification"]["evidence"] == "source"

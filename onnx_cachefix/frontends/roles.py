@@ -222,6 +222,8 @@ def _may_be_a_condition(value: ir.Value, main: ir.Value, uses: Uses, place: Plac
         return False
     if place is PlacedBy.INPUT and not (picks or uses.gives_angles(value) or uses.tables(value)):
         return False
+    if place is PlacedBy.PAST and not _is_read_as_position(value, main, uses):
+        return True
     rows, count, *_ = declared_shape(main)
     if isinstance(rows, str) and rows != count and declared_shape(value) == [rows] and not picks:
         return True
@@ -230,6 +232,22 @@ def _may_be_a_condition(value: ir.Value, main: ir.Value, uses: Uses, place: Plac
         return any(uses.picks_slots(each) and _places_tokens(each, 0, uses) for each in others)
     slots = uses.slot_count(uses.attentions) or 0
     return any(_places_tokens(each, slots, uses) for each in others) or _embeds_sizes(uses)
+
+
+def _is_read_as_position(value: ir.Value, main: ir.Value, uses: Uses) -> bool:
+    """Whether angles or a table show an input to be a position. One row of a table could as well be a speaker's."""
+    if uses.gives_angles(value) or (uses.tables(value) and not _is_one_number(value, main)):
+        return True
+    indices = uses.indices_from(value)
+    counts = indices & reached(uses.nodes, [node.outputs[0] for node in uses.nodes if kind(node) == "Range"])
+    reads = (node for node in uses.nodes if kind(node) in (*GATHERS, "Slice") and _is_float_table(operand(node, 0)))
+    rows = {"Slice": indices}  # from it on, one for each token
+    if declared_shape(main)[1] != 1 and any(node.inputs[1] in rows.get(kind(node), counts) for node in reads):
+        return True
+    # Stored angles act on the scores alone.
+    attentions = set(uses.attentions)
+    outside = reached(uses.nodes, [value], lambda node: kind(node) not in ("Shape", "Size") and node not in attentions)
+    return uses.outputs[0] not in outside
 
 
 def _embeds_sizes(uses: Uses) -> bool:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import onnx_ir as ir
 
+from onnx_cachefix.errors import refusal
 from onnx_cachefix.frontends.sizes import LONG_CONTEXT, Extents, free_contexts
 from onnx_cachefix.frontends.source import Source
 from onnx_cachefix.frontends.whole.causality import ON_LENGTH, require_causal
@@ -18,7 +19,7 @@ from onnx_cachefix.graph import build
 from onnx_cachefix.graph.nodes import Unsupported, kind, operand, read_by, upstream
 from onnx_cachefix.graph.read import Model
 from onnx_cachefix.graph.shapes import InvalidNode
-from onnx_cachefix.graph.values import dims, dtype, is_static, size
+from onnx_cachefix.graph.values import declared_shape, dims, dtype, is_static, size
 from onnx_cachefix.operators.table import MOVES, passed_on
 from onnx_cachefix.step.function import Kind, Step
 from onnx_cachefix.step.inputs import CACHE_RANK, Role
@@ -84,12 +85,28 @@ class Rewritten:
 def first_valid(export: Step, sizes: Iterable[tuple[Extents, Sequence[int]]], check: Check | None = None) -> Rewritten:
     """Return the rewrite at the first extents and lengths at which the export is a valid graph."""
     problems: list[Exception] = []
+    _refuse_data_for_each_token(export, axes=slice(1))
     for extents, lengths in sizes:
         try:
             return rewrite(export, extents, lengths, check)
         except InvalidNode as problem:
             problems.append(problem)
+    _refuse_data_for_each_token(export, axes=slice(1, None))
     raise problems[0] if problems else Unsupported(None, "The export takes a single token")
+
+
+def _refuse_data_for_each_token(export: Step, axes: slice) -> None:
+    """Refuse a context that meets the tokens outside attention, and has their symbol for one of these axes."""
+    uses, (rows, count, *_) = Uses.of(export), declared_shape(export.tokens)
+    for each in export.with_roles([Role.CONTEXT]) if isinstance(count, str) and count != rows else ():
+        if count in each.shape[axes] and not uses.is_only_attended(each.value, export.tokens):
+            advice = (
+                "Pass" if count in each.shape[1:2] and each.rank > 2 else "Export it as [rows, tokens, width], and pass"
+            )
+            raise refusal(
+                f"The input '{each.name}' has a value for each token, but a context is one for all of them",
+                f"{advice} --role {each.name}=embeds",
+            )
 
 
 def rewrite(export: Step, extents: Extents, lengths: Sequence[int], check: Check | None) -> Rewritten:
