@@ -11,6 +11,7 @@ from onnx_cachefix.frontends.paired.given import recover_given
 from onnx_cachefix.frontends.paired.growing import recover_growing
 from onnx_cachefix.frontends.paired.own import recover_own
 from onnx_cachefix.frontends.paired.pairs import without_idle_pairs
+from onnx_cachefix.frontends.rounding import require_unrounded_positions
 from onnx_cachefix.frontends.sorted_experts import with_unsorted_experts
 from onnx_cachefix.frontends.source import Hints, Source, no_cache
 from onnx_cachefix.frontends.whole.recover import recover_whole
@@ -45,6 +46,7 @@ def _recover_export(model: Model, hints: Hints) -> Source:
         source = expansion.witnessed(_ask_front_ends(expansion.plain, hints))
     else:
         source = _without_sorts(model, hints) or _ask_front_ends(model, hints)
+    require_unrounded_positions(model, source.step)
     return replace(source, layouts={**layouts, **source.layouts})
 
 
