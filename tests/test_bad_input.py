@@ -166,6 +166,14 @@ def test_real_files_to_refuse(name, status, word, tmp_path):
     assert_nothing_lost(tmp_path, FIXTURES / "refused" / name / "model.onnx", status, word)
 
 
+@pytest.mark.parametrize(("producer", "word"), [("onnxruntime-genai", "fp32 on cuda"), ("other", "left a node out")])
+def test_a_missing_node_is_blamed_on_the_files_own_producer(producer, word, tmp_path):
+    model = onnx.load(LLAMA.model)
+    model.producer_name, model.graph.node[-1].input[0] = producer, "lost"
+
+    assert_nothing_lost(tmp_path, save(model, tmp_path / "model.onnx"), 2, word)
+
+
 @pytest.mark.parametrize(("keep_metadata", "status", "word"), [(True, 3, "inputs already"), (False, 4, "length")])
 def test_the_tools_own_output(keep_metadata, status, word, tmp_path):
     onnx_cachefix.fix(LLAMA.model, tmp_path / "once.onnx", verify=False)

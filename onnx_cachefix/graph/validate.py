@@ -22,6 +22,16 @@ MAX_NODES = 1_000_000
 ATTRIBUTE_TYPES = {
     ir.AttributeType[name] for name in ("FLOAT", "INT", "STRING", "TENSOR", "GRAPH", "FLOATS", "INTS", "STRINGS")
 }
+# By a file's producer, why it may read a value that nothing defines.
+KNOWN_CAUSES = {
+    "pytorch": "onnxscript 0.5.6 is known to write such files: export again with another version of it",
+    "onnxruntime-genai": "onnxruntime-genai's builder writes such files for a precision that it does not support on a "
+    "provider, such as fp32 on cuda: build it again with -e cpu, or with -p fp16",
+}
+
+
+class _Undefined(Exception):
+    """The name of a value that is read but never defined."""
 
 
 class Damaged(Exception):
@@ -36,9 +46,13 @@ def validate(model: onnx.ModelProto) -> None:
     _check_expansion(model)
     if model.graph.sparse_initializer:
         raise Damaged("has sparse initializers, which are not supported. Export it with dense weights")
-    known = _check_graph(model.graph, set())
-    for function in model.functions:
-        _check_defined(function.node, function.input, function.output, set())
+    try:
+        known = _check_graph(model.graph, set())
+        for function in model.functions:
+            _check_defined(function.node, function.input, function.output, set())
+    except _Undefined as name:
+        advice = KNOWN_CAUSES.get(model.producer_name, "The program that wrote it has left a node out: export it again")
+        raise Damaged(f"is not a valid graph: '{name}' is read but never defined. {advice}") from None
     if len(known) > 2 * MAX_NODES:
         raise Damaged(f"has more than {2 * MAX_NODES:,} values, which is past this tool's limit")
     for tensor in _all_tensors(model):
@@ -154,10 +168,7 @@ def _check_defined(
     known = outer | own | producers.keys()
     for name in (*(name for node in nodes for name in node.input if name), *results):
         if name not in known:
-            raise Damaged(
-                f"is not a valid graph: '{name}' is read but never defined. onnxscript 0.5.6 is known to write such "
-                "files: export again with another version of it"
-            )
+            raise _Undefined(name)
     needs = {}
     for index, node in enumerate(nodes):
         for graph in _subgraphs(node):
