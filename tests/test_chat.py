@@ -196,7 +196,11 @@ def test_an_answer_has_what_the_command_reports(fixed, config):
     pieces = Chat(fixed, config).ask("Hi", 9)
 
     assert (next(pieces), None) == (pieces.text, pieces.stopped)
-    found = {key: getattr(finished(pieces), key) for key in json.loads(printed)}
+    with pytest.raises(StopIteration) as end:
+        while True:
+            next(pieces)
+    found = {key: getattr(pieces, key) for key in json.loads(printed)}
+    assert found == end.value.value == pieces.report()
     assert found.pop("prompt_seconds") > 0 and found.pop("tokens_per_second") > 0
     assert found.items() <= json.loads(printed).items() and found["stopped"] == "max_new_tokens"
 

@@ -112,7 +112,7 @@ def converse(
         answer = ask(prompt, seed=None if seed is None else seed + turn)  # or each answer would draw the same numbers
         for piece in answer:
             _stream(piece, as_json=as_json)
-        say(json.dumps({key: getattr(answer, key) for key in Answer.KEYS}, indent=2) if as_json else "", sys.stdout)
+        say(json.dumps(answer.report(), indent=2) if as_json else "", sys.stdout)
         if answer.stopped == "cache_full":
             say("warning: stopped because there is no room for more positions", sys.stderr)
         if not quiet and not as_json:

@@ -9,6 +9,11 @@ from typing import Any
 
 from onnx_cachefix.run.turns import Turn
 
+KEYS = (
+    *("text", "tokens", "prompt_tokens", "cached_tokens", "stopped"),
+    *("provider", "note", "prompt_seconds", "tokens_per_second"),
+)
+
 
 @dataclass
 class Writer:
@@ -58,12 +63,6 @@ class Writer:
 class Answer(Turn[str]):
     """An iterator over an answer's text, in pieces. Its attributes describe what has been read."""
 
-    #: The attributes, in the order of `generate --json`.
-    KEYS = (
-        *("text", "tokens", "prompt_tokens", "cached_tokens", "stopped"),
-        *("provider", "note", "prompt_seconds", "tokens_per_second"),
-    )
-
     def __init__(
         self,
         writer: Writer,
@@ -83,6 +82,16 @@ class Answer(Turn[str]):
         self.cached_tokens = cached_tokens
         #: `note` says why `auto` went back to the CPU, if it did.
         self.provider, self.note = provider, note
+
+    def send(self, value: None) -> str:
+        try:
+            return super().send(value)
+        except StopIteration:
+            raise StopIteration(self.report()) from None  # what `yield from` gives
+
+    def report(self) -> dict[str, Any]:
+        """Return the attributes, as `generate --json` prints them."""
+        return {key: getattr(self, key) for key in KEYS}
 
     @property
     def text(self) -> str:

@@ -13,7 +13,7 @@ Item = TypeVar("Item")
 Begun = TypeVar("Begun", bound="Turn[Any]")
 
 
-class Turn(Generator[Item, None, None]):
+class Turn(Generator[Item, None, Any]):
     """An answer that is made as it is read. Each step holds the conversation's lock."""
 
     def __init__(self, steps: Generator[Item, None, None], lock: threading.RLock) -> None:
