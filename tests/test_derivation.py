@@ -82,6 +82,7 @@ def clipped(position):
         lambda at: op("Gather", np.tri(40, SLOTS, dtype=bool), at),
         lambda at: op("Gather", op("Div", np.arange(SLOTS), op("Add", at, np.array([1]))), clipped(at)),
         lambda at: op("GatherND", np.arange(40) * 3, op("Unsqueeze", at, [1])),
+        lambda at: op("GatherElements", np.arange(80).reshape(2, 40) * 3, op("Expand", at, [2, 1]), axis=-1),
         lambda at: op("Trilu", np.ones((2, SLOTS), np.float32), op("Squeeze", at), upper=0),
         lambda at: op("CumSum", op("Add", np.zeros(SLOTS, np.int64), at), np.array(0), exclusive=1),
         lambda at: op("ReduceMax", op("Add", np.array([4, -1, 2]), at)),

@@ -96,6 +96,12 @@ def _gather_nd(formulas: Formulas, node: ir.Node, inputs: Sequence[Any]) -> Symb
     return lookup(formulas, inputs[0], dtype(node.outputs[0]), parts)
 
 
+def _gather_elements(formulas: Formulas, node: ir.Node, inputs: Sequence[Any]) -> Symbolic:
+    places = [formulas.symbolic(each, ir.DataType.INT64) for each in np.indices(dims(node.outputs[0]))]
+    places[attribute(node, "axis", 0)] = inputs[1]
+    return lookup(formulas, inputs[0], dtype(node.outputs[0]), places)
+
+
 def _counted_on(formulas: Formulas, start: Symbolic, count: int, step: Formula | int = 1) -> Symbolic:
     (first,) = formulas.elements(start)
     return formulas.tensor([count], lambda n: first + step * n, 0 if count in formulas.lengths else None)
@@ -181,6 +187,7 @@ def _over_slots(formulas: Formulas, name: str, formula: Formula) -> Formula:
 _RULES: dict[str, Callable[[Formulas, ir.Node, Sequence[Any]], Symbolic]] = {
     "Gather": _gather,
     "GatherND": _gather_nd,
+    "GatherElements": _gather_elements,
     "Slice": _slice,
     "Range": _range,
     "Trilu": _trilu,

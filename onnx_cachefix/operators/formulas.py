@@ -140,9 +140,12 @@ class Formulas:
             return first * count
         real = converted(addend, z3.RealSort(self.context))
         number = next((n for n, earlier in enumerate(self._summed) if self.hold(real == earlier)), len(self._summed))
+        summed = z3.Function(f"sum {number}", self.slot.sort(), real.sort())
         if number == len(self._summed):
             self._summed.append(real)
-        total = converted(z3.Function(f"sum {number}", self.slot.sort(), real.sort())(self.slot), sort)
+            if self.hold(real >= 0):  # it never falls
+                self.facts += [z3.Implies(self.slot <= n, summed(self.slot) <= summed(n)) for n in self.telling_slots]
+        total = converted(summed(self.slot), sort)
         if self.hold(z3.And(real >= 0, real <= 1)):
             total = clamped(total, 0, count)
         never_returns = self.hold(addend == first, self.at(addend, self.slot + 1) == first)
