@@ -12,7 +12,8 @@ from generated.soak import draw_case
 
 import onnx_cachefix
 
-QUICK, THOROUGH = range(18), range(18, 150)
+# 1136 has both a window and chunks, beside a stored triangle.
+QUICK, THOROUGH = range(18), [*range(18, 150), 1136]
 
 
 @pytest.mark.parametrize("seed", [*QUICK, *(pytest.param(seed, marks=pytest.mark.thorough) for seed in THOROUGH)])

@@ -91,7 +91,7 @@ class MaskReader:
     def _without_inputs(self, *, is_endless: bool) -> tuple[Visibility, str | None]:
         softmax, proposed = self.view.scores.softmax, self._proposed()
         with contextlib.suppress(Underived):
-            if self.proof.equals(proposed) or self._equals_beside_a_table(proposed):
+            if self._is_proved(proposed):
                 return proposed, None
             # A run shows no edge past the cache if rows with nothing to see are unmasked.
             if proposed.horizon is None and (horizon := self.proof.first_start_that_forgets()):
@@ -105,10 +105,18 @@ class MaskReader:
         # What happens past the exported cache does not matter while the cache keeps its length.
         if (proposed.horizon or 0) > self.last_start:
             proposed = replace(proposed, window=None, chunk=None)
-        if (misfit := self._first_misfit(proposed)) is not None or is_endless:
+        misfit = self._first_misfit(proposed)
+        if misfit and proposed.window and misfit > proposed.window:  # the first chunk may end there
+            with contextlib.suppress(Underived):
+                if self._is_proved(both := replace(proposed, chunk=misfit)):
+                    return both, None
+        if misfit is not None or is_endless:
             where = "" if misfit is None else f" (at position {misfit})"
             raise Unsupported(softmax, f"has a mask or a bias that is not causal, windowed, chunked or linear{where}")
         return proposed, f"the mask of {describe(softmax)} fits no known pattern past the exported cache"
+
+    def _is_proved(self, visibility: Visibility) -> bool:
+        return self.proof.equals(visibility) or self._equals_beside_a_table(visibility)
 
     def _equals_beside_a_table(self, visibility: Visibility) -> bool:
         """Whether a stored pattern is the closed form in all its rows, and what is computed adds nothing to that."""
