@@ -69,7 +69,7 @@ def turns(sessions: Mapping[str, ort.InferenceSession], work: Work, rounds: int)
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--loads", type=int, default=8, help="how often each fixed file is loaded afresh")
+    parser.add_argument("--loads", type=int, default=16, help="how often each fixed file is loaded afresh")
     loads = parser.parse_args().loads
     sources, files = {form: export(form) for form in FORMS}, {}
     for form, source in sources.items():
