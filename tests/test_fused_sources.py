@@ -6,7 +6,7 @@ import onnxruntime as ort
 import pytest
 from contract import Export, assert_equals_pytorch, exports
 from onnx import TensorProto, helper, numpy_helper
-from support import FIXTURES, Case, needs_batched_chunks, operators, save, write_configuration
+from support import FIXTURES, HAS_BATCHED_CHUNKS, Case, needs_batched_chunks, operators, save, write_configuration
 from synthetic import Graph
 
 import onnx_cachefix
@@ -24,7 +24,9 @@ def test_a_fused_source_is_freed(export, out):
     found = onnx_cachefix.fix(export.model, out, strict=True)["verification"]
 
     assert found["evidence"] == "source"
-    assert found["expanded"] == any("expansion" in note for note in found["notes"]) == ("cuda" in export.name)
+    # An older onnxruntime lacks the operator of LFM2's convolution.
+    cannot_run = "cuda" in export.name or ("lfm2" in export.name and not HAS_BATCHED_CHUNKS)
+    assert found["expanded"] == any("expansion" in note for note in found["notes"]) == cannot_run
     assert_equals_pytorch(out, export, padding=3 * ("slot_mask" in export.roles.values()))
 
 
@@ -174,6 +176,7 @@ def test_multi_head_attention(has_past, out):
     assert found["evidence"] == ("source" if has_past else "prompt") and not found["expanded"]
 
 
+@pytest.mark.skipif(not HAS_BATCHED_CHUNKS, reason="an older onnxruntime infers these sizes wrongly")
 def test_sizes_that_the_graph_computes_need_no_declaration(out):
     model = onnx.load(LLAMA.model)
     for node in [node for node in model.graph.node if node.op_type == "GroupQueryAttention"]:

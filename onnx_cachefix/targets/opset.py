@@ -100,10 +100,11 @@ def _problems(node: ir.Node, source: int, opset: int) -> Iterator[str]:
             yield f"has the attribute '{name}', which came later"
     if kind(node) == "Pad" and attribute(node, "mode") == "wrap" and opset < WRAPPING_OPSET:
         yield "has a mode that came later"
+    allowed = {each.type_param_str: each.allowed_type_strs for each in wanted.type_constraints}
     for values, formals in ((node.inputs, wanted.inputs), (node.outputs, wanted.outputs)):
         for index, value in enumerate(values):
-            formal = formals[min(index, len(formals) - 1)]
-            if value and value.dtype and f"tensor({value.dtype.name.lower()})" not in formal.types:
+            formal = formals[min(index, len(formals) - 1)].type_str
+            if value and value.dtype and f"tensor({value.dtype.name.lower()})" not in allowed.get(formal, [formal]):
                 yield f"does not take {type_name(value.dtype)} there"
 
 
