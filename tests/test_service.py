@@ -269,7 +269,7 @@ def test_rewinding_tokens_that_lie_on_another_axis(name, shape, files):
     decoder.rewind(4)
 
     assert_close(decoder.feed(data[:, :, 4:], all_logits=True), expected[:, :, 4:])
-    with pytest.raises(UsageError, match=r"Use Decoder\.feed"):
+    with pytest.raises(UsageError, match=r"se Decoder\.feed"):
         decoder.generate_batch(PROMPTS, 2)
 
 
