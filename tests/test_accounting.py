@@ -100,6 +100,7 @@ def test_one_more_buffer_than_the_layers_have_counters_is_refused(out):
         fix(model, out, verify=False)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("use", "words"),
     [
@@ -305,6 +306,7 @@ def test_the_prompt_witness_can_fail(out):
         fix(Spec(symbolic=True, effects=(Effect("x", by_length, None),)), out)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "export",
     [
@@ -358,6 +360,7 @@ def test_a_reference_must_be_read_and_used(out):
     assert_refused(run(LLAMA.model, "-o", out, "--reference", LLAMA_REFERENCE, "--no-verify"), 2, "--no-verify")
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", ["hand-gptfast", "tf4.52-mistral-window48"])
 @pytest.mark.parametrize("share", [0.05, 0.3, 0.6, 0.999])
 def test_a_failure_of_onnxruntime_is_never_read_as_a_fact(name, share, monkeypatch):

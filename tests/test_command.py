@@ -122,6 +122,7 @@ def test_each_status_has_its_exception(out):
         onnx_cachefix.fix(LLAMA.model, out, target="tensorflow")
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(("given", "expected"), [(None, "1"), ("0", "0")])
 def test_telemetry_is_off_unless_the_user_has_chosen(given, expected):
     # The import is stopped just before onnxruntime would start.
@@ -149,6 +150,7 @@ print(events, "torch" in sys.modules)
     assert subprocess.check_output([sys.executable, "-c", script, LLAMA.model, out], text=True) == "[] False\n"
 
 
+@pytest.mark.thorough
 def test_progress_shows_on_a_terminal(out):
     screen, terminal = pty.openpty()
     environment = {"TERM": "xterm", "COLUMNS": "100"}
@@ -189,6 +191,7 @@ def test_the_manuals_decode_loop(out, monkeypatch):
     assert len(set(generated)) > 3
 
 
+@pytest.mark.thorough
 def test_the_manuals_makefile_rule(tmp_path):
     save(onnx.load(LLAMA.model), tmp_path / "model.onnx")
     (tmp_path / "Makefile").write_text(code_block("docs/reference.md", "make"))

@@ -105,6 +105,7 @@ def frozen(**traits):
     return Model("frozen", **{"rows": 1, "slots": 40, "reach": 640, **traits})
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "model",
     [
@@ -148,6 +149,7 @@ def test_what_padding_itself_gives_is_not_verified(model):
     assert law.judge(Case(model, {"verify": True})).kind == "right"
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("form", ["whole", "growing"])
 @pytest.mark.parametrize(
     "traits", [{"padding": "keys", "rule": "qc // 8 == kc // 8"}, {"positions": "input", "rule": "qp // 8 == kp // 8"}]

@@ -94,6 +94,7 @@ def test_only_the_first_call_works_on_the_context(tmp_path):
     np.testing.assert_array_equal(second["logits"], logits)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("pair", "target", "flags"),
     [

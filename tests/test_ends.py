@@ -108,6 +108,7 @@ def test_a_quantised_table_fails_for_an_id_that_it_lacks(bits, out):
         driver([[96]], [0])
 
 
+@pytest.mark.thorough
 def test_a_table_whose_blocks_are_read_in_halves_is_verified(out):
     """Its rows have one block, so half a byte of them."""
     report = onnx_cachefix.fix(LLAMA.model, out, quantize="int4")

@@ -57,6 +57,7 @@ def test_the_summary_says_what_only_a_reference_can_show(out):
     assert "only --reference can show" in said and said.endswith(": verified.\n")
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("first", "checked", "later"),
     [
@@ -185,5 +186,6 @@ def test_banned_logits_do_not_widen_the_limit(ban, out):
         onnx_cachefix.fix(source, out, reference=reference)
 
 
+@pytest.mark.thorough
 def test_the_summary_of_any_form_says_what_only_a_reference_can_show(out):
     assert "only --reference can show" in run(FIXTURES / "forms/growing-bloom/model.onnx", "-o", out).stdout

@@ -13,7 +13,7 @@ FREED = [Case(path.name) for path in sorted((FIXTURES / "cases").iterdir()) if p
 
 
 @pytest.mark.parametrize("case", FREED, ids=lambda case: case.name)
-@pytest.mark.parametrize("target", ["onnx", FUSED])
+@pytest.mark.parametrize("target", ["onnx", pytest.param("onnxruntime", marks=[*FUSED.marks, pytest.mark.thorough])])
 def test_matches_pytorch_at_other_sizes(case, target, out):
     report = onnx_cachefix.fix(case.model, out, target=target, strict=True, assume_complete=True)
 

@@ -80,6 +80,7 @@ def scene(tmp_path):
     return Scene(tmp_path)
 
 
+@pytest.mark.thorough
 def test_killed_at_every_step(scene):
     for at in (WHILE_WRITING, 1, 2, 3, 4):
         scene.restore()
@@ -123,6 +124,7 @@ def test_a_folder_of_another_target_killed_at_its_steps(tmp_path):
     assert scene.run(9, "ENOSPC").returncode == 2 and scene.visible() == scene.old
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_interrupted(scene, number):
     assert_refused(scene.run(WHILE_WRITING, int(number)), 128 + number, "Interrupted")
@@ -133,6 +135,7 @@ def test_interrupted(scene, number):
     assert snapshot(scene.folder) == scene.new
 
 
+@pytest.mark.thorough
 def test_a_full_disk(scene):
     times = scene.out.stat().st_mtime_ns
 

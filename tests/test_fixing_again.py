@@ -21,6 +21,7 @@ def operators(path):
     return sorted(node.op_type for node in onnx.load(path).graph.node if node.domain)
 
 
+@pytest.mark.thorough
 @needs_batched_chunks
 @pytest.mark.parametrize(
     ("name", "flags"),

@@ -123,6 +123,7 @@ def test_angles_and_norms_stay_in_float32(case, out):
     assert kept == {TensorProto.FLOAT}
 
 
+@pytest.mark.thorough
 @each_target
 def test_large_weights_are_converted_and_packed_in_blocks(target, tmp_path, monkeypatch):
     source = save_external(onnx.load(BFLOAT16.model), tmp_path / "model.onnx")

@@ -37,6 +37,7 @@ def with_large_residual(case):
     return model
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("name", "target"),
     [

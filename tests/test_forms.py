@@ -128,6 +128,7 @@ def assert_runs_in_pieces(decoder, **options):
     return report
 
 
+@pytest.mark.thorough
 @settings(max_examples=10)
 @given(decoders())
 def test_the_whole_run_equals_the_run_in_pieces(decoder):
@@ -357,6 +358,7 @@ HIDDEN_BY_ONE_TOKEN = {
 }
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", HIDDEN_BY_ONE_TOKEN)
 def test_a_growing_source_whose_prompt_differs_from_its_steps_is_refused(name, out):
     changes, words = HIDDEN_BY_ONE_TOKEN[name]
@@ -394,6 +396,7 @@ SWITCHES = {
 }
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", SWITCHES)
 def test_the_length_at_which_a_growing_source_switches_is_recorded(name, out):
     spec = replace(SPEC, effects=(on_x(lambda g, x: g.Mul(x, SWITCHES[name](g)), lambda x: x),))

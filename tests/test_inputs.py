@@ -38,6 +38,7 @@ def test_every_size_is_freed_and_every_input_is_kept(export, out):
         assert_equals_pytorch(out, export, suffix="_other")
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("export", [VISION, MASKED, START, WHISPER], ids=str)
 @pytest.mark.parametrize("target", [FUSED])
 def test_the_fused_target_with_the_flags(export, target, out):
@@ -173,6 +174,7 @@ def test_a_start_counts_on_for_any_number_of_tokens(tokens, out):
     np.testing.assert_allclose(Decoder(out, batch_size=3).feed(ids), logits[:, -1], atol=tolerance)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("export", [TORCHTUNE, MASKED, START, SLICES], ids=str)
 @pytest.mark.parametrize("target", ["genai", "optimum"])
 def test_what_comes_down_to_tokens_and_positions_suits_a_runtime(export, target, tmp_path):

@@ -43,6 +43,7 @@ def misread(model, name, change):
     return g.insert(model, model.graph.node[0])
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("form", ["whole", "growing", "merged"])
 def test_says_how_far_it_went(form, out):
     report = fix(out, form=replace(PLACED, name=form))
@@ -53,6 +54,7 @@ def test_says_how_far_it_went(form, out):
     assert "was run up to position 399" in summary
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("form", "window", "options"),
     [

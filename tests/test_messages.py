@@ -71,6 +71,7 @@ def test_no_two_errors_have_one_label(out):
     assert len(set(labels)) == len(labels) == 2
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "target", ["transformers-js", *(pytest.param(each, marks=pytest.mark.thorough) for each in ("genai", "optimum"))]
 )

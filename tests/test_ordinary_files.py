@@ -43,6 +43,7 @@ def test_awkward_paths_and_a_new_folder(tmp_path):
     assert_matches(out)
 
 
+@pytest.mark.thorough
 def test_bare_names(tmp_path):
     save_external(onnx.load(LLAMA.model), tmp_path / "model.onnx")
 
@@ -139,6 +140,7 @@ def other_names_and_int32(model):
         value.name, value.type.tensor_type.elem_type = name, TensorProto.INT32
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "change",
     [initializers_as_inputs, constant_nodes, local_functions, no_value_info, unsorted_nodes, other_names_and_int32],
@@ -157,6 +159,7 @@ def test_constant_nodes_with_external_data(out):
     assert_fixes(save_external(model, out.with_name("model.onnx"), convert_attribute=True), out)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", ["tf5.27-llama", "tf4.52-llama-batch2", "tf5.27-llama-seq4", "hand-moe-dense-b2s3"])
 def test_inputs_relabelled_as_symbolic_while_the_inside_stayed_baked(name, out):
     model = onnx.load(Case(name).model)
@@ -208,6 +211,7 @@ def test_the_same_bytes_under_any_hash_seed(target, tmp_path):
     assert snapshot(tmp_path / "1") == snapshot(tmp_path / "2") != {}
 
 
+@pytest.mark.thorough
 def test_runs_at_once_into_one_folder(tmp_path):
     cases = {"a.onnx": LLAMA, "b.onnx": Case("hand-alibi")}
     sources = {

@@ -46,6 +46,7 @@ def specs(draw):
     )
 
 
+@pytest.mark.thorough
 @settings(max_examples=25)
 @given(specs(), st.sampled_from(["onnx", "onnxruntime"] if HAS_BATCHED_CHUNKS else ["onnx"]))
 def test_a_random_decoder_matches_numpy(spec, target):
@@ -73,6 +74,7 @@ def assert_ends_cleanly(content):
         assert sorted(Path(folder).iterdir()) == ([out, source] if verified else [source])
 
 
+@pytest.mark.thorough
 @settings(max_examples=40)
 @given(st.sampled_from(VICTIMS), st.integers(0, 2**32))
 def test_damaged_bytes_end_cleanly(path, seed):

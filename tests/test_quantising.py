@@ -143,6 +143,7 @@ def test_a_fault_in_a_quantised_file_is_caught(fault, message, packed, out):
         onnx_cachefix.verify(LLAMA.model, save(model, out))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("case", "options"),
     [
@@ -212,6 +213,7 @@ def test_without_the_memory_to_run_it_rounds_plainly_and_says_so(packed, out, mo
     assert error_against_pytorch(packed[0], LLAMA) < error_against_pytorch(out, LLAMA) < 0.5
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("small_bytes", "too_many_rows", "effort"), [(1 << 30, 999, 4), (1 << 30, 160, 2), (1 << 10, 999, 1)]
 )
@@ -410,6 +412,7 @@ def quantise_in_blocks(source, output):
     exec(code_block("docs/quantising.md", "python"), names)
 
 
+@pytest.mark.thorough
 @pytest.mark.filterwarnings("ignore:invalid value encountered in divide")  # theirs, on the padding token's zeros
 @pytest.mark.parametrize("target", ["onnx", FUSED, "genai", "optimum", "transformers-js"])
 def test_onnxruntimes_quantisers_shrink_all_of_it(target, out, config):

@@ -70,6 +70,7 @@ def test_only_the_recurrence_is_stepped_token_by_token(out):
     assert not any(matrices.intersection(node.input) for node in body.node)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("export", [DELTA, LATENT], ids=str)
 @pytest.mark.parametrize("target", ["onnx", FUSED])
 def test_the_flags_work(export, target, out):

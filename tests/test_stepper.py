@@ -52,6 +52,7 @@ def judge(path, index, error):
     return source.witnesses[index].judge(found, is_fed_singly=True)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("path", "index", "error", "complaint", "words"),
     [

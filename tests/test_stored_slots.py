@@ -60,6 +60,7 @@ def assert_goes_on(source, spec, out, tokens, logits, tolerance):
     np.testing.assert_allclose(found, logits[: spec.batch, PROMPT, None], rtol=0, atol=tolerance)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", SPECS)
 def test_the_fixed_file_goes_on_from_the_stored_slots(name, out):
     spec = SPECS[name]

@@ -95,6 +95,7 @@ def test_catches(fault, budget, out, monkeypatch):
         onnx_cachefix.verify(source, spoil(out, fault))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("fault", [swap_key_and_value, freeze_a_cache, mask_sees_one_more, mix_rows])
 @pytest.mark.parametrize("name", ["tf4.57-qwen3-bf16", "post-int8"])
 def test_catches_in_other_precisions(fault, name, out):
@@ -104,6 +105,7 @@ def test_catches_in_other_precisions(fault, name, out):
         onnx_cachefix.verify(Case(name).model, spoil(out, fault))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("target", ["onnx", FUSED])
 @pytest.mark.parametrize("name", ["tf4.52-gemma3-hybrid", "hand-ring", "hand-stacked", "tf5.27-llama-seq4"])
 def test_a_large_models_budget_passes_a_right_file(name, target, out, monkeypatch):
@@ -128,6 +130,7 @@ def test_a_wrong_edge_far_into_the_cache_is_caught(out):
         onnx_cachefix.verify(source, spoil(out, widen_window))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("fault", [drop_window, widen_window])
 @pytest.mark.parametrize("name", ["tf4.52-mistral-window48", "tf5.27-gemma2-softcap"])
 def test_catches_a_wrong_window_past_the_exported_cache(name, fault, out):

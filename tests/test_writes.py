@@ -62,6 +62,7 @@ class SharedBuffer:
 
 
 # Two rows, two layers and a pair have one size, so that any of them could be taken for another.
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("axis", "stacked", "for_all_layers", "batch"),
     [
