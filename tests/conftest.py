@@ -28,3 +28,15 @@ def config(tmp_path):
     from support import write_configuration  # it loads onnxruntime, which must see the environment above
 
     return write_configuration(tmp_path / "config")
+
+
+@pytest.fixture(scope="module")
+def fixed(tmp_path_factory):
+    """The tiny Llama, fixed with no flags."""
+    from support import LLAMA
+
+    import onnx_cachefix
+
+    path = tmp_path_factory.mktemp("llama") / "fixed.onnx"
+    onnx_cachefix.fix(LLAMA.model, path, verify=False)
+    return path

@@ -16,13 +16,6 @@ from onnx_cachefix.run.tokenizer import Tokenizer
 YARN = {"factor": 4.0, "original_max_position_embeddings": 8}
 
 
-@pytest.fixture(scope="module")
-def fixed(tmp_path_factory):
-    path = tmp_path_factory.mktemp("chat") / "fixed.onnx"
-    onnx_cachefix.fix(LLAMA.model, path, verify=False)
-    return path
-
-
 def answer(chat, *arguments, **options):
     return "".join(chat.ask(*arguments, **options))
 

@@ -18,13 +18,6 @@ PROMPT = [5, 6, 7]
 RECURRENT = FIXTURES / "state" / "tf5.27-mamba" / "model.onnx"
 
 
-@pytest.fixture(scope="module")
-def fixed(tmp_path_factory):
-    path = tmp_path_factory.mktemp("conversations") / "fixed.onnx"
-    onnx_cachefix.fix(LLAMA.model, path, verify=False)
-    return path
-
-
 def ended_by_its_length(decoder, _):
     return list(decoder.generate(PROMPT, 4))
 

@@ -27,13 +27,6 @@ SETTINGS = {
 PROMPT = [5, 6, 7, 8, 9, 5, 6, 7]
 
 
-@pytest.fixture(scope="module")
-def fixed(tmp_path_factory):
-    path = tmp_path_factory.mktemp("sampling") / "fixed.onnx"
-    onnx_cachefix.fix(LLAMA.model, path, verify=False)
-    return path
-
-
 @pytest.fixture
 def calls(monkeypatch):
     """The number of tokens in each call."""

@@ -17,13 +17,6 @@ CHANGES = {
 }
 
 
-@pytest.fixture(scope="module")
-def fixed(tmp_path_factory):
-    path = tmp_path_factory.mktemp("turns") / "fixed.onnx"
-    onnx_cachefix.fix(LLAMA.model, path, verify=False)
-    return path
-
-
 @pytest.fixture
 def pool():
     with ThreadPoolExecutor(4) as threads:
