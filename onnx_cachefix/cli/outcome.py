@@ -2,10 +2,9 @@
 
 import shlex
 from collections.abc import Iterator
-from itertools import chain, repeat
 
 from onnx_cachefix.verification.schema import Report
-from onnx_cachefix.verification.summary import Row, counted
+from onnx_cachefix.verification.summary import Row, counted, labelled
 
 
 def outcome(report: Report, seconds: float, tokenizer: str | None) -> Iterator[Row]:
@@ -17,7 +16,7 @@ def outcome(report: Report, seconds: float, tokenizer: str | None) -> Iterator[R
     if others := report["files"].keys() - models.keys():
         size = decimal(sum(report["files"][path] for path in others))
         lines.append(f"and {counted(len(others), 'file')} of configuration and tokenizer ({size})")
-    yield from zip(chain(["wrote"], repeat("")), lines, strict=False)
+    yield from labelled("wrote", lines)
     yield "took", f"{seconds:.1f} s"
     yield "next", _next_step(report, tokenizer)
     yield "", ""

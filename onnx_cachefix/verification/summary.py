@@ -72,7 +72,7 @@ def _rows(report: Report) -> Iterator[Row]:
         ],
         counted(report["other_states"], f"{'other ' * bool(report['caches'])}{origin}state"): report["other_states"],
     }
-    yield from zip(("found", ""), (text for text, count in states.items() if count), strict=False)
+    yield from labelled("found", (text for text, count in states.items() if count))
     for description, count in Counter(map(_layer, report["layers"])).items():
         yield "", f"{counted(count, 'layer')} with {description}"
     if report["before"] is not None:
@@ -86,7 +86,7 @@ def _rows(report: Report) -> Iterator[Row]:
         roles = Counter(report["roles"].values())
         firsts = {role: name for name, role in reversed(report["roles"].items())}
         named = (f"{firsts[role]}{f' and {count - 1} more' * (count > 1)}: {role}" for role, count in roles.items())
-        yield from zip(chain(["roles"], repeat("")), named, strict=False)
+        yield from labelled("roles", named)
     if report["quantized_to"]:
         yield "weights", report["quantized_to"] + ", for CPUs alone" * (report["quantized_to"] == Quantization.W8A8)
     if report["inherited"]:
@@ -97,6 +97,11 @@ def _rows(report: Report) -> Iterator[Row]:
         yield from _verification(report["verification"], was_frozen=report["form"] == "frozen")
     elif any(tensor["dtype"] == "bfloat16" for tensor in report["after"]["outputs"]):
         yield "note", BFLOAT16_NOTE
+
+
+def labelled(label: str, lines: Iterable[str]) -> Iterator[Row]:
+    """Return the lines as rows, of which only the first has the label."""
+    return zip(chain([label], repeat("")), lines, strict=False)
 
 
 def counted(number: int, noun: str) -> str:
