@@ -7,9 +7,10 @@ import numpy as np
 import onnx_ir as ir
 
 from onnx_cachefix.graph import build
-from onnx_cachefix.graph.nodes import Opsets, attribute, kind, operand, operands, optional
+from onnx_cachefix.graph.nodes import Opsets, attribute, kind, operand, operands, optional, upstream
 from onnx_cachefix.graph.shapes import Shapes
 from onnx_cachefix.graph.values import dims, dtype, is_static
+from onnx_cachefix.operators.angles import rotated
 from onnx_cachefix.operators.axes import AxisMap, Use, relate
 from onnx_cachefix.operators.operator import COMPUTES, Expansion, Family, Narrowing, Operator
 
@@ -114,24 +115,15 @@ def expand_rotary(node: ir.Node, shapes: Shapes) -> ir.Value | None:
     if attribute(node, "rotary_embedding_dim", 0) not in (0, 2 * half):
         return None
     x = _split_heads(source, attribute(node, "num_heads") or dims(source)[-1] // (2 * half), shapes)
-    rows, heads, count, width = dims(x)
+    count, width = dims(x)[2:]
     if ids is not None:
         ids = ids if len(dims(ids)) == 2 else op("Add", ids, np.arange(count)[None])
         cos, sin = op("Gather", cos, ids), op("Gather", sin, ids)
     cos, sin = op("Unsqueeze", cos, [1]), op("Unsqueeze", sin, [1])
-    interleaved = attribute(node, "interleaved")
-    bounds = [(0, 2 * half, 2), (1, 2 * half, 2)] if interleaved else [(0, half, 1), (half, 2 * half, 1)]
-    first, second = (op("Slice", x, [start], [end], [3], [step]) for start, end, step in bounds)
-    parts = [
-        op("Sub", op("Mul", first, cos), op("Mul", second, sin)),
-        op("Add", op("Mul", second, cos), op("Mul", first, sin)),
-    ]
-    if interleaved:
-        pairs = op("Concat", *(op("Unsqueeze", part, [4]) for part in parts), axis=4)
-        parts = [build.reshape(pairs, (rows, heads, count, 2 * half))]
-    if 2 * half < width:
-        parts.append(op("Slice", x, [2 * half], [width], [3]))
-    return _merge_heads(op("Concat", *parts, axis=3), len(dims(source)), shapes)
+    turned = rotated(x, cos, sin, half, width, is_interleaved=bool(attribute(node, "interleaved")))
+    for new in upstream([turned], {x, cos, sin}):
+        shapes.infer(new)
+    return _merge_heads(turned, len(dims(source)), shapes)
 
 
 def expand_fused_matmul(node: ir.Node, shapes: Shapes) -> ir.Value | None:
