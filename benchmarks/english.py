@@ -13,23 +13,26 @@ from onnx_cachefix.run.tokenizer import Tokenizer
 ROWS, LENGTH = 8, 256
 
 
-def tokens() -> np.ndarray:
+def tokens(model: str = peers.MODEL) -> np.ndarray:
     """Return `ROWS` passages of `LENGTH` tokens, spread evenly over the text."""
     paragraphs = (each for _, topic in sorted(topics.items()) for each in topic.split("\n\n"))
     prose = [" ".join(each.split()) for each in paragraphs if len(each) > 300 and not re.search(r"^\W", each, re.M)]
-    encoded = Tokenizer(peers.MODEL).encode("\n".join(dict.fromkeys(prose)))
+    encoded = Tokenizer(model).encode("\n".join(dict.fromkeys(prose)))
     return np.array(
         [encoded[start : start + LENGTH] for start in np.linspace(0, len(encoded) - LENGTH, ROWS, dtype=int)]
     )
 
 
-def log_probabilities(path: Path, passages: np.ndarray) -> np.ndarray:
+def log_probabilities(path: Path, passages: np.ndarray, head_size: int) -> np.ndarray:
     """Return the file's prediction after each token. Serves our interface and the builder's."""
     session, found = timing.load(path, "cpu"), []
-    empty = np.zeros((1, timing.KV_HEADS, LENGTH, timing.HEAD_SIZE), np.float32)
+    work = timing.Work(0, tokens=LENGTH, cache=LENGTH, head_size=head_size)
     for passage in passages:
-        known = {"input_ids": [passage], "cache_position": np.arange(LENGTH), "attention_mask": [[1] * LENGTH]}
-        feeds = {each.name: np.asarray(known.get(each.name, empty)) for each in session.get_inputs()}
+        known = timing.feeds_for(work) | {"input_ids": passage[None]}
+        feeds = {
+            each.name: known[each.name] if each.name in known else np.zeros(timing.state_shape(each, work), np.float32)
+            for each in session.get_inputs()
+        }
         logits = session.run([session.get_outputs()[0].name], feeds)[0][0]
         logits -= logits.max(axis=1, keepdims=True)
         found.append(logits - np.log(np.exp(logits).sum(axis=1, keepdims=True)))

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import peers
-from timing import HEAD_SIZE, KV_HEADS, Times, Work, bind, load, ort, over_loads, ratio, take_turns
+from timing import Times, Work, bind, load, ort, over_loads, ratio, take_turns
 
 # For each form, the environment that exports it and the script's arguments.
 EXPORTS = {"whole": ("tf5.27", "--inputs", "attention_mask"), "growing": ("optimum", "--form", "growing")}
@@ -17,6 +17,7 @@ EXPORTERS, PREFILL = "exporters", "prefill"
 FORMS = (*EXPORTS, EXPORTERS)
 TARGETS = ("genai", "onnxruntime")
 PEER = "builder"
+KV_HEADS = 3
 # What each row times, and in how many rounds.
 TABLE = {
     "decode at position 128": (Work(128), 20),
@@ -53,7 +54,10 @@ def call_of(name: str, session: ort.InferenceSession, work: Work) -> Callable[[]
         return bind(
             session, work, "cpu", feeds(work, work.position, work.cache if "cache_position" in declared else total)
         )
-    given, shape = feeds(work, 0 if name == "whole" else work.position, total), (1, KV_HEADS, work.position, HEAD_SIZE)
+    given, shape = (
+        feeds(work, 0 if name == "whole" else work.position, total),
+        (1, KV_HEADS, work.position, work.head_size),
+    )
     rng = np.random.default_rng(0)
     return partial(
         session.run, None, {n: given[n] if n in given else rng.standard_normal(shape, "f") for n in declared}

@@ -62,8 +62,8 @@ def main() -> None:
     files[LARGER_BLOCKS] = peers.builder(precision="int4", block_size=64)
     files["--quantize int4 --block-size 64"] = fixing("int4-64.onnx", quantize="int4", block_size=64)
     passages = english.tokens()
-    exact = english.log_probabilities(files[FLOAT], passages)
-    losses = {name: english.loss(exact, english.log_probabilities(path, passages)) for name, path in files.items()}
+    exact = english.log_probabilities(files[FLOAT], passages, 64)
+    losses = {name: english.loss(exact, english.log_probabilities(path, passages, 64)) for name, path in files.items()}
     del exact
 
     last = "--quantize int4 --last-token-logits"

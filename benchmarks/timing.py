@@ -16,7 +16,6 @@ import onnxruntime as ort
 
 TYPES = {"tensor(float)": np.float32, "tensor(float16)": np.float16}
 THREADS = 2
-KV_HEADS, HEAD_SIZE = 3, 64
 Model = TypeVar("Model")
 Times = dict[str, list[float]]
 
@@ -27,8 +26,8 @@ class Work:
     tokens: int = 1
     batch: int = 1
     cache: int = 1024
-    # The builder leaves it a symbol.
-    head_size: int = HEAD_SIZE
+    # The builder leaves it a symbol. `peers.sizes` has it and the vocabulary for any model.
+    head_size: int = 64
     vocabulary: int = 30000
 
 
