@@ -12,9 +12,10 @@ from words import finished
 
 import onnx_cachefix
 from onnx_cachefix import Chat, Decoder, UsageError
-from onnx_cachefix.run.drafts import drafted
+from onnx_cachefix.run.drafts import CHEAP, DEAR, Drafter, least_chance
 from onnx_cachefix.run.engines import NativeEngine
 from onnx_cachefix.run.sampling import Sampling
+from onnx_cachefix.run.spans import Text
 
 SETTINGS = {
     "repetition_penalty": (1.0, 0.7, 1.5),
@@ -124,12 +125,62 @@ def test_the_checkpoints_settings_are_taken_on_request(fixed, config):
         Decoder(fixed).generate(PROMPT, 1, sample=True)
 
 
+def drafted(drafter, text, most=99):
+    return bytes(drafter.draft(np.frombuffer(text.encode(), np.uint8), most)).decode()
+
+
 @pytest.mark.parametrize(
-    ("text", "draft"),
-    [("a", ""), ("abca", ""), ("abcdab", "c"), ("abcXY_bcZ_abc", "XY"), ("abXabYab", "Y"), ("aaaaaaaa", "a")],
+    ("text", "cheap", "dear"),
+    [
+        pytest.param("", "", "", id="no ids"),
+        pytest.param("abc", "", "", id="no match"),
+        pytest.param("abcdefa", "bc", "", id="one token"),
+        pytest.param("abcdefghijkl_abcde", "fghijkl_a", "fgh", id="more after a longer match"),
+        pytest.param("abcXY_bcZ_abc", "XY_b", "X", id="the longest match"),
+        pytest.param("abX1abX2abY3ab", "X", "", id="the most frequent"),
+        pytest.param("abX1abY2ab", "Y2", "", id="the latest of equals"),
+        pytest.param("abcdXefg_abcdY", "ef", "", id="past an edit"),
+        pytest.param("abcdXeP_eQ_abcdYe", "P_e", "P", id="a match across an edit"),
+        pytest.param("ab" * 20, "ab" * 7 + "a", "ab" * 5, id="past the end"),
+    ],
 )
-def test_a_draft_is_what_followed_the_longest_match(text, draft):
-    assert bytes(drafted(np.frombuffer(text.encode(), np.uint8))).decode() == draft
+def test_a_draft_goes_as_far_as_it_is_likely(text, cheap, dear):
+    assert (drafted(Drafter(CHEAP), text), drafted(Drafter(DEAR), text)) == (cheap, dear)
+    assert drafted(Drafter(CHEAP), text, most=1) == cheap[:1]
+
+
+def test_drafts_stop_while_they_fail_and_start_again():
+    drafter, drafts = Drafter(CHEAP), []
+    for token in b"x" * 40 + b"b" * 10:
+        drafts.append(drafted(drafter, "abcdefa"))
+        drafter.observe(token)
+
+    assert (drafts[0], drafts[39], drafts[-1][:1]) == ("bc", "", "b")
+
+
+@pytest.mark.parametrize(
+    ("case", "options", "chance"),
+    [
+        (LLAMA.model, {"dtype": "float16"}, CHEAP),
+        (FIXTURES / "cases/hand-moe/model.onnx", {}, DEAR),
+        pytest.param(LLAMA.model, {"quantize": "int8"}, DEAR, marks=pytest.mark.thorough),
+    ],
+    ids=["dense", "experts", "quantised"],
+)
+def test_drafts_must_be_likelier_where_a_token_costs_more(case, options, chance, out):
+    onnx_cachefix.fix(case, out, verify=False, **options)
+
+    assert least_chance(Decoder(out)._fixed) == chance
+
+
+def test_a_text_is_seldom_copied_as_it_grows():
+    text, copies = Text([]), 0
+    for token in range(1000):
+        before = text.tokens
+        text.append(token)
+        copies += not np.shares_memory(before, text.tokens)
+
+    assert text.tokens.tolist() == list(range(1000)) and copies <= 10
 
 
 @pytest.mark.parametrize(

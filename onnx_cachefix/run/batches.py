@@ -14,6 +14,7 @@ from onnx_cachefix.run.bundle import Bundle
 from onnx_cachefix.run.feeder import CHUNK_TOKENS, Feeder
 from onnx_cachefix.run.pair import TOKENS_PER_STEP
 from onnx_cachefix.run.sampling import Sampling
+from onnx_cachefix.run.spans import Text
 from onnx_cachefix.step.inputs import BATCH, CONTEXT_ROLES, CONTROL_ROLES
 
 # Each row has a cache of its own, and more rows than this gain little.
@@ -73,22 +74,23 @@ def answer_together(
     feeder: Feeder, prompts: Sequence[list[int]], count: int, stops: Collection[int], sampling: Sampling
 ) -> list[list[int]]:
     """Return each prompt's answer. The feeder may have more rows than there are prompts."""
-    texts = [list(prompts[row % len(prompts)]) for row in range(feeder.rows)]
-    lengths, is_live = np.array([len(text) for text in texts]), np.arange(feeder.rows) < len(prompts)
+    given = [prompts[row % len(prompts)] for row in range(feeder.rows)]
+    texts = [Text(prompt) for prompt in given]
+    lengths, is_live = np.array([len(prompt) for prompt in given]), np.arange(feeder.rows) < len(prompts)
     rngs = [np.random.default_rng(sampling.seed) for _ in prompts]
     is_ragged = lengths.min() < lengths.max() and _takes_ragged_rows(feeder.fixed)
     # How many tokens of each row have been fed.
     fed = lengths - 1 if is_ragged else np.full(feeder.rows, lengths.min())
-    output = feeder.run(np.array([(text + [0] * fed.max())[: fed.max()] for text in texts]), 0)
+    output = feeder.run(np.array([(prompt + [0] * fed.max())[: fed.max()] for prompt in given]), 0)
     while True:
         for row in np.flatnonzero(is_live):
-            if fed[row] == len(texts[row]):
-                token = sampling.choose(output[row], np.array(texts[row]), rngs[row])
-                texts[row] += [] if token in stops else [token]
-                is_live[row] = token not in stops and len(texts[row]) < lengths[row] + count
+            if fed[row] == len((text := texts[row]).tokens):
+                if (token := sampling.choose(output[row], text.tokens, rngs[row])) not in stops:
+                    text.append(token)
+                is_live[row] = token not in stops and len(text.tokens) < lengths[row] + count
         if not is_live.any():
-            return [text[len(prompt) :] for text, prompt in zip(texts, prompts, strict=False)]
-        tokens = np.array([[text[at] if live else 0] for text, at, live in zip(texts, fed, is_live, strict=True)])
+            return [text.tokens[len(prompt) :].tolist() for text, prompt in zip(texts, prompts, strict=False)]
+        tokens = np.array([[text.tokens[fed[row]] if is_live[row] else 0] for row, text in enumerate(texts)])
         # A row that has ended must not be the one to run out of room.
         output = feeder.run(tokens, fed * is_live if is_ragged else fed)
         fed += 1

@@ -31,7 +31,7 @@ from onnx_cachefix.run.batches import answer_together, context_for, differs_by_r
 from onnx_cachefix.run.bundle import Bundle
 from onnx_cachefix.run.choice import Choice, blame_machine, choose_backend, require_runtime, require_support
 from onnx_cachefix.run.configuration import Configuration
-from onnx_cachefix.run.drafts import drafting_obstacle, drafts_are_harmless, require_drafting
+from onnx_cachefix.run.drafts import Drafter, drafting_obstacle, drafts_are_harmless, least_chance, require_drafting
 from onnx_cachefix.run.encoding import SharedEncoder, checked_inputs, context_from, is_for_encoder, shown_states
 from onnx_cachefix.run.history import History
 from onnx_cachefix.run.pair import open_engine
@@ -209,7 +209,7 @@ class Decoder:
                 self._advance(self._fixed.layout_of(self._fixed.tokens).array_in_file(by_row))
             if not self.position:
                 raise UsageError("There is no token to go on from. Give a prompt that is not empty.")
-            steps = self._history.continuation(count, stops, sampling, drafts=drafts)
+            steps = self._history.continuation(count, stops, sampling, Drafter(self._least_chance) if drafts else None)
             return self._turns.begin(Turn(steps, self._turns.lock))
 
     def generate_batch(
@@ -262,6 +262,10 @@ class Decoder:
         if not (self._path.is_dir() and (files := hub.fetch(str(self._path), hub.CONFIG_FILES))):
             raise UsageError("Only a folder has its checkpoint's sampling settings. Pass them, or use a Chat.")
         return Configuration(files)
+
+    @cached_property
+    def _least_chance(self) -> float:
+        return least_chance(self._fixed)
 
     @cached_property
     def _drafts_by_default(self) -> bool:

@@ -8,11 +8,11 @@ import numpy as np
 from onnx_cachefix.graph.tensors import Array
 from onnx_cachefix.run.backends import Backend
 from onnx_cachefix.run.bundle import Bundle
-from onnx_cachefix.run.drafts import drafted
+from onnx_cachefix.run.drafts import Drafter
 from onnx_cachefix.run.engines import Engine
 from onnx_cachefix.run.feeder import Feeder
 from onnx_cachefix.run.sampling import Sampling
-from onnx_cachefix.run.spans import Span, joined_from
+from onnx_cachefix.run.spans import Span, Text, joined_from
 
 Context = Mapping[str, Array]
 
@@ -82,17 +82,19 @@ class History:
         return output
 
     def continuation(
-        self, count: int, stops: Collection[int], sampling: Sampling, *, drafts: bool
+        self, count: int, stops: Collection[int], sampling: Sampling, drafter: Drafter | None
     ) -> Generator[int, None, None]:
         """Yield the tokens that follow, each of which joins the history."""
-        rng, text = np.random.default_rng(sampling.seed), np.array(self.tokens, np.int64)
+        rng, text = np.random.default_rng(sampling.seed), Text(self.tokens)
         # The outputs after the last token, and after each drafted one that may still come true.
         outputs, draft = list[Array](), list[int]()
         for left in range(count, 0, -1):
             if not outputs:
-                draft = drafted(text)[: self._room_for_draft(left - 1)].tolist() if drafts and text.size else []
+                draft = drafter.draft(text.tokens, self._room_for_draft(left - 1)) if drafter else []
                 outputs = self._outputs_with(draft) if draft else [self._last_output()[0]]
-            token = sampling.choose(outputs.pop(0), text, rng)
+            token = sampling.choose(outputs.pop(0), text.tokens, rng)
+            if drafter:
+                drafter.observe(token)
             if draft and draft.pop(0) != token:
                 outputs, draft = [], []
                 self._hold_at_most(self.end)
@@ -100,7 +102,7 @@ class History:
                 return
             # It is run only when what follows it is wanted, so that the last token costs no call and no slot.
             self._append(self._spans[-1].followed_by(np.array([[token]] * self._rows)))
-            text = np.concatenate((text, (token,)))
+            text.append(token)
             yield token
 
     def _room_for_draft(self, wanted: int) -> int:

@@ -48,6 +48,20 @@ class Span:
         return Span(max(start, self.start), self.tokens[:, part], None if own is None else own[..., part])
 
 
+class Text:
+    """One row's ids as an array, to which a token is appended without copying the rest."""
+
+    def __init__(self, tokens: Sequence[int]) -> None:
+        self.tokens = self._room = np.array(tokens, np.int64)
+
+    def append(self, token: int) -> None:
+        length = len(self.tokens)
+        if length == len(self._room):
+            self._room = np.pad(self._room, (0, length + 1))
+        self._room[length] = token
+        self.tokens = self._room[: length + 1]
+
+
 def joined_from(spans: Sequence[Span], start: int, switch: int | None) -> Iterator[Span]:
     """Yield all from the position `start`, with neighbours joined, so that an answer goes in as a prompt does.
 
