@@ -1,5 +1,6 @@
 """The command line. Heavy imports wait until a command runs."""
 
+import atexit
 import difflib
 import gc
 import os
@@ -8,7 +9,9 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields
 from functools import partial
+from importlib import import_module
 from pathlib import Path
+from types import ModuleType
 from typing import Annotated, Any
 
 import typer
@@ -90,6 +93,16 @@ def _flags(parameters: Mapping[str, Any]) -> dict[str, Any]:
     return {each.name: parameters[each.name] for each in fields(Options) if parameters.get(each.name) is not None}
 
 
+def _api() -> ModuleType:
+    """Return the Python API, with what it imports set aside from garbage collection: none of that ever ends."""
+    gc.disable()
+    try:
+        return import_module("onnx_cachefix.api")
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def fix(
     model: Model,
     output: Annotated[str, typer.Option("--output", "-o", metavar="OUT", help="The file or folder to write.")],
@@ -156,7 +169,7 @@ def fix(
     """Give MODEL, an ONNX export whose KV cache is frozen, missing or slow, one that works. Writes OUT if verified."""
     flags, started = _flags(locals()), time.monotonic()
     with running(as_json=as_json, quiet=quiet, can_skip_verifying=not no_verify and reference is None):
-        report = onnx_cachefix.fix(model, output, verify=not no_verify, **flags)
+        report = _api().fix(model, output, verify=not no_verify, **flags)
     homes = (folder for folder in (model, model.parent) if (folder / "tokenizer.json").is_file())
     lead = outcome(report, time.monotonic() - started, next(map(str, homes), None))
     show(report, f"Wrote {output}: {verdict_of(report)}.", as_json=as_json, quiet=quiet, lead=lead)
@@ -176,7 +189,7 @@ def inspect(
     """Say what would be fixed in the file or folder MODEL, or describe a file that is fixed. Writes nothing."""
     flags = _flags(locals())
     with running(as_json=as_json, quiet=quiet):
-        report = onnx_cachefix.inspect(model, **flags)
+        report = _api().inspect(model, **flags)
     show(report, f"{model} {finding_of(report)}.", as_json=as_json, quiet=quiet)
 
 
@@ -198,7 +211,7 @@ def verify(
     """Check the file or folder FIXED against the export MODEL that it was made from, on this machine."""
     flags = _flags(locals())
     with running(as_json=as_json, quiet=quiet):
-        report = onnx_cachefix.verify(model, fixed, **flags)
+        report = _api().verify(model, fixed, **flags)
     show(report, f"{fixed} is {verdict_of(report)}.", as_json=as_json, quiet=quiet)
 
 
@@ -302,6 +315,7 @@ def main() -> None:
     """Fixing needs no command word, so the first word decides which command parses the rest."""
     # A graph is many small objects that live on, and each collection would walk them all again.
     gc.set_threshold(50_000)
+    atexit.register(gc.freeze)  # or Python would take each graph apart on its way out
     arguments = sys.argv[1:]
     # A shell that asks for completions passes the line so far in one of these.
     line = os.environ.get("COMP_WORDS") or os.environ.get("_TYPER_COMPLETE_ARGS", "")
