@@ -9,6 +9,8 @@ from onnx_cachefix.graph.read import Model
 
 FOLDED_FROM = "pkg.onnxscript.optimizer.folded_from"
 KEY = "pkg.torch.export.ExportedProgram.graph_signature"
+# A value's name. Without the lookbehind, each long name would be tried again from each of its letters.
+ENTRY = r"(?<!\S)(\S+): "
 
 
 @dataclass(frozen=True)
@@ -50,12 +52,12 @@ def read_signature(model: Model) -> Signature | None:
     if KEY not in model.graph_metadata:
         return None
     text = str(model.graph_metadata[KEY])
-    changed = re.findall(r"(\S+): (?:BUFFER|PARAMETER|USER_INPUT)_MUTATION target='([^']*)'", text)
+    changed = re.findall(rf"{ENTRY}(?:BUFFER|PARAMETER|USER_INPUT)_MUTATION target='([^']*)'", text)
     attributes = re.findall(r"CONSTANT_TENSOR target='([^']*)'", text)
     notes = {str(value.name): value.metadata_props.get(FOLDED_FROM, "") for value in stored_constants(model.outputs)}
     folded_from = {name: frozenset(re.findall(r"'([^']*)'", str(note))) for name, note in notes.items() if note}
     parameters, buffers = (frozenset(re.findall(rf"{kind} target='([^']*)'", text)) for kind in ("PARAMETER", "BUFFER"))
     mutations = tuple(Mutation(buffer, value) for value, buffer in changed)
-    inputs, outputs = (set(re.findall(rf"(\S+): USER_{side}\b", text)) for side in ("INPUT", "OUTPUT"))
+    inputs, outputs = (set(re.findall(rf"{ENTRY}USER_{side}\b", text)) for side in ("INPUT", "OUTPUT"))
     returned = frozenset(each for each in mutations if each.buffer in inputs and each.value in outputs)
     return Signature(mutations, frozenset(attributes), folded_from, parameters, buffers.union(attributes), returned)
