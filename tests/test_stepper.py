@@ -1,5 +1,7 @@
 """The stepper feeds states back within a rollout and never across two, and a witness judges what it saw."""
 
+import itertools
+
 import numpy as np
 import pytest
 from support import FIXTURES, LLAMA
@@ -8,7 +10,11 @@ from onnx_cachefix import CannotVerifyError, UnfixableError, VerificationError
 from onnx_cachefix.frontends.source import Hints
 from onnx_cachefix.frontends.table import recover
 from onnx_cachefix.frontends.witness import Observation, Trial
+from onnx_cachefix.graph import build
 from onnx_cachefix.graph.read import read
+from onnx_cachefix.graph.tensors import FLOAT, INT64
+from onnx_cachefix.step.abreast import abreast
+from onnx_cachefix.step.function import State, Step
 from onnx_cachefix.step.samples import Samples
 from onnx_cachefix.step.stepper import Part, Rollout, Stepper
 
@@ -30,6 +36,37 @@ def test_a_rollout_remembers_its_own_calls_alone():
     assert np.array_equal(stepper.parts(samples, rollout)[last], stepped)
     assert np.abs(stepper.parts(samples, Rollout.of(step, [3]))[last] - stepped).max() > 0.1 * stepped.std()
     assert 0 < np.abs(stepper.parts(samples, rollout._replace(nudge=1.001))[last] - stepped).max() < 0.1 * stepped.std()
+
+
+def test_rollouts_side_by_side_give_what_they_give_in_turn(monkeypatch):
+    step = source_of(LLAMA.model).step
+    samples = Samples.draw(step, 3 * step.rows)
+    rollouts = [Rollout.of(step, range(9 - 3 * index), index * step.rows) for index in range(3)]
+    each, widths = Stepper(step)._region(step).call_bytes, []
+    monkeypatch.setattr("onnx_cachefix.step.stepper.abreast", lambda own, n: widths.append(n) or abreast(own, n))
+
+    alone, *others = (Stepper(step, spare_bytes=n).parts(samples, *rollouts) for n in (each - 1, each, 9 * each))
+
+    assert widths == [1, 2, 3]
+    for found in others:
+        assert list(found) == list(alone) and all(np.array_equal(found[part], alone[part]) for part in alone)
+
+
+def test_a_failure_stops_the_iterators_beside_it():
+    with pytest.raises(ZeroDivisionError):
+        abreast([itertools.count(), (1 / n for n in (1, 0))], 2)
+
+
+@pytest.mark.parametrize("is_read_later", [False, True])
+def test_a_state_is_overwritten_only_if_nothing_else_reads_it(is_read_later):
+    past = build.variable(FLOAT, [2], "past")
+    written = build.op("ScatterND", past, build.literal([[0]], INT64), build.literal([5], FLOAT))
+    result = build.op("Sub", written, past if is_read_later else build.literal(1, FLOAT))
+    step, given = Step((), (result,), {"": 18}, (State.fed_back(past, written),)), np.ones(2, np.float32)
+
+    found, following = step.whole(step.outputs)(given)
+
+    assert (found.tolist(), following.tolist(), following is given) == ([4, 0], [5, 1], not is_read_later)
 
 
 def test_a_growing_source_gives_the_same_in_calls_of_any_size():

@@ -98,7 +98,7 @@ class Witness:
 
     def observe(self, stepper: Stepper, trial: Trial) -> Parts:
         """Return what its rollouts give on `stepper`, which is its own with the weights that the oracle has."""
-        return {at: each for one in self.rollouts(trial) for at, each in stepper.parts(trial.samples, one).items()}
+        return stepper.parts(trial.samples, *self.rollouts(trial))
 
     def comparable(self, seen: Parts, trial: Trial) -> Parts:
         """Return those of the parts that it observed which the oracle must match."""

@@ -1,6 +1,7 @@
 """Run any part of a program in onnxruntime, on the CPU and in float32."""
 
 import hashlib
+import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
@@ -11,7 +12,7 @@ import onnx
 import onnx_ir as ir
 
 from onnx_cachefix.errors import brief
-from onnx_cachefix.graph.nodes import MICROSOFT, Opsets, kind, operands, upstream
+from onnx_cachefix.graph.nodes import MICROSOFT, Opsets, kind, made_by, operands, upstream
 from onnx_cachefix.graph.ort import CPU, ERRORS, ort, quiet_options
 from onnx_cachefix.graph.paths import readers, transposed_matrix
 from onnx_cachefix.graph.tensors import FLOAT, HALF, Array, load, raw_bytes, shape_of
@@ -48,11 +49,20 @@ class Region:
         whole_model: bool = False,
         threads: int | None = None,
         overwrites: Mapping[ir.Value, ir.Value] | None = None,
+        lent: int = 0,
+        spins: bool = True,
     ) -> None:
-        """`overwrites` has the outputs that are written into the array of an input, each with that input."""
-        self._threads = threads
+        """`overwrites` has the outputs that are written into the array of an input, each with that input.
+
+        The last `lent` outputs are not copied out of the session's memory, all of which they keep alive.
+        Threads that are told not to spin between two nodes leave their cores to other calls.
+        """
+        self._threads, self._spins, self._copied = threads, spins, len(outputs) - lent
+        self._loaded: _Loaded | None = None
+        self._loading = threading.Lock()
         self._whole_model = whole_model
         self._graph = onnx.GraphProto(name="region")
+        self._largest_cast = 0
         self._names: dict[ir.Value, str] = {}
         self._bound: dict[str, ir.TensorProtocol] = {}
         self._inputs = [(self._declare(value, widened(dtype(value))), widened(dtype(value))) for value in inputs]
@@ -61,20 +71,27 @@ class Region:
         for node in nodes:
             if node.outputs[0] not in self._flipped:
                 self._add(node)
-        self._overwritten: dict[str, int] = {}
+        # The index of each output that is written into an input's array, with that of the input.
+        self._overwritten: dict[int, int] = {}
+        unclaimed = set(made_by(nodes)).difference(inputs)
         for index, value in enumerate(outputs):
-            if overwrites and value in overwrites and self._names[value] not in self._overwritten:
-                self._overwritten[self._graph.output.add(name=self._names[value]).name] = inputs.index(
-                    overwrites[value]
-                )
-                continue
-            self._graph.node.add(op_type="Identity", input=[self._read(value)], output=[f"%out{index}"])
-            self._graph.output.add(name=f"%out{index}")
+            name = self._read(value)
+            if value not in unclaimed:  # each output needs a node of its own
+                name = self._graph.node.add(op_type="Identity", input=[name], output=[f"%out{index}"]).output[0]
+            elif overwrites and value in overwrites:
+                self._overwritten[index] = inputs.index(overwrites[value])
+            unclaimed.discard(value)
+            self._graph.output.add(name=name)
         imports = [
             onnx.helper.make_opsetid(domain, version) for domain, version in sorted({MICROSOFT: 1, **opsets}.items())
         ]
         self._model = onnx.helper.make_model(self._graph, opset_imports=imports, ir_version=IR_VERSION)
-        self.elements = sum(size(value) for node in nodes for value in node.outputs if is_static(value))
+        sizes = {value: size(value) for value in made_by(nodes) if is_static(value)}
+        self.elements = sum(sizes.values())
+        largest = max([self._largest_cast, *(count for value, count in sizes.items() if value not in self._flipped)])
+        ends = {*inputs, *(value for index, value in enumerate(outputs) if index not in self._overwritten)}
+        # About what a call takes beside the weights: its inputs and outputs, and those of the largest node.
+        self.call_bytes = 4 * (sum(map(size, ends)) + 2 * largest) if all(map(is_static, ends)) else None
 
     @cached_property
     def fingerprint(self) -> bytes:
@@ -84,23 +101,31 @@ class Region:
         return digest.digest()
 
     def __call__(self, *arrays: Array) -> list[Array]:
-        session, binding, _ = self._loaded
+        """Return the outputs. Several threads may call at once."""
+        with self._loading:
+            loaded = self._loaded = self._loaded or _Loaded(self._session(), self._bound)
         try:
             fed = [np.require(array, to.numpy(), "C") for array, (_, to) in zip(arrays, self._inputs, strict=True)]
-            for array, (name, _) in zip(fed, self._inputs, strict=True):
-                binding.bind_cpu_input(name, array)
-            binding.clear_binding_outputs()
-            targets = {name: fed[index] for name, index in self._overwritten.items()}
-            for name in (output.name for output in self._graph.output):
-                if (target := targets.get(name)) is None:
-                    binding.bind_output(name)
-                else:
-                    binding.bind_output(name, "cpu", 0, target.dtype, target.shape, target.ctypes.data)
-            session.run_with_iobinding(binding)
-            if not targets:
-                return list(binding.copy_outputs_to_cpu())
-            results = zip(self._graph.output, binding.get_outputs(), strict=True)
-            return [targets[each.name] if each.name in targets else held.numpy().copy() for each, held in results]
+            targets = {index: fed[source] for index, source in self._overwritten.items()}
+            with loaded.binding() as binding:
+                for array, (name, _) in zip(fed, self._inputs, strict=True):
+                    binding.bind_cpu_input(name, array)
+                for index, output in enumerate(self._graph.output):
+                    if (target := targets.get(index)) is None:
+                        binding.bind_output(output.name)
+                    else:
+                        binding.bind_output(output.name, "cpu", 0, target.dtype, target.shape, target.ctypes.data)
+                loaded.session.run_with_iobinding(binding)
+                if not targets and self._copied == len(self._graph.output):
+                    return list(binding.copy_outputs_to_cpu())
+                return [
+                    targets[index]
+                    if index in targets
+                    else held.numpy().copy()
+                    if index < self._copied
+                    else held.numpy()
+                    for index, held in enumerate(binding.get_outputs())
+                ]
         except ERRORS as error:
             raise EvaluationError(brief(error)) from error
 
@@ -110,10 +135,11 @@ class Region:
 
     def release(self) -> None:
         """Free the session and unmap the weights. The next call loads them again."""
-        self.__dict__.pop("_loaded", None)
+        self._loaded = None
 
     def _session(self) -> Any:
         options = quiet_options(self._threads if self._whole_model else 1)
+        options.add_session_config_entry("session.intra_op.allow_spinning", str(int(self._spins)))
         options.enable_cpu_mem_arena = self._whole_model
         options.enable_mem_pattern = False
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
@@ -123,16 +149,6 @@ class Region:
             return ort.InferenceSession(self._model.SerializeToString(), options, [CPU], enable_fallback=False)
         except ERRORS as error:
             raise EvaluationError(brief(error)) from error
-
-    @cached_property
-    def _loaded(self) -> tuple[Any, Any, list[Array]]:
-        session = self._session()
-        binding = session.io_binding()
-        files: dict[str, Array] = {}
-        buffers = [_buffer(tensor, files) for tensor in self._bound.values()]
-        for (name, tensor), data in zip(self._bound.items(), buffers, strict=True):
-            binding.bind_input(name, "cpu", 0, tensor.dtype.value, shape_of(tensor), data.ctypes.data)
-        return session, binding, buffers
 
     def _fresh(self) -> str:
         return f"%{len(self._graph.input)}.{len(self._graph.node)}.{len(self._names)}"
@@ -166,7 +182,10 @@ class Region:
 
     def _read(self, value: ir.Value) -> str:
         name = self._stored(value)
-        return self._widen(name) if self._is_bound_half(name) else name
+        if not self._is_bound_half(name):
+            return name
+        self._largest_cast = max(self._largest_cast, self._bound[name].size)
+        return self._widen(name)
 
     def _add(self, node: ir.Node) -> None:
         name = f"{node.name}#{len(self._graph.node)}" if self._whole_model else None
@@ -189,6 +208,29 @@ class Region:
         self._graph.node.append(proto)
         if gathers_half:
             self._names[node.outputs[0]] = self._widen(proto.output[0])
+
+
+class _Loaded:
+    """A region's session, and its weights where they lie."""
+
+    def __init__(self, session: Any, weights: Mapping[str, ir.TensorProtocol]) -> None:
+        files: dict[str, Array] = {}
+        self.session = session
+        self._weights = {name: (tensor, _buffer(tensor, files)) for name, tensor in weights.items()}
+        self._idle: list[Any] = []
+
+    @contextmanager
+    def binding(self) -> Iterator[Any]:
+        """Yield a binding that has the weights and no outputs, and that no other thread is using."""
+        try:
+            binding = self._idle.pop()
+        except IndexError:
+            binding = self.session.io_binding()
+            for name, (tensor, data) in self._weights.items():
+                binding.bind_input(name, "cpu", 0, tensor.dtype.value, shape_of(tensor), data.ctypes.data)
+        yield binding
+        binding.clear_binding_outputs()
+        self._idle.append(binding)
 
 
 @contextmanager

@@ -10,6 +10,7 @@ import onnx_ir as ir
 from onnx_cachefix.graph import build
 from onnx_cachefix.graph.fold import Spelling, fold
 from onnx_cachefix.graph.nodes import Opsets, kind, operands, read_by, upstream
+from onnx_cachefix.graph.paths import readers
 from onnx_cachefix.graph.read import Model
 from onnx_cachefix.graph.region import Region, widened
 from onnx_cachefix.graph.tensors import Array
@@ -60,9 +61,9 @@ class State:
 
     def blank(self) -> Array:
         """The state before the first call. In a buffer that several writes share, NaN marks the others' parts."""
-        return np.full(
-            dims(self.past), np.nan if self.frozen is None else self.initial, widened(dtype(self.past)).numpy()
-        )
+        shape, element = dims(self.past), widened(dtype(self.past)).numpy()
+        fill = np.nan if self.frozen is None else self.initial
+        return np.full(shape, fill, element) if fill else np.zeros(shape, element)  # zeros take no memory until written
 
     def on(self, copies: Mapping[ir.Value, ir.Value]) -> "State":
         """The same state among copied values."""
@@ -142,9 +143,21 @@ class Step(WithInputs):
         return Region([*data, *self.controls], outputs, self.opsets)
 
     def whole(self, results: Sequence[ir.Value]) -> Region:
-        """The region that takes the inputs and the states, and gives `results` and the next states."""
+        """The region that takes the inputs and the states, and gives `results` and the next states.
+
+        It may write a next state into the array that it was given.
+        """
         inputs = [*(each.value for each in self.inputs), *(state.past for state in self.states)]
-        return Region(inputs, [*results, *(state.next for state in self.states)], self.opsets, whole_model=True)
+        outputs = [*results, *(state.next for state in self.states)]
+        reading = readers(upstream(outputs))
+        overwrites = {
+            state.next: state.past
+            for state in self.states
+            if _only_scatters(state, reading[state.past]) and state.next not in results and state.past not in outputs
+        }
+        return Region(
+            inputs, outputs, self.opsets, whole_model=True, overwrites=overwrites, lent=len(self.states), spins=False
+        )
 
     def copy(self, weights: dict[int, ir.Value] | None = None) -> "Step":
         """The same function on nodes and values of its own. The weights' data is shared.
@@ -176,6 +189,14 @@ class Step(WithInputs):
         samples = zip(*(self.controls_at(start) for start in (0, 1, 3)), strict=True)
         results = [*self.outputs, *(state.next for state in self.states)]
         fold(results, self.opsets, dict(zip(self.controls, samples, strict=True)), buffers, spell)
+
+
+def _only_scatters(state: State, reading: Sequence[ir.Node]) -> bool:
+    """Return whether the past's one reader is a ScatterND that makes the next state of it."""
+    node = state.next.producer()
+    if node is None or kind(node) != "ScatterND":
+        return False
+    return list(reading) == [node] and state.past not in node.inputs[1:]
 
 
 def main_input(inputs: Sequence[Input]) -> Input:

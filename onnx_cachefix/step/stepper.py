@@ -10,6 +10,7 @@ import onnx_ir as ir
 from onnx_cachefix.graph.nodes import RESHAPES, attribute, kind, operand
 from onnx_cachefix.graph.region import Region
 from onnx_cachefix.graph.tensors import FLOATS, Array
+from onnx_cachefix.step.abreast import abreast
 from onnx_cachefix.step.function import Step
 from onnx_cachefix.step.inputs import Input, Role
 from onnx_cachefix.step.samples import Samples, grid
@@ -52,6 +53,8 @@ class Stepper:
     first: Step | None = None
     # Where sizes follow the length of the text: an input's shape in a call. Masks then end where the call does.
     shape_in: Callable[[Input, range], Sequence[int]] | None = None
+    # The memory that it may take beyond one rollout's, to run others beside it.
+    spare_bytes: int = 0
     _regions: dict[int, Region] = field(default_factory=dict, init=False)
 
     @property
@@ -65,13 +68,22 @@ class Stepper:
     def release(self) -> None:
         self._regions.clear()
 
-    def parts(self, samples: Samples, rollout: Rollout) -> Parts:
+    def parts(self, samples: Samples, *rollouts: Rollout) -> Parts:
         """Return what `outputs` gives, by token. What padding gives means nothing, and is left out."""
         last_only, found = (self.exported or self.step).last_token_outputs, Parts()
-        for call, outputs in self.outputs(samples, rollout):
-            rows, slots = grid(rollout.rows, call)
-            found.update(by_token(outputs, rows, slots, slots >= 0, last_only))
+        answers = abreast([self.outputs(samples, each) for each in rollouts], self._width(len(rollouts)))
+        for rollout, calls in zip(rollouts, answers, strict=True):
+            for call, outputs in calls:
+                rows, slots = grid(rollout.rows, call)
+                found.update(by_token(outputs, rows, slots, slots >= 0, last_only))
         return {at: each for at, each in found.items() if not (at.row % 2 and at.position in samples.padding)}
+
+    def _width(self, rollouts: int) -> int:
+        """Return how many rollouts to run at once. Much of one token's call, such as copying a cache, uses one core."""
+        if rollouts < 2 or not self.spare_bytes or self.shape_in or self.first:
+            return 1
+        each = self._region(self.step).call_bytes
+        return min(rollouts, 1 + self.spare_bytes // each) if each else 1
 
     def outputs(self, samples: Samples, rollout: Rollout) -> Iterator[tuple[range, list[Array]]]:
         """Yield each call with its outputs, and after those the scores behind each argmax."""

@@ -1,5 +1,6 @@
 """What the source would compute if it remembered: its own step function, at its exported sizes."""
 
+import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -13,6 +14,7 @@ from onnx_cachefix.frontends.witness import Expectation, Trial, Witness
 from onnx_cachefix.graph.read import Model
 from onnx_cachefix.graph.region import EvaluationError
 from onnx_cachefix.graph.tensors import FLOATS, Array
+from onnx_cachefix.run import ram
 from onnx_cachefix.run.bundle import Bundle
 from onnx_cachefix.run.encoder import Encoder
 from onnx_cachefix.step.function import Step, main_input
@@ -23,6 +25,8 @@ from onnx_cachefix.verification.plan import Plan, SourceFacts
 from onnx_cachefix.verification.prompt import Prompted, run_prompt
 
 STATE_NUDGE = 1.001
+# Stepping rows side by side may take this much memory, or this share of what one row takes.
+SPARE_BYTES, SPARE_SHARE = 128 << 20, 1 / 8
 # Edits a model, to hold the weights that the fixed file has rounded.
 Rounding = Callable[[Model], None]
 CONTEXT_SIZES = (1, 1 / 3, 1 / 9, 1 / 27)
@@ -105,7 +109,7 @@ def _draw_and_step(
                 prompted = prompted or run_prompt(facts, fixed, witness, stepper, trial, observed)
             if stepper is not oracle:
                 stepper.release()  # one model is loaded at a time
-        parts = {at: each for rollout in _rollouts(trial, plan) for at, each in oracle.parts(samples, rollout).items()}
+        parts = oracle.parts(samples, *_rollouts(trial, plan))
         nudged = (
             oracle.parts(samples, Rollout.of(step, plan.dense)._replace(nudge=STATE_NUDGE))
             if facts.quantised_by
@@ -122,26 +126,33 @@ def _rounded_steppers(facts: SourceFacts, rounding: Rounding) -> dict[Stepper | 
     """Return a copy of each witness's stepper with rounded weights, and last, under None, the oracle's."""
     weights: dict[int, ir.Value] = {}
     own = dict.fromkeys(witness.stepper for witness in facts.source.witnesses if witness.stepper)
-    copies = {each: (each or Stepper(facts.step)).copy(weights) for each in (*own, None)}
+    needed = ram.streamed_bytes(facts.weights, facts.state_bytes)
+    spare = max(0, min(max(SPARE_BYTES, int(SPARE_SHARE * needed)), ram.available_bytes() - needed))
+    copies = {each: replace((each or Stepper(facts.step)).copy(weights), spare_bytes=spare) for each in (*own, None)}
     steps = (step for stepper in copies.values() for step in stepper.steps)
     ends = (value for step in steps for value in (*step.outputs, *(state.next for state in step.states)))
     rounding(replace(facts.source.model, outputs=tuple(ends)))
     return copies
 
 
-def _rollouts(trial: Trial, plan: Plan) -> Iterator[Rollout]:
-    """Yield the oracle's rollout for each batch of rows. Only the first makes the jumps."""
+def _rollouts(trial: Trial, plan: Plan) -> list[Rollout]:
+    """Return the oracle's rollout for each batch of rows. Only the first makes the jumps."""
+    calls = {
+        rows: [
+            call
+            for stretch in (plan.dense, *(() if rows.start else plan.jumps))
+            for call in Rollout.of(trial.step, stretch).calls
+        ]
+        for rows in trial.batches
+    }
+    begun, total = itertools.count(), sum(map(len, calls.values()))
 
-    def with_progress(rows: range, calls: Sequence[range]) -> Iterator[range]:
-        for done, call in enumerate(calls):
-            progress.advance("Stepping the source", (rows.start + len(rows) * done / len(calls)) / plan.rows)
+    def with_progress(own: Sequence[range]) -> Iterator[range]:
+        for call in own:
+            progress.advance("Stepping the source", next(begun) / total)
             yield call
 
-    for rows in trial.batches:
-        stretches = (plan.dense, *(() if rows.start else plan.jumps))
-        yield Rollout(
-            rows, with_progress(rows, [call for each in stretches for call in Rollout.of(trial.step, each).calls])
-        )
+    return [Rollout(rows, with_progress(own)) for rows, own in calls.items()]
 
 
 def _first_nan_tokens(expected: Expected, step: Step) -> list[int]:
