@@ -1,5 +1,6 @@
 """Time and peak memory of the command on large files, against onnxslim, cp and one forward pass."""
 
+import argparse
 import json
 import os
 import shutil
@@ -28,7 +29,7 @@ GEMMA_2B = {
 # One step of the source on this CPU, with each bfloat16 weight cast where it is used.
 FORWARD_PASS = """
 import statistics, sys, time, numpy, pathlib
-from onnx_cachefix.files.read import read
+from onnx_cachefix.graph.read import read
 from onnx_cachefix.graph.region import Region
 model = read(pathlib.Path(sys.argv[1]))
 step, times = Region(model.inputs, model.outputs, model.opsets, whole_model=True), []
@@ -88,16 +89,17 @@ def llama(layers: int, length: int) -> Path:
     return peers.export("tf5.27", f"llama-{layers}-{length}", *arguments)
 
 
-def main() -> None:
-    row("input", "work", "cost", "peer", "ratio")
-    row(*["---"] * 5)
-    smollm = peers.pretrained(peers.MODEL, "tf5.27")
+def real_model(model: str) -> None:
+    source = peers.pretrained(model, "tf5.27")
     slim, fast, verified = in_turns(
-        [BIN / "onnxslim", smollm, SCRATCH / "slim.onnx"], fixing(smollm, "--no-verify"), fixing(smollm)
+        [BIN / "onnxslim", source, SCRATCH / "slim.onnx"], fixing(source, "--no-verify"), fixing(source)
     )
+    label = f"{peers.short_name(model)}, {file_bytes(source) / 1e9:.1f} GB"
     for work, found in (("`--no-verify`", fast), ("with verification", verified)):
-        row("SmolLM2-135M, 0.6 GB", work, found, f"onnxslim: {slim}", f"{found.seconds / slim.seconds:.2f}")
+        row(label, work, found, f"onnxslim: {slim}", f"{found.seconds / slim.seconds:.2f}")
 
+
+def large_file() -> None:
     arguments = "--arch", "gemma", "--dtype", "bfloat16", "--cache-len", 1234, "--reference-len", 16
     gemma = peers.export("tf4.52", "gemma-2b", *arguments, "--config", json.dumps(GEMMA_2B))
     copy, fast = in_turns(["cp", gemma.with_suffix(".onnx.data"), SCRATCH], fixing(gemma, "--no-verify"))
@@ -120,12 +122,26 @@ def main() -> None:
         f"{packed.seconds / plain.seconds:.1f}",
     )
 
+
+def growth() -> None:
     base, *grown = llama(4, 1024), llama(40, 1024), llama(4, 10240)
     small, *costs = in_turns(*(fixing(model, "--no-verify") for model in (base, *grown)))
     for name, model, found in zip(("layers", "cache length"), grown, costs, strict=True):
-        growth = f"time {found.seconds / small.seconds:.1f}, memory {found.peak_bytes / small.peak_bytes:.1f}"
+        ratios = f"time {found.seconds / small.seconds:.1f}, memory {found.peak_bytes / small.peak_bytes:.1f}"
         label = f"ten times the {name}, {file_bytes(model) / file_bytes(base):.1f} times the file"
-        row(label, "`--no-verify`", found, f"4 layers, cache 1,024: {small}", growth)
+        row(label, "`--no-verify`", found, f"4 layers, cache 1,024: {small}", ratios)
+
+
+def main() -> None:
+    parts = {"real": lambda: real_model(arguments.model), "large": large_file, "growth": growth}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--part", choices=parts, action="append", help="may be repeated; default: all")
+    parser.add_argument("--model", default=peers.MODEL, help="the real model's Hugging Face id")
+    arguments = parser.parse_args()
+    row("input", "work", "cost", "peer", "ratio")
+    row(*["---"] * 5)
+    for name in arguments.part or parts:
+        parts[name]()
     shutil.rmtree(SCRATCH)
 
 
