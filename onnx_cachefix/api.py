@@ -93,7 +93,7 @@ def fix(source: PathLike, output: PathLike, **flags: Any) -> Report:
         elif evidence := unchecked_evidence(analysis.source, options):
             packager.record_evidence(staged, evidence)
     report["warnings"] += packager.warnings
-    report["files"] = packager.written
+    report["files"], report["is_folder"] = packager.written, packager.is_folder
     return report
 
 

@@ -31,6 +31,13 @@ def test_it_leads_with_the_files_and_a_command_that_works(target, config, tmp_pa
     assert run(*shlex.split(row(summary, "next"))[1:]).returncode == 0
 
 
+def test_the_report_says_whether_it_wrote_a_folder(config, tmp_path):
+    folder = onnx_cachefix.fix(LLAMA.model, tmp_path / "folder", target="genai", config=config, verify=False)
+    file = onnx_cachefix.fix(LLAMA.model, tmp_path / "fixed.onnx", verify=False)
+
+    assert (folder["is_folder"], file["is_folder"]) == (True, False)
+
+
 def test_the_report_lists_side_files(out):
     report = onnx_cachefix.fix(FIXTURES / "inputs/tf5.27-t5/model.onnx", out, split_context=True, verify=False)
 

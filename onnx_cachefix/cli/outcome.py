@@ -22,12 +22,8 @@ def outcome(report: Report, seconds: float, tokenizer: str | None) -> Iterator[R
     yield "", ""
 
 
-def _is_folder(report: Report) -> bool:
-    return any(path.endswith("config.json") for path in list(report["files"])[1:])
-
-
 def _is_model(path: str, report: Report) -> bool:
-    return not _is_folder(report) or ".onnx" in path.removeprefix(str(report["output"])) or path.endswith(".npz")
+    return not report["is_folder"] or ".onnx" in path.removeprefix(str(report["output"])) or path.endswith(".npz")
 
 
 def _next_step(report: Report, tokenizer: str | None) -> str:
@@ -35,5 +31,5 @@ def _next_step(report: Report, tokenizer: str | None) -> str:
     if report["answers"] != "text":
         call = "generate" if report["answers"] == "tokens" else "feed"
         return f"in Python, onnx_cachefix.Decoder({output!r}).{call}(...)"
-    flags = [] if _is_folder(report) else ["--tokenizer", tokenizer or "DIR_OR_ID"]
+    flags = [] if report["is_folder"] else ["--tokenizer", tokenizer or "DIR_OR_ID"]
     return shlex.join(["onnx-cachefix", "generate", output, *flags, "--prompt", "Hello"])

@@ -22,6 +22,7 @@ def make_report(analysis: Analysis | None, fixed: Bundle) -> Report:
         passed_over=[],
         output=None,
         files={},
+        is_folder=False,
         answers=_answers(fixed),
         form=source.form if source else None,
         target=metadata.target,

@@ -84,6 +84,8 @@ class Report(TypedDict):
     output: str | None
     # The size in bytes of each file that was written, by its path.
     files: dict[str, int]
+    # Whether they were written as a folder for a runtime, which `output` names.
+    is_folder: bool
     # What the file answers: "text", as `generate` gives it, or "tokens" or "logits", which take a `Decoder`.
     answers: str
     # Where the source keeps its state: "frozen", "given", "growing", or nowhere if it is "whole".
