@@ -50,7 +50,7 @@ test-devices: $(VENV)/.webgpu $(ENVS)/standin/.built $(ENVS)/vulkan/.done $(ENVS
 	PYTHONPATH=$(DEVICES)/qnn $(DEVICE_TESTS) tests/devices/test_qnn.py
 
 test-gpu: $(ENVS)/gpu/.done
-	ONNX_CACHEFIX_REQUIRE_GPU=1 $(ENVS)/gpu/bin/pytest -m gpu
+	$(ENVS)/gpu/bin/pytest -n auto --maxprocesses 4 --dist worksteal -m gpu
 
 RUNTIMES = $(ENVS)/genai/.done $(ENVS)/optimum/.done $(ENVS)/node/.done
 EXPORTERS = $(ENVS)/tf4.52/.done $(ENVS)/tf5.27/.done

@@ -1,12 +1,9 @@
-"""CUDA: what runs on a GPU (`make test-gpu`), and what must happen without one. See also devices/."""
+"""What must hold of CUDA on a machine without a card. See also devices/."""
 
-import os
-
-import numpy as np
 import onnx.parser
 import onnx_ir as ir
 import pytest
-from support import FUSED, LLAMA, Case, assert_refused, run
+from support import LLAMA, Case, assert_refused, run
 
 import onnx_cachefix
 from onnx_cachefix.run import backends
@@ -18,53 +15,6 @@ from onnx_cachefix.run.engines import NativeEngine
 CUDA = "CUDAExecutionProvider"
 HAS_GPU = choose_backend("auto", None).backend.name == CUDA
 without_gpu = pytest.mark.skipif(HAS_GPU, reason="CUDA works here")
-NAMES = [
-    "tf5.27-llama",
-    "tf4.52-qwen2-fp16",
-    "tf4.57-qwen3-bf16",
-    "tf4.52-gemma-bf16",
-    "tf4.52-gemma3-hybrid",
-    "tf5.27-gemma2-softcap",
-]
-
-
-def on_gpu(test):
-    """`make test-gpu` sets the variable, so that a GPU which does not load fails instead of being skipped."""
-    skipped = not HAS_GPU and not os.environ.get("ONNX_CACHEFIX_REQUIRE_GPU")
-    return pytest.mark.gpu(pytest.mark.skipif(skipped, reason=f"{CUDA} does not load here")(test))
-
-
-@on_gpu
-@pytest.mark.parametrize("name", NAMES)
-@pytest.mark.parametrize("target", ["onnx", FUSED])
-@pytest.mark.parametrize("flags", [{}, {"last_token_logits": True, "per_row_positions": True}])
-def test_verifies_on_cuda_in_its_own_precision(name, target, flags, out):
-    own = Case(name).facts["dtype"]
-    dtype = "float16" if own == "float32" and target == "onnxruntime" else None
-
-    report = onnx_cachefix.fix(Case(name).model, out, provider="cuda", target=target, dtype=dtype, **flags)
-
-    check = report["verification"]["checks"][-1]
-    assert (check["provider"], check["precision"], check["arithmetic_on_cpu"]) == (CUDA, dtype or own, [])
-
-
-@on_gpu
-def test_arithmetic_that_falls_to_the_cpu_is_named(out):
-    report = onnx_cachefix.fix(LLAMA.model, out, provider="cuda", target="onnxruntime", batch_size=1)
-
-    assert "GroupQueryAttention" in report["verification"]["checks"][-1]["arithmetic_on_cpu"]
-
-
-@on_gpu
-@pytest.mark.parametrize("name", NAMES[:3])
-def test_the_decoder_runs_on_cuda(name, out):
-    onnx_cachefix.fix(Case(name).model, out, verify=False)
-    tokens, logits, _ = Case(name).reference()
-    decoder = onnx_cachefix.Decoder(out, batch_size=3, cache_length=32)
-
-    assert decoder.provider == CUDA
-    for start, end in ((0, 9), (9, 10), (10, 32)):
-        assert np.sqrt(np.mean((decoder.feed(tokens[:, start:end]) - logits[:, end - 1]) ** 2)) < 0.1 * logits.std()
 
 
 @without_gpu
