@@ -11,7 +11,11 @@ from support import FIXTURES, LLAMA, Case, Driver, assert_refused, dimensions, n
 import onnx_cachefix
 from onnx_cachefix import Decoder
 from onnx_cachefix.run import feeder
+from onnx_cachefix.run.backends import HOST
+from onnx_cachefix.run.bundle import open_fixed
+from onnx_cachefix.run.conversation import Conversation
 from onnx_cachefix.run.engines import NativeEngine
+from onnx_cachefix.run.pair import open_engine
 
 HYBRID, ALL_WINDOWED = Case("tf5.27-gemma3-window12"), Case("tf4.52-mistral-window48")
 WINDOWS = {"target": "onnxruntime", "window_caches": True}
@@ -77,6 +81,20 @@ def test_window_caches_give_pytorchs_logits(case, options, lengths, calls, out):
     assert_decodes(
         Decoder(out, batch_size=options.get("batch_size", 3), provider="cpu"), case, [11, 12, 13, 55, 56, 64]
     )
+
+
+@needs_batched_chunks
+def test_positions_that_verification_skips_are_zero_whatever_a_window_held(out):
+    """Given a buffer of its own for the present, the operator leaves the unfilled slots as it finds them."""
+    onnx_cachefix.fix(ALL_WINDOWED.model, out, verify=False, **WINDOWS)
+    fixed = open_fixed(out)
+
+    def after_a_jump(noise):
+        conversation = Conversation(fixed, open_engine(fixed, HOST), 1, 64, noise)
+        conversation.feed(np.array([[5, 6]]), np.array([[0, 1]]))
+        return conversation.feed(np.array([[7]]), np.array([[47]]))[0]
+
+    np.testing.assert_array_equal(after_a_jump(np.random.default_rng(0)), after_a_jump(None))
 
 
 @needs_batched_chunks

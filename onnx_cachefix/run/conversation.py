@@ -92,7 +92,8 @@ class Conversation:
             if port.window is None:
                 return cache
             evicted = max(0, position - port.window) - max(0, self._reached - port.window)
-            return _with_slots(cache[:, :, evicted:], cache.shape[2])
+            # The operator may leave anything in the slots that it has not filled yet.
+            return _with_slots(cache[:, :, evicted : self._reached], cache.shape[2])
 
         if position > self._reached and any(port.window for port in self._interface.ports):
             self.engine.change_states(slide)
