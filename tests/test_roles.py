@@ -39,6 +39,8 @@ def test_one_exported_position_may_be_a_start_or_each_tokens(target, out):
 
     for span, given in ((range(7), [0]), (range(7, 12), range(7, 12)), (range(12, 20), [12])):
         np.testing.assert_allclose(driver(ids[:, span], given), logits[:, span], atol=tolerance)
+    with pytest.raises(RuntimeError, match="Reshape"):
+        driver(ids[:, :1], [0, 1])
 
 
 @pytest.mark.parametrize("shape", [[1], [1, 1]])

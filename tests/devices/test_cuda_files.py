@@ -186,10 +186,10 @@ def test_the_stand_in_shows_an_expansion_and_a_copy_from_the_host(out):
 def test_a_model_far_from_float16s_limit_takes_few_launches(variant, limit, out):
     """Some for the step, and some for each of the two layers: with thirty, that is 596 and 279.
 
-    Taking a start as well as each token's position costs two more, which naming the role saves.
+    Taking a start as well as each token's position costs one more, which naming the role saves.
     """
     flags = {"batch_size": 1, "last_token_logits": True} if variant == "onnxruntime" else {}
-    for role, more in (("cache_position=positions", 0), ((), 2)):
+    for role, more in (("cache_position=positions", 0), ((), 1)):
         onnx_cachefix.fix(LLAMA.model, out, verify=False, dtype="float16", target=variant, role=role, **flags)
 
         assert len(trace_step(out).launch) <= limit + more

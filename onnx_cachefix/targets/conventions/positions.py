@@ -64,7 +64,11 @@ def shown_up_to(mask: ir.Value, slots: ir.Value, *, with_own: bool = True) -> ir
 
 def _counted_on(positions: ir.Value, count: Extent) -> ir.Value:
     """The position of each of `count` tokens, from an input that holds either all of them or only the first."""
-    missing = op("Sub", shape_tensor(count), op("Shape", positions, start=-1))
-    steps = build.typed(op("Range", 0, op("Squeeze", op("Add", missing, 1)), 1), INT64, None)
-    counted = op("Add", positions, build.cast(steps, dtype(positions)))
-    return build.typed(counted, dtype(positions), declared_shape(positions))
+    given, wanted = op("Shape", positions, start=-1), shape_tensor(count)
+    # Where it holds all of them, these tensors are empty, and a device launches nothing for them.
+    steps = build.typed(op("Range", 1, op("Squeeze", op("Add", op("Sub", wanted, given), 1)), 1), INT64, None)
+    last = op("Slice", positions, op("Sub", given, 1), op("Sub", wanted, 1), [-1])
+    counted = op("Concat", positions, op("Add", last, build.cast(steps, dtype(positions))), axis=-1)
+    # This fails on more positions than tokens.
+    shape = shape_tensor(*[0] * (len(declared_shape(positions)) - 1), count)
+    return build.typed(op("Reshape", counted, shape), dtype(positions), declared_shape(positions))
