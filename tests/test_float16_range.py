@@ -9,7 +9,7 @@ import synthetic
 from effects import LATE_EFFECTS
 from onnx import TensorProto, numpy_helper
 from onnx.reference import ReferenceEvaluator
-from support import FUSED, LLAMA, Case, save, write_configuration
+from support import FUSED, LLAMA, Case, operators, save, write_configuration
 from synthetic import Effect, Spec
 
 import onnx_cachefix
@@ -107,6 +107,21 @@ def casts(path):
     return sum(node.op_type == "Cast" for node in onnx.load(path).graph.node)
 
 
+def pretend_a_loud_end(source, monkeypatch):
+    """The stream's last sum is said to pass the limit by as much as SmolLM2's does."""
+    step = recover(read(source), Hints()).step
+    measure = ranges.measure_ranges
+    sums = {node.outputs[0].name for node in step.nodes() if node.op_type == "Add" and node.outputs[0].shape[-1] > 16}
+    last = [name for name in measure(step, 40, Precision.FLOAT16).levels if name in sums][-1]
+
+    def with_a_loud_end(*arguments):
+        found = measure(*arguments)
+        loud = found.levels[last]._replace(peak=1.7 * ranges.NEAR_LIMIT)
+        return replace(found, large=frozenset([last]), levels={**found.levels, last: loud})
+
+    monkeypatch.setattr("onnx_cachefix.targets.passes.measure_ranges", with_a_loud_end)
+
+
 @pytest.mark.parametrize(
     ("name", "target"),
     [
@@ -118,22 +133,28 @@ def casts(path):
     ],
 )
 def test_a_large_stream_is_scaled_and_stays_in_float16(name, target, out, monkeypatch):
-    """The stream's last sum is said to pass the limit by as much as SmolLM2's does."""
-    step = recover(read(Case(name).model), Hints()).step
-    measure = ranges.measure_ranges
-    sums = {node.outputs[0].name for node in step.nodes() if node.op_type == "Add" and node.outputs[0].shape[-1] > 16}
-    last = [name for name in measure(step, 40, Precision.FLOAT16).levels if name in sums][-1]
-
-    def with_a_loud_end(*arguments):
-        found = measure(*arguments)
-        loud = found.levels[last]._replace(peak=1.7 * ranges.NEAR_LIMIT)
-        return replace(found, large=frozenset([last]), levels={**found.levels, last: loud})
-
     plain = onnx_cachefix.fix(Case(name).model, out, dtype="float16", target=target, batch_size=1)
     unscaled, count = out.read_bytes(), casts(out)
-    monkeypatch.setattr("onnx_cachefix.targets.passes.measure_ranges", with_a_loud_end)
+    pretend_a_loud_end(Case(name).model, monkeypatch)
     report = onnx_cachefix.fix(Case(name).model, out, dtype="float16", target=target, batch_size=1)
 
     assert out.read_bytes() != unscaled and casts(out) == count and out.stat().st_size < len(unscaled) + 2000
     assert report["verification"]["checks"][0]["error"] < 1.5 * plain["verification"]["checks"][0]["error"]
     assert (report["min_onnxruntime"] == "1.32.0") == (target == "onnxruntime") and plain["min_onnxruntime"] != "1.32.0"
+
+
+@pytest.mark.parametrize("is_shown", [False, True])
+def test_a_tied_table_takes_the_factor_unless_the_last_hidden_state_is_an_output(is_shown, out, monkeypatch):
+    model, g = onnx.load(LLAMA.model), synthetic.Graph("tied_")
+    head, table = model.graph.node[-1], next(node for node in model.graph.node if "input_ids" in node.input).input[0]
+    head.input[1] = g.Transpose(table)
+    if is_shown:
+        model.graph.output.append(onnx.helper.make_tensor_value_info(head.input[0], onnx.TensorProto.FLOAT, [1, 1, 32]))
+    source = save(g.insert(model, head), out.with_name("source.onnx"))
+    onnx_cachefix.fix(source, out, dtype="float16", verify=False)
+    products = operators(out)["Mul"]
+    pretend_a_loud_end(source, monkeypatch)
+
+    report = onnx_cachefix.fix(source, out, dtype="float16", assume_complete=True)
+
+    assert report["verification"]["checks"][0]["error"] < 5e-3 and operators(out)["Mul"] == products + is_shown

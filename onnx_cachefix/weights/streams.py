@@ -12,7 +12,7 @@ import onnx_ir as ir
 
 from onnx_cachefix.graph import build
 from onnx_cachefix.graph.nodes import attribute, kind, operand, operands, optional
-from onnx_cachefix.graph.paths import readers
+from onnx_cachefix.graph.paths import behind, readers
 from onnx_cachefix.graph.tensors import FLOATS, Derived, blocks, shape_of
 from onnx_cachefix.graph.values import dims, dtype, is_static
 from onnx_cachefix.operators.follow import before_views
@@ -21,7 +21,7 @@ from onnx_cachefix.step.function import Step
 from onnx_cachefix.step.ops.op import op_of, placed
 from onnx_cachefix.step.ops.tokenwise import RmsNorm
 from onnx_cachefix.weights import ranges
-from onnx_cachefix.weights.layout import products_in
+from onnx_cachefix.weights.layout import is_lookup, products_in
 from onnx_cachefix.weights.ranges import Ranges
 
 # A stream is halved at most this often, or its writers' weights would lose bits among the subnormal numbers.
@@ -30,7 +30,6 @@ MOST_HALVINGS = 6
 SPARE_HALVINGS = 2
 # Below this root mean square the stream itself would lose bits.
 QUIETEST = 2.0**-10
-# Not a Gather: the table that it reads may be the output projection too, and is stored once.
 LINEAR = (VIEWS - {"Gather"}) | {"Add", "Sub", "Cast"}
 
 
@@ -40,10 +39,12 @@ class _Stream:
 
     values: set[ir.Value] = field(default_factory=set)
     norms: set[ir.Node] = field(default_factory=set)
-    # Stored matrices that nothing else reads.
+    # Stored matrices that nothing else reads, but for a tied table's projection.
     matrices: set[ir.Value] = field(default_factory=set)
     # The inputs of nodes that must be scaled where they are read: small constants, and values from elsewhere.
     entries: set[tuple[ir.Node, int]] = field(default_factory=set)
+    # The constants before such a projection, which take the inverse factor.
+    exits: set[tuple[ir.Node, int]] = field(default_factory=set)
 
 
 def scale_streams(step: Step, measured: Ranges) -> frozenset[str]:
@@ -93,7 +94,23 @@ class _Walk:
 
     def _can_give(self, node: ir.Node | None) -> bool:
         """Whether the node can give a scaled result at no cost."""
-        return node is not None and (_is_linear(node) or _factor(node) is not None or self._owns_matrix(node))
+        if node is None:
+            return False
+        return _is_linear(node) or _factor(node) is not None or self._owns_matrix(node) or bool(self._tied_exit(node))
+
+    def _tied_exit(self, lookup: ir.Node) -> tuple[ir.Node, int] | None:
+        """Return the constant that can undo a factor on the lookup's table, where one projection shares that."""
+        table = lookup.inputs[0] if is_lookup(lookup) else None
+        product = next((each for each in self._products.values() if each.weight is table), None)
+        if product is None or len(self._reading[product.weight]) != 2:
+            return None
+        path = behind(product.source, lambda node: kind(node) in VIEWS)
+        if any(
+            len(self._reading[each]) > 1 or each in self._ends for each in {operand(product.node, 1), *path} - {table}
+        ):
+            return None
+        before = path[-1].producer()
+        return None if before is None or (index := _factor(before)) is None else (before, index)
 
     def _owns_matrix(self, node: ir.Node) -> bool:
         product = self._products.get(node)
@@ -109,6 +126,10 @@ class _Walk:
         if self._owns_matrix(node):
             stream.matrices.add(self._products[node].weight)
             stream.entries.update([(node, 2)] if optional(node, 2) is not None else [])
+            return []
+        if tied := self._tied_exit(node):
+            stream.matrices.add(operand(node, 0))
+            stream.exits.add(tied)
             return []
         terms = {index: each for index, each in enumerate(node.inputs) if each and each.dtype in FLOATS}
         joining = {index for index, each in terms.items() if self._can_give(each.producer())}
@@ -146,6 +167,8 @@ def _halvings(stream: _Stream, measured: Ranges) -> int:
     # The median, since a padding token's embedding may be zero.
     quietest = max(QUIETEST, min(statistics.median(level.rms) for level in heard))
     room = min(MOST_HALVINGS, math.floor(math.log2(quietest / QUIETEST)))
+    for level in levels({node.outputs[0] for node, _ in stream.exits}):
+        room = min(room, math.floor(math.log2(ranges.NEAR_LIMIT / max(level.peak, 1))))
     return min(room, needed + SPARE_HALVINGS) if needed <= room else 0
 
 
@@ -153,18 +176,20 @@ def _scale(stream: _Stream, factor: float) -> None:
     for matrix in stream.matrices:
         assert matrix.const_value is not None
         matrix.const_value = _times(matrix.const_value, factor)
-    for node, index in stream.entries:
-        old = operands(node)[index]
-        if old.const_value is not None:
-            new = build.literal(_times(old.const_value, factor).numpy(), dtype(old))
-        else:
-            new = build.typed(build.op("Mul", old, build.number(factor, dtype(old))), dtype(old), dims(old))
-        node.replace_input_with(index, new)
+    for places, own in ((stream.entries, factor), (stream.exits, 1 / factor)):
+        for node, index in places:
+            node.replace_input_with(index, _scaled(operands(node)[index], own))
     for node in stream.norms:
         if isinstance(norm := op_of(node), RmsNorm):
             replace(norm, epsilon=norm.epsilon * factor**2, needs_wide_sum=True).put_into(node)
         else:
             node.attributes["epsilon"] = ir.AttrFloat32("epsilon", attribute(node, "epsilon", 1e-5) * factor**2)
+
+
+def _scaled(value: ir.Value, factor: float) -> ir.Value:
+    if value.const_value is not None:
+        return build.literal(_times(value.const_value, factor).numpy(), dtype(value))
+    return build.typed(build.op("Mul", value, build.number(factor, dtype(value))), dtype(value), dims(value))
 
 
 def _times(tensor: ir.TensorProtocol, factor: float) -> Derived:
