@@ -73,6 +73,10 @@ def state_shape(declared: ort.NodeArg, work: Work) -> list[int]:
     return [dim if isinstance(dim, int) else sizes.get(dim, work.cache) for dim in declared.shape]
 
 
+def present_name(state: str) -> str:
+    return re.sub("^past(_key_values)?", "present", state) if "." in state else f"present_{state}"
+
+
 def bind(
     session: ort.InferenceSession, work: Work, provider: str, given: Mapping[str, np.ndarray] | None = None
 ) -> Callable[[], None]:
@@ -87,8 +91,7 @@ def bind(
             # The same in whatever order a file lists its states, since a mixture's time depends on the experts chosen.
             cache = np.random.default_rng(0).standard_normal(state_shape(declared, work), np.float32)
             kept.append(ort.OrtValue.ortvalue_from_numpy(cache.astype(TYPES[declared.type]), provider, 0))
-            present = re.sub("^past(_key_values)?", "present", name) if "." in name else f"present_{name}"
-            binding.bind_ortvalue_output(present, kept[-1])
+            binding.bind_ortvalue_output(present_name(name), kept[-1])
         binding.bind_ortvalue_input(name, kept[-1])
     binding.bind_output(session.get_outputs()[0].name, provider)
 
