@@ -12,10 +12,12 @@ import onnx
 import onnx_ir as ir
 
 from onnx_cachefix.errors import brief
-from onnx_cachefix.graph.nodes import MICROSOFT, Opsets, kind, made_by, operands, upstream
-from onnx_cachefix.graph.ort import CPU, ERRORS, ort, quiet_options
+from onnx_cachefix.graph.nodes import MICROSOFT, Opsets, attribute, kind, made_by, operands, optional, upstream
+from onnx_cachefix.graph.ort import ERRORS
 from onnx_cachefix.graph.paths import readers, transposed_matrix
-from onnx_cachefix.graph.tensors import FLOAT, HALF, Array, load, raw_bytes, shape_of
+from onnx_cachefix.graph.session import Session, Weights, declare_given, plain_options
+from onnx_cachefix.graph.stripes import striped_half_product
+from onnx_cachefix.graph.tensors import FLOAT, HALF, Array, load
 from onnx_cachefix.graph.values import dtype, is_static, size, sizes_of
 
 # Larger constants are bound where they lie, as inputs: nothing copies them, and the files' paths need not suit the
@@ -55,21 +57,24 @@ class Region:
         """`overwrites` has the outputs that are written into the array of an input, each with that input.
 
         The last `lent` outputs are not copied out of the session's memory, all of which they keep alive.
-        Threads that are told not to spin between two nodes leave their cores to other calls.
         """
         self._threads, self._spins, self._copied = threads, spins, len(outputs) - lent
-        self._loaded: _Loaded | None = None
+        self._loaded: Session | None = None
         self._loading = threading.Lock()
         self._whole_model = whole_model
         self._graph = onnx.GraphProto(name="region")
         self._largest_cast = 0
         self._names: dict[ir.Value, str] = {}
         self._bound: dict[str, ir.TensorProtocol] = {}
+        self._given: dict[str, ir.TensorProtocol] = {}
         self._inputs = [(self._declare(value, widened(dtype(value))), widened(dtype(value))) for value in inputs]
         nodes = upstream(outputs, set(inputs))
         self._flipped = _flipped_weights(nodes, outputs) if whole_model else {}
-        for node in nodes:
-            if node.outputs[0] not in self._flipped:
+        self._levels = _four_bit_levels(nodes) if whole_model else set()
+        for node in (node for node in nodes if node.outputs[0] not in self._flipped):
+            if whole_model and (striped := striped_half_product(node, self._flipped.get(optional(node, 1)))):
+                self._add_in_place_of(node, *striped)
+            else:
                 self._add(node)
         # The index of each output that is written into an input's array, with that of the input.
         self._overwritten: dict[int, int] = {}
@@ -97,17 +102,17 @@ class Region:
     def fingerprint(self) -> bytes:
         """Equal for regions that compute the same, such as the attention of two layers."""
         digest = hashlib.sha256(self._model.SerializeToString())
-        digest.update(repr([id(tensor) for tensor in self._bound.values()]).encode())
+        digest.update(repr([id(tensor) for tensor in (self._bound | self._given).values()]).encode())
         return digest.digest()
 
     def __call__(self, *arrays: Array) -> list[Array]:
         """Return the outputs. Several threads may call at once."""
-        with self._loading:
-            loaded = self._loaded = self._loaded or _Loaded(self._session(), self._bound)
         try:
+            with self._loading:
+                session = self._loaded = self._loaded or self._session(self._bound)
             fed = [np.require(array, to.numpy(), "C") for array, (_, to) in zip(arrays, self._inputs, strict=True)]
             targets = {index: fed[source] for index, source in self._overwritten.items()}
-            with loaded.binding() as binding:
+            with session.binding() as binding:
                 for array, (name, _) in zip(fed, self._inputs, strict=True):
                     binding.bind_cpu_input(name, array)
                 for index, output in enumerate(self._graph.output):
@@ -115,40 +120,35 @@ class Region:
                         binding.bind_output(output.name)
                     else:
                         binding.bind_output(output.name, "cpu", 0, target.dtype, target.shape, target.ctypes.data)
-                loaded.session.run_with_iobinding(binding)
-                if not targets and self._copied == len(self._graph.output):
-                    return list(binding.copy_outputs_to_cpu())
-                return [
-                    targets[index]
-                    if index in targets
-                    else held.numpy().copy()
-                    if index < self._copied
-                    else held.numpy()
-                    for index, held in enumerate(binding.get_outputs())
-                ]
+                session.runtime.run_with_iobinding(binding)
+                return self._results(binding, targets)
         except ERRORS as error:
             raise EvaluationError(brief(error)) from error
 
+    def _results(self, binding: Any, targets: Mapping[int, Array]) -> list[Array]:
+        if not targets and self._copied == len(self._graph.output):
+            return list(binding.copy_outputs_to_cpu())
+        held = enumerate(binding.get_outputs())
+        return [
+            targets[index] if index in targets else np.array(each.numpy(), copy=index < self._copied)
+            for index, each in held
+        ]
+
     def output_types(self) -> list[tuple[str, list[Any]]]:
         """What onnxruntime infers for the outputs: for each, a type such as `tensor(float)` and a shape."""
-        return [(output.type, output.shape) for output in self._session().get_outputs()]
+        try:
+            return [(output.type, output.shape) for output in self._session({}).runtime.get_outputs()]
+        except ERRORS as error:
+            raise EvaluationError(brief(error)) from error
 
     def release(self) -> None:
         """Free the session and unmap the weights. The next call loads them again."""
         self._loaded = None
 
-    def _session(self) -> Any:
-        options = quiet_options(self._threads if self._whole_model else 1)
-        options.add_session_config_entry("session.intra_op.allow_spinning", str(int(self._spins)))
-        options.enable_cpu_mem_arena = self._whole_model
-        options.enable_mem_pattern = False
-        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-        # The nodes run in the order given. The default order would cast many weights before it uses the first.
-        options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
-        try:
-            return ort.InferenceSession(self._model.SerializeToString(), options, [CPU], enable_fallback=False)
-        except ERRORS as error:
-            raise EvaluationError(brief(error)) from error
+    def _session(self, bound: Weights) -> Session:
+        threads = self._threads if self._whole_model else 1
+        options = plain_options(threads, has_arena=self._whole_model, spins=self._spins)
+        return Session(self._model, options, bound, self._given)
 
     def _fresh(self) -> str:
         return f"%{len(self._graph.input)}.{len(self._graph.node)}.{len(self._names)}"
@@ -164,7 +164,11 @@ class Region:
             tensor = value.const_value
             if tensor is None:
                 raise EvaluationError(f"it also reads '{value.name}'")
-            if tensor.nbytes > EMBEDDED_BYTES:
+            if tensor.nbytes > EMBEDDED_BYTES and value in self._levels:
+                name = self._names[value] = self._fresh()
+                self._given[name] = tensor
+                declare_given(self._graph, name, tensor)
+            elif tensor.nbytes > EMBEDDED_BYTES:
                 self._bound[self._declare(value, tensor.dtype)] = tensor
             else:
                 self._names[value] = self._fresh()
@@ -187,11 +191,17 @@ class Region:
         self._largest_cast = max(self._largest_cast, self._bound[name].size)
         return self._widen(name)
 
+    def _add_in_place_of(self, node: ir.Node, result: ir.Value, stand_ins: Mapping[ir.Value, ir.Value]) -> None:
+        self._names |= {stand_in: self._stored(value) for stand_in, value in stand_ins.items()}
+        for each in upstream([result]):
+            self._add(each)
+        self._names[node.outputs[0]] = self._names[result]
+
     def _add(self, node: ir.Node) -> None:
         name = f"{node.name}#{len(self._graph.node)}" if self._whole_model else None
         proto = onnx.NodeProto(op_type=node.op_type, domain=node.domain, name=name)
-        table = node.inputs[0] if kind(node) in ("Gather", "GatherND") else None
-        # One row of an embedding is cheaper to cast than the table.
+        table = node.inputs[0] if kind(node) in ("Gather", "GatherND", "Slice") else None
+        # A part of a weight, such as one row of an embedding, is cheaper to cast than all of it.
         gathers_half = table is not None and self._is_bound_half(self._stored(table))
         read = self._stored if gathers_half else self._read
         proto.input.extend("" if value is None else read(self._flipped.get(value, value)) for value in node.inputs)
@@ -208,29 +218,6 @@ class Region:
         self._graph.node.append(proto)
         if gathers_half:
             self._names[node.outputs[0]] = self._widen(proto.output[0])
-
-
-class _Loaded:
-    """A region's session, and its weights where they lie."""
-
-    def __init__(self, session: Any, weights: Mapping[str, ir.TensorProtocol]) -> None:
-        files: dict[str, Array] = {}
-        self.session = session
-        self._weights = {name: (tensor, _buffer(tensor, files)) for name, tensor in weights.items()}
-        self._idle: list[Any] = []
-
-    @contextmanager
-    def binding(self) -> Iterator[Any]:
-        """Yield a binding that has the weights and no outputs, and that no other thread is using."""
-        try:
-            binding = self._idle.pop()
-        except IndexError:
-            binding = self.session.io_binding()
-            for name, (tensor, data) in self._weights.items():
-                binding.bind_input(name, "cpu", 0, tensor.dtype.value, shape_of(tensor), data.ctypes.data)
-        yield binding
-        binding.clear_binding_outputs()
-        self._idle.append(binding)
 
 
 @contextmanager
@@ -258,13 +245,10 @@ def _flipped_weights(nodes: Sequence[ir.Node], outputs: Sequence[ir.Value]) -> d
     return flipped
 
 
-def _buffer(tensor: ir.TensorProtocol, files: dict[str, Array]) -> Array:
-    if isinstance(tensor, ir.ExternalTensor) and (tensor.offset or 0) % max(1, int(tensor.dtype.itemsize)) == 0:
-        path = str(tensor.location)
-        if path not in files:
-            files[path] = np.memmap(path, np.uint8, "r")
-        return files[path][tensor.offset or 0 :]
-    return np.frombuffer(raw_bytes(tensor), np.uint8)
+def _four_bit_levels(nodes: Sequence[ir.Node]) -> set[ir.Value]:
+    """Return the weights that must be initializers. Bound as inputs, their products take thirty times as long."""
+    products = (node for node in nodes if kind(node) == f"{MICROSOFT}.MatMulNBits" and attribute(node, "bits", 4) == 4)
+    return {levels for node in products if (levels := optional(node, 1)) and levels.dtype == ir.DataType.UINT8}
 
 
 def _widen_tensor(tensor: onnx.TensorProto) -> None:

@@ -12,6 +12,7 @@ from onnx_cachefix.graph import build
 from onnx_cachefix.graph.nodes import attribute, kind, operand, operands, upstream, with_inner_nodes
 from onnx_cachefix.graph.paths import before_casts, before_reshapes, largest_constant
 from onnx_cachefix.graph.read import Model
+from onnx_cachefix.graph.stripes import Cut, in_stripes
 from onnx_cachefix.graph.tensors import (
     BLOCK_ELEMENTS,
     FLOAT,
@@ -87,16 +88,31 @@ class PackedSlice:
     def _matrix_shape(self) -> Dims:
         return (self.packed.shape[1], self.outputs.shape[-1])[:: -1 if self.axis else 1]
 
+    @cached_property
+    def _constants(self) -> list[ir.Value]:
+        return [build.weight(each) for each in self.tensors()]
+
     def value(self) -> ir.Value:
         """Return the weights in float32, computed where they are used: they would not all fit in memory."""
-        levels, scales = map(build.weight, self.tensors())
+        levels, scales = self._constants
         shape = *self.outputs.shape[:-1], *self._matrix_shape
         product = build.op("Mul", build.cast(levels, FLOAT), scales)
         return build.typed(build.op("Reshape", product, shape), FLOAT, shape)
 
+    def product(self, x: ir.Value) -> ir.Value:
+        """Return `x` times the weights of a matrix that lies as [inputs, outputs]."""
+        levels, scales = self._constants
+        inputs, outputs = self._matrix_shape
+
+        def times(cut: Cut) -> ir.Value:
+            weights = build.op("Mul", build.cast(cut(levels, -1), FLOAT), cut(scales, -1))
+            return build.op("MatMul", x, build.op("Reshape", weights, [inputs, -1]))
+
+        return in_stripes(inputs, outputs, times)
+
     def gathered(self, lookup: ir.Node) -> ir.Value:
         """Return the rows of a table, or the matrices of a stack, that a node takes, without widening the others."""
-        levels, scales = (build.op(kind(lookup), build.weight(each), operand(lookup, 1)) for each in self.tensors())
+        levels, scales = (build.op(kind(lookup), each, operand(lookup, 1)) for each in self._constants)
         product = build.op("Mul", build.cast(levels, FLOAT), scales)
         taken = self._matrix_shape[-self.outputs.ndim :]
         shape = build.op("Concat", build.op("Shape", product, end=-1 - len(taken)), taken, axis=0)
@@ -215,8 +231,8 @@ def unpack_products(model: Model) -> None:
     """Turn the packed products into MatMuls. On weights that are streamed, those are several times faster."""
     for node, packed in packed_matrices(model).items():
         if kind(node) == PRODUCT and node.graph is None:
-            weights = PackedSlice(packed, np.arange(packed.shape[0]), axis=0).value()
-            build.replace(node.outputs[0], build.op("MatMul", operand(node, 0), weights))
+            weights = PackedSlice(packed, np.arange(packed.shape[0]), axis=0)
+            build.replace(node.outputs[0], weights.product(operand(node, 0)))
 
 
 def packed_matches(tensor: ir.TensorProtocol, packed: Sequence[Packed]) -> dict[PackedSlice, float]:

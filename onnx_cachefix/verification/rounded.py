@@ -71,6 +71,11 @@ def _substitute(source: Model, parts: dict[ir.Value, Slice]) -> None:
         if (weight := transposed_matrix(node.outputs[0])) in parts and weight is not None:
             part = parts[weight]
             parts[node.outputs[0]] = replace(part, axis=1 - part.axis)
+        matrix = parts.get(operand(node, 1)) if kind(node) == "MatMul" else None
+        if isinstance(matrix, PackedSlice) and matrix.axis == 0 and matrix.outputs.ndim == 1:
+            result = matrix.product(operand(node, 0))
+            result.type, result.shape = node.outputs[0].type, node.outputs[0].shape
+            build.replace(node.outputs[0], result)
     for value, part in parts.items():
         build.replace(value, part.value())
 
