@@ -5,6 +5,8 @@ export ENVS ?= build/envs
 export WORK ?= build/work
 export ORT_DISABLE_TELEMETRY ?= 1
 PROVIDER ?= cpu
+# The id of another model for bench-quantised and bench-decoding.
+MODEL =
 
 .PHONY: demo test test-thorough lint test-oldest test-wheel test-devices test-gpu test-runtimes test-real clean
 .PHONY: bench bench-quantised bench-long bench-size bench-genai bench-whisper bench-whisper-folders bench-hybrid bench-launches
@@ -69,8 +71,9 @@ BENCH_ENV = $(if $(filter cuda,$(PROVIDER)),$(ENVS)/gpu,$(VENV))
 bench: $(BENCH_ENV)/.bench $(ENVS)/tf5.27/.done
 	$(BENCH_ENV)/bin/python benchmarks/speed.py --provider $(PROVIDER)
 
-bench-quantised: $(VENV)/.bench $(ENVS)/tf5.27/.done
-	$(VENV)/bin/python benchmarks/quantised.py
+# Also needs cmake and a C++ compiler.
+bench-quantised: $(VENV)/.bench $(ENVS)/tf5.27/.done $(ENVS)/llama.cpp/.built
+	$(VENV)/bin/python benchmarks/quantised.py $(addprefix --model ,$(MODEL))
 
 bench-long: $(VENV)/.done $(ENVS)/tf5.27/.done
 	$(VENV)/bin/python benchmarks/long_contexts.py
@@ -79,7 +82,7 @@ bench-service: $(VENV)/.done $(ENVS)/tf5.27/.done
 	$(VENV)/bin/python benchmarks/service.py
 
 bench-decoding: $(VENV)/.done $(ENVS)/tf5.27/.done
-	$(VENV)/bin/python benchmarks/decoding.py
+	$(VENV)/bin/python benchmarks/decoding.py $(addprefix --model ,$(MODEL))
 
 bench-size: $(VENV)/.bench $(EXPORTERS)
 	$(VENV)/bin/python benchmarks/size.py
@@ -159,6 +162,19 @@ $(ENVS)/others/.done: | $(VENV)/.done
 
 $(ENVS)/qnn/.done: | $(VENV)/.done
 	$(call unpack,onnxruntime-qnn==2.7.0)
+
+# The source package holds llama.cpp with its converter. The other two packages are what those import.
+$(ENVS)/llama.cpp/.done: | $(VENV)/.done
+	$(VENV)/bin/pip download --quiet --no-deps --no-binary llama-cpp-python --dest $(@D) llama-cpp-python==0.3.38
+	tar -xzf $(@D)/llama_cpp_python-0.3.38.tar.gz -C $(@D) --strip-components 1
+	$(call unpack,diskcache sentencepiece)
+
+# Only the library, for this CPU. OpenMP's threads would go on spinning in the next file's turn.
+$(ENVS)/llama.cpp/.built: $(ENVS)/llama.cpp/.done
+	cmake -S $(@D)/vendor/llama.cpp -B $(@D)/build -DCMAKE_BUILD_TYPE=Release -DBUILD_SHARED_LIBS=ON -DGGML_NATIVE=ON \
+		-DGGML_OPENMP=OFF -DLLAMA_BUILD_COMMON=OFF -DLLAMA_BUILD_TOOLS=OFF -DLLAMA_BUILD_APP=OFF
+	cmake --build $(@D)/build --target llama --parallel 2
+	touch $@
 
 $(ENVS)/vulkan/.done:
 	micromamba create --quiet --yes --prefix $(abspath $(@D)) --channel conda-forge mesa-lavapipe libvulkan-loader

@@ -1,7 +1,7 @@
-"""What `Chat` gains by drafts, and what `Decoder` adds to a bare session. The argument is a model's id."""
+"""What `Chat` gains by drafts, and what `Decoder` adds to a bare session."""
 
+import argparse
 import statistics
-import sys
 from pathlib import Path
 
 import peers
@@ -77,14 +77,18 @@ def overhead(path: Path) -> None:
         print(f"| {name}, against {peer} | {milliseconds:.1f} | {ratio(times, name, peer):.2f} |")
 
 
-def main(model: str = peers.MODEL) -> None:
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default=peers.MODEL, help="its id on Hugging Face")
+    model = parser.parse_args().model
+    prefix = f"{peers.short_name(model)}-decoding"
     source, fused = peers.pretrained(model, "tf5.27"), {"target": "onnxruntime"}
-    wide = peers.fixed(source, "decoding.onnx", **fused)
-    packed = peers.fixed(source, "decoding-int4.onnx", quantize="int4", last_token_logits=True, **fused)
+    wide = peers.fixed(source, f"{prefix}.onnx", **fused)
+    packed = peers.fixed(source, f"{prefix}-int4.onnx", quantize="int4", last_token_logits=True, **fused)
     peers.settle()
     drafts(wide, model)
     overhead(packed)
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()

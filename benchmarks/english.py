@@ -1,7 +1,7 @@
 """The loss of a file on English text: the prose of the language reference that ships with Python."""
 
 import re
-from pathlib import Path
+from collections.abc import Callable
 from pydoc_data.topics import topics
 
 import numpy as np
@@ -23,19 +23,23 @@ def tokens(model: str = peers.MODEL) -> np.ndarray:
     )
 
 
-def log_probabilities(path: Path, passages: np.ndarray, head_size: int) -> np.ndarray:
-    """Return the file's prediction after each token. Serves our interface and the builder's."""
-    session, found = timing.load(path, "cpu"), []
+def logits(session: timing.ort.InferenceSession, head_size: int, passage: np.ndarray) -> np.ndarray:
+    """Return the prediction after each token. Serves our interface and the builder's."""
     work = timing.Work(0, tokens=LENGTH, cache=LENGTH, head_size=head_size)
-    for passage in passages:
-        known = timing.feeds_for(work) | {"input_ids": passage[None]}
-        feeds = {
-            each.name: known[each.name] if each.name in known else np.zeros(timing.state_shape(each, work), np.float32)
-            for each in session.get_inputs()
-        }
-        logits = session.run([session.get_outputs()[0].name], feeds)[0][0]
-        logits -= logits.max(axis=1, keepdims=True)
-        found.append(logits - np.log(np.exp(logits).sum(axis=1, keepdims=True)))
+    known = timing.feeds_for(work) | {"input_ids": passage[None]}
+    feeds = {
+        each.name: known[each.name] if each.name in known else np.zeros(timing.state_shape(each, work), np.float32)
+        for each in session.get_inputs()
+    }
+    return session.run([session.get_outputs()[0].name], feeds)[0][0]
+
+
+def log_probabilities(predict: Callable[[np.ndarray], np.ndarray], passages: np.ndarray) -> np.ndarray:
+    """Return a row for each token of the passages. `predict` gives one passage's logits."""
+    found = []
+    for scores in map(predict, passages):
+        scores -= scores.max(axis=1, keepdims=True)
+        found.append(scores - np.log(np.exp(scores).sum(axis=1, keepdims=True)))
     return np.concatenate(found)
 
 

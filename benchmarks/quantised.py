@@ -1,102 +1,148 @@
-"""Size, loss and speed of the quantised files beside the builder's, as a table and a chart."""
+"""Size, loss and speed of the quantised files beside the builder's and llama.cpp's, as a table and a chart."""
 
 import argparse
 import statistics
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import english
+import llama_peer
 import matplotlib.pyplot as plt
+import numpy as np
 import peers
 from peers import megabytes
 from size import row
-from timing import Job, Work, load, over_loads, ratio
+from timing import Times, Work, bind, load, ort, over_loads, ratio, take_turns
 
-WIDTHS = ("int4", "int8")
 FLOAT, CONTROL = "builder float32", "builder int4 again"
-LARGER_BLOCKS = "builder int4, blocks of 64"
-INTEGERS = "--quantize w8a8"
-DECODE, PROMPT = Work(128), Work(0, tokens=128)
-OURS, THEIRS = "#1f6fb2", "#9a9a9a"
+INT4, INT8, INTEGERS = "--quantize int4", "--quantize int8", "--quantize w8a8"
+OUR_64, THEIR_64 = f"{INT4} --block-size 64", "builder int4, blocks of 64"
+# In all other rows a prompt gets each token's logits.
+OUR_LAST, THEIR_LAST = f"{INT4} --last-token-logits", "llama.cpp Q4_0, last logits"
+# The file that each row's ratios are to.
+COMPARED_WITH = {
+    INT8: "builder int8",
+    INTEGERS: INT8,
+    **dict.fromkeys((INT4, THEIR_64, OUR_64, OUR_LAST, CONTROL), "builder int4"),
+    "llama.cpp Q8_0": INT8,
+    "llama.cpp Q4_K_M": INT4,
+    "llama.cpp Q4_0": INT4,
+    THEIR_LAST: OUR_LAST,
+}
+# What each column times, and in how many rounds.
+TIMED = {
+    "token at 128, ms": (Work(128), 40),
+    "token at 1,000, ms": (Work(1000), 20),
+    "prompt of 128, ms": (Work(0, tokens=128), 2),
+}
+SIZE, LOSS = "size, MB", "loss, KL from float32"
+COLOURS = {"builder": "#9a9a9a", "--quantize": "#1f6fb2", "llama.cpp": "#d9a05b"}
+Session = ort.InferenceSession | llama_peer.Session
 
 
-@dataclass(frozen=True)
-class Figures:
-    megabytes: float
-    decode_ms: float
-    loss: float
+def files_of(model: str) -> dict[str, Path]:
+    source, builder = peers.pretrained(model, "tf5.27"), partial(peers.builder, model=model)
 
+    def ours(name: str, **options: object) -> Path:
+        return peers.fixed(source, f"{peers.short_name(model)}-{name}.onnx", target="onnxruntime", **options)
 
-def draw(figures: dict[str, Figures], path: Path) -> None:
-    panels = {
-        "megabytes": ("size, MB", "{:.0f}"),
-        "decode_ms": ("ms for each token", "{:.1f}"),
-        "loss": ("KL divergence from float32", "{:.2g}"),
+    return {
+        FLOAT: builder(),
+        "builder int8": builder(precision="int8"),
+        INT8: ours("int8", quantize="int8"),
+        INTEGERS: ours("w8a8", quantize="w8a8"),
+        "llama.cpp Q8_0": llama_peer.quantised(model, "Q8_0"),
+        "builder int4": builder(precision="int4"),
+        INT4: ours("int4", quantize="int4"),
+        "llama.cpp Q4_K_M": llama_peer.quantised(model, "Q4_K_M"),
+        "llama.cpp Q4_0": llama_peer.quantised(model, "Q4_0"),
+        THEIR_64: builder(precision="int4", block_size=64),
+        OUR_64: ours("int4-64", quantize="int4", block_size=64),
     }
-    figure, axes = plt.subplots(1, len(panels), figsize=(8, 3), sharey=True, layout="constrained")
-    colours = [THEIRS if name.startswith("builder") else OURS for name in figures]
-    for each, (field, (title, form)) in zip(axes, panels.items(), strict=True):
-        bars = each.barh(list(figures), [getattr(found, field) for found in figures.values()], color=colours)
+
+
+def open_file(path: Path) -> Session:
+    return llama_peer.Session(path) if path.suffix == ".gguf" else load(path, "cpu")
+
+
+def predictions(path: Path, passages: np.ndarray, head_size: int) -> np.ndarray:
+    session = open_file(path)
+    logits = session.logits if isinstance(session, llama_peer.Session) else partial(english.logits, session, head_size)
+    return english.log_probabilities(logits, passages)
+
+
+def times_of(work: Work, rounds: int, sessions: Mapping[str, Session]) -> Times:
+    def call_of(name: str, session: Session) -> Callable[[], None]:
+        if isinstance(session, llama_peer.Session):
+            return session.bind(work, each_token=name != THEIR_LAST)
+        return bind(session, work, "cpu")
+
+    return take_turns({name: call_of(name, session) for name, session in sessions.items()}, rounds)
+
+
+def print_table(files: Mapping[str, Path], losses: Mapping[str, tuple[float, float]], pooled: list[Times]) -> None:
+    def cell(form: str, value: float, share: float | None) -> str:
+        return format(value, form) + ("" if share is None else f" ({share:.2f})")
+
+    row("file", "MB", "loss", "same top token", *TIMED)
+    row(*["---"] * (4 + len(TIMED)))
+    for name, path in files.items():
+        peer = COMPARED_WITH.get(name)
+        cells = [cell(".1f", megabytes(path), peer and megabytes(path) / megabytes(files[peer])), "", ""]
+        if name in losses:
+            loss, same = losses[name]
+            cells[1:] = cell(".3g", loss, peer and loss / losses[peer][0]), f"{same:.0%}"
+        times = (cell(".1f", statistics.median(each[name]) * 1e3, peer and ratio(each, name, peer)) for each in pooled)
+        row(f"`{name}`" if name.startswith("--") else name, *cells, *times)
+
+
+def draw(panels: Mapping[str, Mapping[str, float]], model: str, path: Path) -> None:
+    figure, axes = plt.subplots(1, len(panels), figsize=(11, 3.6), sharey=True, layout="constrained")
+    for each, (title, values) in zip(axes, panels.items(), strict=True):
+        bars = each.barh(list(values), list(values.values()), color=[COLOURS[name.split()[0]] for name in values])
+        form = "{:.2g}" if title == LOSS else "{:.0f}" if min(values.values()) > 50 else "{:.1f}"
         each.bar_label(bars, fmt=form, padding=3)
         each.set_title(title, loc="left", fontsize=10)
         each.set_xticks([])
-        each.margins(x=0.2)
+        each.margins(x=0.3)
         each.spines[["top", "right", "bottom"]].set_visible(False)
     axes[0].invert_yaxis()
-    figure.suptitle("SmolLM2-135M on a CPU; less is better", fontsize=11)
-    figure.savefig(path, dpi=110, metadata={"Software": None})
+    figure.suptitle(f"{peers.short_name(model)} on a CPU; less is better", fontsize=11)
+    figure.savefig(path, dpi=100, metadata={"Software": None})
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--chart", type=Path, default=peers.WORK / "quantised.png")
+    parser.add_argument("--model", default=peers.MODEL, help="its id on Hugging Face")
+    parser.add_argument("--chart", type=Path, help="by default in the work folder")
     parser.add_argument("--loads", type=int, default=6, help="how often each file is loaded afresh")
     arguments = parser.parse_args()
-    fixing = partial(peers.fixed, peers.pretrained(peers.MODEL, "tf5.27"), target="onnxruntime")
-    files = {FLOAT: peers.builder()}
-    for width in reversed(WIDTHS):
-        files[f"builder {width}"] = peers.builder(precision=width)
-        files[f"--quantize {width}"] = fixing(f"{width}.onnx", quantize=width)
-    files[INTEGERS] = fixing("w8a8.onnx", quantize="w8a8")
-    files[LARGER_BLOCKS] = peers.builder(precision="int4", block_size=64)
-    files["--quantize int4 --block-size 64"] = fixing("int4-64.onnx", quantize="int4", block_size=64)
-    passages = english.tokens()
-    exact = english.log_probabilities(files[FLOAT], passages, 64)
-    losses = {name: english.loss(exact, english.log_probabilities(path, passages, 64)) for name, path in files.items()}
+    model, prefix = arguments.model, peers.short_name(arguments.model)
+    files, passages = files_of(model), english.tokens(model)
+    sizes = peers.sizes(files[FLOAT])
+    predicted = partial(predictions, passages=passages, head_size=sizes["head_size"])
+    exact = predicted(files[FLOAT])
+    losses = {name: english.loss(exact, exact if name == FLOAT else predicted(path)) for name, path in files.items()}
     del exact
 
-    last = "--quantize int4 --last-token-logits"
-    timed = {**files, last: peers.fixed(files["--quantize int4"], "int4-last.onnx", last_token_logits=True)}
-    timed[CONTROL] = files["builder int4"]
+    timed = files | {
+        OUR_LAST: peers.fixed(files[INT4], f"{prefix}-int4-last.onnx", last_token_logits=True),
+        THEIR_LAST: files["llama.cpp Q4_0"],
+        CONTROL: files["builder int4"],
+    }
     peers.settle()
-    row("file", "MB", "loss", "same top token", "decode, ms", "prompt of 128, ms")
-    row(*["---"] * 6)
-    jobs = [
-        partial(Job(work, tuple(timed), rounds).run, provider="cpu") for work, rounds in ((DECODE, 50), (PROMPT, 2))
-    ]
-    pooled = over_loads(timed, partial(load, provider="cpu"), jobs, arguments.loads)
+    jobs = [partial(times_of, replace(work, **sizes), rounds) for work, rounds in TIMED.values()]
+    pooled = over_loads(timed, open_file, jobs, arguments.loads)
+    print_table(timed, losses, pooled)
 
-    def cell(form: str, value: float, share: float | None) -> str:
-        return format(value, form) + ("" if share is None else f" ({share:.2f})")
-
-    for name, path in timed.items():
-        peer = next((f"builder {width}" for width in WIDTHS if width in name and name != f"builder {width}"), None)
-        peer = "--quantize int8" if name == INTEGERS else peer
-        cells = [cell(".1f", megabytes(path), peer and megabytes(path) / megabytes(files[peer])), "", ""]
-        if name in losses:
-            cells[1:] = (
-                cell(".3g", losses[name][0], peer and losses[name][0] / losses[peer][0]),
-                f"{losses[name][1]:.0%}",
-            )
-        times = (cell(".1f", statistics.median(each[name]) * 1e3, peer and ratio(each, name, peer)) for each in pooled)
-        row(name if name.startswith("builder") else f"`{name}`", *cells, *times)
-    decode_ms = {name: statistics.median(pooled[0][name]) * 1e3 for name in files}
-    draw(
-        {name: Figures(megabytes(path), decode_ms[name], losses[name][0]) for name, path in files.items()},
-        arguments.chart,
-    )
-    print(f"chart: {arguments.chart}")
+    panels = {SIZE: {name: megabytes(files[name]) for name in files}, LOSS: {name: losses[name][0] for name in files}}
+    for title, times in zip(TIMED, pooled, strict=True):
+        panels[title] = {name: statistics.median(times[name]) * 1e3 for name in files}
+    chart = arguments.chart or peers.WORK / f"{prefix}-quantised.png"
+    draw(panels, model, chart)
+    print(f"chart: {chart}")
 
 
 if __name__ == "__main__":
