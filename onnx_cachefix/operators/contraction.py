@@ -73,13 +73,25 @@ def map_matmul(mapper: Mapper, node: ir.Node) -> None:
         mapper.define(node, op("Mul", *sides), [shape[axis] for axis in kept])
         return
     kept = Core(shape, [-2, -1]).axes
-    sides = (
-        (mapper.view if mapper.varies(value) else mapper.fixed)(value, [own[axis] for axis in kept])
-        for value, own in ((left, a), (right, b))
-    )
-    product = op("MatMul", *sides)
+    sides = [(value, [own[axis] for axis in kept]) for value, own in ((left, a), (right, b))]
+    product = op("MatMul", *_broadcasting_one_way(mapper, node, sides))
     product.name = result.name
     mapper.define(node, product, [shape[axis] for axis in kept])
+
+
+def _broadcasting_one_way(mapper: Mapper, node: ir.Node, sides: list[tuple[ir.Value, list[int]]]) -> list[ir.Value]:
+    """Return a product's sides, given with their shapes, so that one of them has all of the result's matrices.
+
+    Where both hold equally many matrices, CUDA pairs them off in order, whatever their shapes.
+    """
+    batch = [*map(max, *(shape[:-2] for _, shape in sides))]
+    found = [(mapper.view if mapper.varies(value) else mapper.fixed)(value, shape) for value, shape in sides]
+    varying = {index: mapper.get(value) for index, (value, _) in enumerate(sides) if mapper.varies(value)}
+    widest = max(varying, key=lambda index: (varying[index].per_row, sides[index][1][:-2] == batch))
+    value, shape = sides[widest]
+    spread = mapper.spread(node, value, shape)
+    found[widest] = spread if shape[:-2] == batch else op("Expand", spread, [*batch, *shape[-2:]])
+    return found
 
 
 def _times_transposed(mapper: Mapper, left: ir.Value, weight: ir.Value) -> ir.Value:
