@@ -10,9 +10,9 @@ import onnx_ir as ir
 from onnx_cachefix.errors import UnfixableError
 from onnx_cachefix.frontends.source import Source
 from onnx_cachefix.graph.assemble import assemble
-from onnx_cachefix.graph.build import op
+from onnx_cachefix.graph.build import like, op
 from onnx_cachefix.graph.fold import MAX_ELEMENTS
-from onnx_cachefix.graph.nodes import Opsets, upstream
+from onnx_cachefix.graph.nodes import Opsets, kind, operand, operands, upstream
 from onnx_cachefix.graph.ort import ir_version_needing, version_tuple
 from onnx_cachefix.graph.paths import readers
 from onnx_cachefix.graph.read import Model
@@ -60,6 +60,7 @@ def finish(source: Source, options: Options, draft: Draft) -> Bundle:
     if source.layouts and draft.interface.padding is None:
         draft = _with_layouts(draft, source.layouts)
     interface, part, opset = draft.interface, draft.context, draft.opsets[""]
+    _cast_before_transposing(upstream(draft.computed.values()))
     if options.opset is not None:
         restate(draft.computed.values(), source.step.opsets[""], opset)
     defaults, lost = _defaults(source, interface)
@@ -120,6 +121,16 @@ def _with_layouts(draft: Draft, layouts: Mapping[str, TokenLayout]) -> Draft:
         layouts=layouts,
     )
     return replace(draft, interface=interface, computed={moved.get(old, old): new for old, new in computed.items()})
+
+
+def _cast_before_transposing(nodes: Sequence[ir.Node]) -> None:
+    """Swap each Transpose and Cast before a MatMul. On CUDA onnxruntime does that itself, and may break the graph."""
+    for product in (node for node in nodes if kind(node) == "MatMul"):
+        for index, side in enumerate(operands(product)):
+            cast = side.producer()
+            turn = operand(cast, 0).producer() if cast and kind(cast) == "Cast" else None
+            if cast and turn and kind(turn) == "Transpose" and operand(turn, 0).const_value is None:
+                product.replace_input_with(index, like(turn, *like(cast, operand(turn, 0)))[0])
 
 
 def _inputs(draft: Draft) -> list[ir.Value]:
