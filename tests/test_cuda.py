@@ -3,7 +3,9 @@
 import onnx.parser
 import onnx_ir as ir
 import pytest
-from support import LLAMA, Case, assert_refused, run
+import synthetic
+from support import FIXTURES, LLAMA, Case, assert_refused, dimensions, run, save
+from test_rules import ONE_TOKEN
 
 import onnx_cachefix
 from onnx_cachefix.run import backends
@@ -43,18 +45,52 @@ def test_a_cpu_user_hears_nothing_of_cuda(out):
 
 
 @pytest.mark.parametrize(
-    ("past", "window", "is_wrong"),
-    [("float16[1, 1, n, 512]", 4, True), ("float16[1, 1, n, 512]", -1, False), ("float16[1, 1, n, 256]", 4, False)],
+    ("past", "window", "sinks", "is_wrong"),
+    [
+        ("float16[1, 1, n, 512]", 4, "", True),
+        ("float16[1, 1, n, 512]", -1, "", False),
+        ("float16[1, 1, n, 256]", 4, "", False),
+        ("bfloat16[1, 1, n, 64]", -1, "x", True),
+        ("float[1, 1, n, 64]", -1, "x", False),
+    ],
 )
-def test_a_window_over_a_large_head_is_kept_from_cuda(past, window, is_wrong):
+def test_sinks_and_a_window_over_a_large_head_are_kept_from_cuda(past, window, sinks, is_wrong):
     """No file is written so now, but an earlier release or another tool may have."""
     model = onnx.parser.parse_model(f"""
         <ir_version: 10, opset_import: ["com.microsoft": 1]>
         g ({past} past, float16[] x) => (float16[] y) {{
             y = com.microsoft.GroupQueryAttention<local_window_size = {window}>(x, x, x, past, past)
         }}""")
+    model.graph.node[0].input.extend([*[""] * 6, sinks])
 
-    assert bool(backends.on_cuda(ir.from_proto(model).graph[0], 0)) == is_wrong
+    assert bool(backends.on_cuda(ir.from_proto(model).graph[0])) == is_wrong
+
+
+def test_one_side_of_each_product_has_all_of_its_matrices(tmp_path, out):
+    """With three rows and three stored matrices, CUDA would give each row one matrix in place of all."""
+    spec = synthetic.Spec(layers=1, extra=ONE_TOKEN["batched weights"])
+    onnx_cachefix.fix(
+        save(synthetic.build(spec), tmp_path / "source.onnx"),
+        out,
+        verify=False,
+        batch_size=3,
+        sequence_length=1,
+        cache_length=12,
+    )
+
+    graph = onnx.shape_inference.infer_shapes(onnx.load(out), data_prop=True).graph
+    shapes = {value.name: dimensions(value) for value in (*graph.value_info, *graph.output)}
+    shapes |= {tensor.name: list(tensor.dims) for tensor in graph.initializer}
+    products = [[shapes[each][:-2] for each in (*n.input, *n.output)] for n in graph.node if n.op_type == "MatMul"]
+    assert [3, 1, 3] in (result for *_, result in products) and all(result in sides for *sides, result in products)
+
+
+def test_no_product_reads_the_cast_of_a_transpose(out):
+    """CUDA would not load the file."""
+    onnx_cachefix.fix(FIXTURES / "speech" / "gru-time-first" / "model.onnx", out, verify=False, dtype="float16")
+
+    first = next(node for node in ir.load(out).graph if node.op_type == "MatMul").inputs[0].producer()
+    assert (first.op_type, first.inputs[0].producer().op_type) == ("Transpose", "Cast")
 
 
 def test_arithmetic_on_shapes_is_not_counted_as_fallen(out):

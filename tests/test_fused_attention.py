@@ -88,8 +88,9 @@ def test_heads_that_cuda_gets_wrong_keep_standard_operators(head, window, dtype,
     assert sum("too large for CUDA" in warning for warning in report["warnings"]) == 1 - fused
 
 
-@pytest.mark.parametrize(("dtype", "count"), [("float16", 1), (None, 0)])
-def test_sinks_in_float16_come_with_a_warning_about_older_cards(dtype, count, out):
+@pytest.mark.parametrize(("dtype", "fused"), [("float16", 0), (None, 2)])
+def test_sinks_in_half_precision_keep_standard_operators(dtype, fused, out):
     report = onnx_cachefix.fix(Case("hand-sinks").model, out, verify=False, dtype=dtype, **FUSED)
 
-    assert sum("below compute capability 8.0" in warning for warning in report["warnings"]) == count
+    assert operators(out)["GroupQueryAttention"] == fused
+    assert any("has attention sinks" in warning for warning in report["warnings"]) == (not fused)

@@ -29,11 +29,10 @@ from onnx_cachefix.options import Provider
 ATTENTION, MIXTURES = f"{MICROSOFT}.GroupQueryAttention", (f"{MICROSOFT}.MoE", f"{MICROSOFT}.QMoE")
 # Where attention takes these inputs.
 PAST_KEYS, SINKS = 3, 11
-# CUDA's flash kernel, which is right for sinks and windows, needs this compute capability and no larger head.
-FLASH_CAPABILITY, FLASH_HEAD = 8, 256
+# CUDA's flash kernel, which is right for windows, takes no larger head.
+FLASH_HEAD = 256
 # CUDA's experts ignored their activation's attributes up to 1.26, and the releases between were not tried.
 SOUND_MIXTURES = (1, 32)
-CAPABILITY_MAJOR = 75  # CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR
 WARNING, FATAL = 2, 4
 STDOUT = 1
 
@@ -72,8 +71,8 @@ class Backend:
     # The type in which it computes, whatever the file's.
     arithmetic: ir.DataType | None = None
     needs_static_shapes: bool = False
-    # Says how the card of that number gets a node wrong, where it runs it without an error.
-    flaw: Callable[[ir.Node, int], str | None] | None = None
+    # Says how it gets a node wrong, where it runs it without an error.
+    flaw: Callable[[ir.Node], str | None] | None = None
     # What gives a file without such a node.
     remedy: str = "Fix the export with --target onnx"
     # onnxruntime's name for the arena of its memory, if that must be told to shrink.
@@ -171,26 +170,25 @@ def _plugin_device(plugin: str, name: str) -> Any:
     return device
 
 
-def on_cuda(node: ir.Node, card: int) -> str | None:
-    """Return what the card gets wrong in this node, if anything."""
+def on_cuda(node: ir.Node) -> str | None:
+    """Return what CUDA gets wrong in this node, if anything."""
     if kind(node) in MIXTURES and VERSION < SOUND_MIXTURES:
         return "can take the wrong activation before onnxruntime 1.32"
     if kind(node) != ATTENTION or operand(node, PAST_KEYS).dtype not in HALF:  # float32 is left to the CPU
         return None
-    has_sinks, has_window = optional(node, SINKS) is not None, attribute(node, "local_window_size", -1) > 0
+    if optional(node, SINKS) is not None:
+        return "counts each attention sink several times in a long text"
     head = declared_shape(operand(node, PAST_KEYS))[-1]
-    if (has_sinks or has_window) and isinstance(head, int) and head > FLASH_HEAD:
-        return f"gets sinks and windows wrong for heads above {FLASH_HEAD}"
-    if has_sinks and _compute_capability(card) < FLASH_CAPABILITY:
-        return f"takes each attention sink for 0 on a card below compute capability {FLASH_CAPABILITY}.0"
+    if attribute(node, "local_window_size", -1) > 0 and isinstance(head, int) and head > FLASH_HEAD:
+        return f"gets windows wrong for heads above {FLASH_HEAD}"
     return None
 
 
-def on_webgpu(node: ir.Node, _: int) -> str | None:
+def on_webgpu(node: ir.Node) -> str | None:
     return "ignores a soft cap and query_seqlens, and can get prompts wrong" if kind(node) == ATTENTION else None
 
 
-def on_qnn(node: ir.Node, _: int) -> str | None:
+def on_qnn(node: ir.Node) -> str | None:
     if kind(node) in WAVES and leaves(operand(node, 0)):
         return "gets its angle in float16, which is too coarse from about position 100"
     # onnxruntime turns the square of a difference from the mean into a LayerNormalization before the NPU sees it.
@@ -198,18 +196,6 @@ def on_qnn(node: ir.Node, _: int) -> str | None:
         is_norm = any(kind(reader) == "ReduceMean" for reader in node.outputs[0].consumers())
         return "gives -4 for the square of -0, which spoils a norm" if is_norm else None
     return None
-
-
-def _compute_capability(card: int) -> int:
-    """Return its major number, which onnxruntime does not tell. A card that the driver does not describe has 0."""
-    try:
-        driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
-    except OSError:
-        return 0
-    device, major = ctypes.c_int(), ctypes.c_int()
-    if not (driver.cuInit(0) or driver.cuDeviceGet(ctypes.byref(device), card)):
-        driver.cuDeviceGetAttribute(ctypes.byref(major), CAPABILITY_MAJOR, device)
-    return major.value
 
 
 def _preload_cuda() -> None:
@@ -248,6 +234,7 @@ CUDA = Backend(
     copy=lambda source, destination: destination.update_inplace(source),
     min_onnxruntime="1.26.0",
     flaw=on_cuda,
+    remedy="Fix the export again with this release and onnxruntime 1.32",
     arena="gpu",
 )
 WEBGPU = Backend(

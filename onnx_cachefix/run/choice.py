@@ -129,7 +129,7 @@ def require_support(backend: Backend, fixed: Bundle) -> None:
     if backend.flaw is None:
         return
     for node in with_inner_nodes(upstream(value for each in fixed.graphs for value in each.model.outputs)):
-        if flaw := backend.flaw(node, backend.device):
+        if flaw := backend.flaw(node):
             problem = f"{backend.name}'s {node.op_type} {flaw}"
             raise MachineFault(problem, f"{backend.remedy}, or use --provider cpu")
 

@@ -139,18 +139,11 @@ def test_all_memory_lies_on_the_card_that_was_chosen(out, monkeypatch):
     assert set(take_trace().allocate) == {2}
 
 
-def test_an_old_card_is_not_given_sinks(out, config):
-    source, old = Case("hand-sinks").model, {"STANDIN_CAPABILITY": "75"}
+def test_an_old_card_runs_a_fused_file(out, config):
     arguments = "generate", out, "--tokenizer", config, "--prompt", "a", "--max-new-tokens", 1, "--json"
-    onnx_cachefix.fix(source, out, verify=False, target="onnxruntime", dtype="float16")
-
-    assert_refused(run(*arguments[:-1], "--provider", "cuda", env=old), 5, "below compute capability 8.0")
-    checked = run("verify", source, out, "--assume-complete", "--provider", "cuda", env=old)
-    assert_refused(checked, 5, "below compute capability 8.0")
-    assert "each attention sink for 0" in json.loads(run(*arguments, env=old).stdout)["note"]
-    assert json.loads(run(*arguments, env={"STANDIN_CAPABILITY": "80"}).stdout)["provider"] == CUDA
     onnx_cachefix.fix(LLAMA.model, out, verify=False, target="onnxruntime", dtype="float16")
-    assert json.loads(run(*arguments, env=old).stdout)["provider"] == CUDA
+
+    assert json.loads(run(*arguments, env={"STANDIN_CAPABILITY": "75"}).stdout)["provider"] == CUDA
 
 
 def test_an_old_provider_is_not_given_fused_experts(out, monkeypatch):

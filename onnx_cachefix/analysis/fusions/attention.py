@@ -19,7 +19,7 @@ from onnx_cachefix.step.ops.switch import AnyInCall
 from onnx_cachefix.step.ops.tokenwise import Rotate
 
 HEAD_MULTIPLE, ROTARY_HEAD_MULTIPLE = 8, 16
-# CUDA takes no head above the second. Above the first, its kernels widen a window by one key or lose the sinks.
+# CUDA takes no head above the second. Above the first, its kernels widen a window by one key.
 FLASH_HEAD, LARGEST_HEAD = 256, 512
 
 
@@ -74,8 +74,10 @@ def _obstacle(node: ir.Node, layer: Attend, slot_masks: set[str]) -> str | None:
         return f"has keys and values that differ in size, or do not divide by {HEAD_MULTIPLE}"
     if len(types) > 1 or not types <= {FLOAT, *HALF}:
         return "mixes float types"
-    suits_any_kernel = record.visibility.window is None and record.visibility.sinks is None
-    if FLOAT not in types and record.key_dim > (LARGEST_HEAD if suits_any_kernel else FLASH_HEAD):
+    # CUDA's flash kernel cuts a long text's keys into parts and adds the sinks to each. Most others take them for 0.
+    if FLOAT not in types and record.visibility.sinks is not None:
+        return "has attention sinks, which CUDA's kernels get wrong"
+    if FLOAT not in types and record.key_dim > (LARGEST_HEAD if record.visibility.window is None else FLASH_HEAD):
         return "has heads that are too large for CUDA's kernels"
     return None
 

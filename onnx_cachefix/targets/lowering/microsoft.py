@@ -40,8 +40,6 @@ BIAS_VERSION = "1.25.1"
 LATEST_VERSION = "1.32.0"
 # By whether there is a decay, and whether there is a rate.
 UPDATE_RULES = {(False, False): "linear", (True, False): "gated", (False, True): "delta", (True, True): "gated_delta"}
-# Their only kernel takes each sink for 0. They refuse bfloat16, and leave float32 to the CPU.
-OLD_CARDS = "on NVIDIA cards below compute capability 8.0, attention sinks come out wrong: use --target onnx there"
 NO_SOFT_CAP = "on WebGPU, GroupQueryAttention ignores this model's soft cap: use --target onnx there"
 
 
@@ -114,7 +112,6 @@ def _attend(emitter: Emitter, mapper: Mapper, node: ir.Node, layer: FusedAttend)
         emitter.needs.add(BIAS_VERSION)
     if record.visibility.sinks is not None:
         inputs[HEAD_SINK] = build.number(record.visibility.sinks, element)
-        emitter.warnings += [OLD_CARDS] if element == FLOAT16 else []
     emitter.warnings += [NO_SOFT_CAP] if record.softcap else []
     if call.takes_batched_chunks and 1 not in (call.sizes.batch, call.sizes.sequence):
         inputs[QUERY_SEQLENS] = op("Expand", build.cast(call.count_on_device, INT32), shape_tensor(call.axes.rows))
