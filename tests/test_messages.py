@@ -101,7 +101,11 @@ def test_a_folder_that_is_named_as_its_graph_gets_a_warning(tmp_path, config):
 def test_a_failed_verification_says_what_to_try(out, config, monkeypatch):
     onnx_cachefix.fix(Case("tf4.52-llama").model, out, verify=False)
     other = Case("tf4.52-mistral-window48").model
-    assert_refused(run("verify", other, out), 1, "Do not use the fixed file. Try next: check that the file was made")
+    assert_refused(
+        run("verify", other, out, "--provider", "cpu"),
+        1,
+        "Do not use the fixed file. Try next: check that the file was made",
+    )
 
     original = NativeEngine.run
     monkeypatch.setattr(NativeEngine, "run", lambda *arguments: [-each for each in original(*arguments)])

@@ -175,7 +175,7 @@ def test_a_row_that_has_ended_needs_no_room(files):
 
 
 def test_a_prompt_without_room_wastes_no_other_answer(files, calls):
-    decoder, prompts = Decoder(files(*KINDS["plain"]), cache_length=30), [[7] * 4] * 40
+    decoder, prompts = Decoder(files(*KINDS["plain"]), cache_length=30, provider="cpu"), [[7] * 4] * 40
 
     with pytest.raises(UsageError, match="Prompt 40 has 28 tokens, which with 4 new ones"):
         decoder.generate_batch([*prompts, [7] * 28], 4)

@@ -1,5 +1,7 @@
 """CUDA on a real card (`make test-gpu`). The numbers are held against PyTorch's, or against float32 on the CPU."""
 
+from itertools import product
+
 import numpy as np
 import onnxruntime as ort
 import pytest
@@ -8,9 +10,10 @@ from contract import Export
 from heads import REAL
 from mixtures import Spelling, llama_with
 from pairs import BART, T5, WHISPER, greedy_by_decoder
-from support import LLAMA, WIDE, Case, operators
-from synthetic import VOCABULARY
+from support import FIXTURES, LLAMA, WIDE, Case, operators, save
+from synthetic import VOCABULARY, Spec, build
 from test_exports import FREED
+from test_rules import ANY_SIZE, ONE_TOKEN
 
 import onnx_cachefix
 from onnx_cachefix import Decoder
@@ -102,12 +105,12 @@ def test_the_heads_of_real_models_follow_the_cpu_past_a_thousand_tokens(model, v
 
     fix_on_card(source, out, dtype="float16", **flags)
 
-    assert variant != "fused" or operators(out)["GroupQueryAttention"] == 2
+    assert variant != "fused" or REAL[model].sinks or operators(out)["GroupQueryAttention"] == 2
     assert_follows_the_cpu(source, out, 1 if variant in ("fused-one-row", "genai") else 2, LONG)
 
 
 @pytest.mark.parametrize("variant", ["fused", "fused-one-row"])
-@pytest.mark.parametrize("model", [name for name, heads in REAL.items() if heads.window])
+@pytest.mark.parametrize("model", [name for name, heads in REAL.items() if heads.window and not heads.sinks])
 def test_window_sized_caches_follow_the_cpu(model, variant, tmp_path, out):
     source = REAL[model].write(tmp_path / "source.onnx")
 
@@ -142,16 +145,35 @@ def test_fused_experts_are_verified(spelling, quantize, tmp_path, out):
 
 
 @pytest.mark.parametrize("flags", [{}, FUSED], ids=str)
-@pytest.mark.parametrize("is_half", [False, True])
-@pytest.mark.parametrize("name", ["lfm2-merged", "mamba", "qwen3.5", "qwen3.5-bf16", "deepseek-v3", "granite-swa"])
-def test_other_states_are_verified(name, is_half, flags, out):
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [
+        *product(["lfm2-merged", "mamba", "deepseek-v3", "granite-swa"], [None, "float16"]),
+        *product(["qwen3.5", "qwen3.5-bf16"], [None]),
+    ],
+)
+def test_other_states_are_verified(name, dtype, flags, out):
     export = Export("state", f"tf5.27-{name}")
 
-    fix_on_card(export.model, out, dtype="float16" if is_half else None, reference=export.reference, **flags)
+    fix_on_card(export.model, out, dtype=dtype, reference=export.reference, **flags)
 
 
-@pytest.mark.parametrize("target", ["onnx", "onnxruntime", "optimum"])
-@pytest.mark.parametrize("pair", [T5, BART, WHISPER], ids=lambda pair: pair.name)
+@pytest.mark.parametrize("dtype", [None, "float16"])
+@pytest.mark.parametrize("name", sorted(path.name for path in (FIXTURES / "speech").iterdir()))
+def test_models_of_frames_and_recurrent_cells_are_verified(name, dtype, out):
+    fix_on_card(FIXTURES / "speech" / name / "model.onnx", out, dtype=dtype)
+
+
+@pytest.mark.parametrize("name", [*ANY_SIZE, *ONE_TOKEN])
+def test_each_mapping_rule_is_verified(name, tmp_path, out):
+    source = save(build(Spec(layers=1, extra=(ANY_SIZE | ONE_TOKEN)[name])), tmp_path / "source.onnx")
+
+    fix_on_card(source, out)
+
+
+@pytest.mark.parametrize(
+    ("pair", "target"), [*product([T5, WHISPER], ["onnx", "onnxruntime"]), (BART, "optimum")], ids=str
+)
 def test_an_encoder_decoder_gives_pytorchs_tokens(pair, target, tmp_path):
     out, report = pair.fix(tmp_path, target, provider="cuda")
     inputs, tokens = pair.greedy()

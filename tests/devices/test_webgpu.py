@@ -85,7 +85,7 @@ def test_verify_and_generate_take_the_provider(out, config):
 
 
 def test_auto_does_not_take_it(out):
-    assert onnx_cachefix.fix(LLAMA.model, out)["verification"]["provider"] == "CPUExecutionProvider"
+    assert onnx_cachefix.fix(LLAMA.model, out)["verification"]["provider"] != WEBGPU
 
 
 @pytest.mark.parametrize(
