@@ -208,10 +208,11 @@ class Region:
         if any(value in self._flipped for value in node.inputs):
             proto.op_type, proto.domain = "FusedMatMul", MICROSOFT
             proto.attribute.append(onnx.helper.make_attribute("transB", 1))
-        captured = {value: self._read(value) for value in dict.fromkeys(operands(node)[sum(map(bool, node.inputs)) :])}
-        with _named(captured):
-            proto.attribute.extend(ir.serde.serialize_attribute(found) for found in node.attributes.values())
-        _widen_attributes(proto)
+        if node.attributes:
+            captured = dict.fromkeys(operands(node)[sum(map(bool, node.inputs)) :])
+            with _named({value: self._read(value) for value in captured}):
+                proto.attribute.extend(ir.serde.serialize_attribute(found) for found in node.attributes.values())
+            _widen_attributes(proto)
         for value in node.outputs:
             self._names[value] = "" if value.name == "" else self._fresh()
             proto.output.append(self._names[value])

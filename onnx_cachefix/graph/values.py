@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from typing import cast
 
 import onnx_ir as ir
 
@@ -22,13 +23,14 @@ def sizes_of(value: ir.Value) -> list[int | None] | None:
 
 
 def is_static(value: ir.Value) -> bool:
-    return value.shape is not None and value.shape.is_static()
+    # The shape's own methods take several times as long, and every stage asks this of every value.
+    return (shape := value.shape) is not None and ir.SymbolicDim not in map(type, shape.dims)
 
 
 def dims(value: ir.Value) -> Dims:
-    if value.shape is None or not value.shape.is_static():
+    if value.shape is None or not is_static(value):
         raise Unknown(value.producer(), "the shape")
-    return value.shape.numpy()
+    return cast("Dims", value.shape.dims)
 
 
 def require_static(node: ir.Node, values: Iterable[ir.Value]) -> None:
