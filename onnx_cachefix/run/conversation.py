@@ -1,6 +1,7 @@
 """Feed tokens to a fixed file through whichever interface it has."""
 
 import copy
+import math
 from collections.abc import Mapping
 
 import numpy as np
@@ -26,12 +27,18 @@ class Conversation:
         self._interface, self.engine, self._look_up = interface, engine, interface.look_up()
         self._tokens_name, self._mask = str(interface.tokens.name), np.zeros((rows, 0), np.int64)
         self.length, self._reached = interface.cache_length or length, 0
+        drawn: dict[int, Array] = {}
 
         def fresh(port: Port) -> Array:
             slots = (port.window or length) if port.in_place else 0
             declared = enumerate(port.present.shape or port.past.shape or ())
             shape = [dim if isinstance(dim, int) else {0: rows, 2: slots}.get(axis, 0) for axis, dim in declared]
-            return np.zeros(shape, np.float32) if noise is None else noise.standard_normal(shape, np.float32)
+            if noise is None:
+                return np.zeros(shape, np.float32)
+            # Drawing is slow, so states of one size have the same numbers, each in other places.
+            if (count := math.prod(shape)) not in drawn:
+                drawn[count] = noise.standard_normal(count, np.float32)
+            return np.roll(drawn[count], noise.integers(count or 1)).reshape(shape)
 
         engine.set_states(map(fresh, interface.ports))
         if context:
