@@ -67,7 +67,7 @@ class Expected:
         return {at: each for seen in controls for at, each in seen.items()}
 
 
-def run_oracle(facts: SourceFacts, plan: Plan, fixed: Bundle, rounding: Rounding) -> Expected:
+def run_oracle(facts: SourceFacts, plan: Plan, fixed: Bundle, rounding: Rounding | None) -> Expected:
     """Step the source through the plan.
 
     Tokens that give NaN are left out, as a padding token does once an optimiser drops a tiny epsilon. They cannot be
@@ -87,7 +87,7 @@ def run_oracle(facts: SourceFacts, plan: Plan, fixed: Bundle, rounding: Rounding
 
 
 def _draw_and_step(
-    facts: SourceFacts, plan: Plan, fixed: Bundle, rounding: Rounding, avoided: Sequence[int]
+    facts: SourceFacts, plan: Plan, fixed: Bundle, rounding: Rounding | None, avoided: Sequence[int]
 ) -> Expected:
     witnesses, unpadded = facts.source.witnesses, fixed.padding is not None
     steppers = _rounded_steppers(facts, rounding)
@@ -122,13 +122,16 @@ def _draw_and_step(
     return Expected(trial, avoided, scores, parts, seen, nudged, prompted)
 
 
-def _rounded_steppers(facts: SourceFacts, rounding: Rounding) -> dict[Stepper | None, Stepper]:
-    """Return a copy of each witness's stepper with rounded weights, and last, under None, the oracle's."""
-    weights: dict[int, ir.Value] = {}
-    own = dict.fromkeys(witness.stepper for witness in facts.source.witnesses if witness.stepper)
+def _rounded_steppers(facts: SourceFacts, rounding: Rounding | None) -> dict[Stepper | None, Stepper]:
+    """Return each witness's stepper with rounded weights, and last, under None, the oracle's."""
     needed = ram.streamed_bytes(facts.weights, facts.state_bytes)
     spare = max(0, min(max(SPARE_BYTES, int(SPARE_SHARE * needed)), ram.available_bytes() - needed))
-    copies = {each: replace((each or Stepper(facts.step)).copy(weights), spare_bytes=spare) for each in (*own, None)}
+    own = dict.fromkeys(witness.stepper for witness in facts.source.witnesses if witness.stepper)
+    steppers = {each: replace(each or Stepper(facts.step), spare_bytes=spare) for each in (*own, None)}
+    if rounding is None:
+        return steppers
+    weights: dict[int, ir.Value] = {}
+    copies = {each: stepper.copy(weights) for each, stepper in steppers.items()}
     steps = (step for stepper in copies.values() for step in stepper.steps)
     ends = (value for step in steps for value in (*step.outputs, *(state.next for state in step.states)))
     rounding(replace(facts.source.model, outputs=tuple(ends)))

@@ -4,7 +4,9 @@ Weights are paired by their numbers alone. So the oracle keeps the source's wiri
 but numbers that lie within a rounding step of the source's own.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import onnx_ir as ir
@@ -26,6 +28,12 @@ from onnx_cachefix.verification.tolerance import failure
 from onnx_cachefix.weights.layout import is_lookup, source_name
 
 Slice = PackedSlice | RotatedSlice
+
+
+def rounding_of(fixed: Model) -> Callable[[Model], None] | None:
+    """Return `round_like` for this file, or None if it holds no rounded weight."""
+    is_rounded = packed_matrices(fixed) or packed_stacks(fixed) or rotated_matrices(fixed)
+    return partial(round_like, fixed) if is_rounded else None
 
 
 def round_like(fixed: Model, source: Model) -> None:

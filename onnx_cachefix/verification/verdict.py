@@ -30,7 +30,7 @@ from onnx_cachefix.verification.packed import packed_matrices
 from onnx_cachefix.verification.plan import OTHER_ROWS, Plan, SourceFacts, facts_of, make_plan
 from onnx_cachefix.verification.reference import check_reference, read_reference, reference_tolerance, replay
 from onnx_cachefix.verification.rotated import rotated_matrices
-from onnx_cachefix.verification.rounded import round_like
+from onnx_cachefix.verification.rounded import rounding_of
 from onnx_cachefix.verification.schema import Check, Verification
 from onnx_cachefix.verification.summary import BFLOAT16_NOTE
 from onnx_cachefix.verification.tolerance import Disagreement, strictest
@@ -104,7 +104,7 @@ class Verifier:
         if facts.encoder and fixed.encoder is None and fixed.padding is not None:
             raise UsageError(f"'{fixed.model.path}' was written without an encoder. Drop --encoder.")
         every_file = replace(fixed.model, outputs=tuple(value for model in fixed.models for value in model.outputs))
-        expected = run_oracle(facts, plan, fixed, partial(round_like, every_file))
+        expected = run_oracle(facts, plan, fixed, rounding_of(every_file))
         tolerance = strictest(facts, fixed, expected)
         heard, singly = [], is_fed_singly(fixed)
         for witness, seen in expected.seen.items():
