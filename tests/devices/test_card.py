@@ -159,7 +159,7 @@ def test_other_states_are_verified(name, dtype, flags, out):
 
 
 @pytest.mark.parametrize("dtype", [None, "float16"])
-@pytest.mark.parametrize("name", sorted(path.name for path in (FIXTURES / "speech").iterdir()))
+@pytest.mark.parametrize("name", ["books-first", "frames", "frames-attention", "gru-time-first", "lstm", "prefix"])
 def test_models_of_frames_and_recurrent_cells_are_verified(name, dtype, out):
     fix_on_card(FIXTURES / "speech" / name / "model.onnx", out, dtype=dtype)
 
