@@ -219,3 +219,11 @@ def test_the_norms_of_queries_and_keys_are_one_operator_each(out):
     onnx_cachefix.fix(case.model, out, target="onnxruntime", batch_size=1)
 
     assert [node.op_type for node in onnx.load(out).graph.node].count("RMSNormalization") == 2 * case.facts["layers"]
+
+
+def test_a_float32_weight_does_not_keep_a_bfloat16_norm_from_its_residual(out):
+    """Gemma's. The weights stay whole in the file, so the strict check holds as it does for any other."""
+    report = onnx_cachefix.fix(Case("tf4.52-gemma-bf16").model, out, target="onnxruntime", batch_size=1, provider="cpu")
+
+    assert sum(node.op_type == "SkipSimplifiedLayerNormalization" for node in onnx.load(out).graph.node) == 4
+    assert report["verification"]["checks"][0]["error"] < 1e-4

@@ -7,7 +7,7 @@ from dataclasses import replace
 from onnx_cachefix.analysis.fusions.attention import fuse_attention, pack_projections
 from onnx_cachefix.analysis.fusions.experts import fuse_experts, recognise_experts
 from onnx_cachefix.analysis.fusions.linear_attention import fuse_recurrences
-from onnx_cachefix.analysis.fusions.norm import join_residuals, recognise_norms
+from onnx_cachefix.analysis.fusions.norm import join_residuals, narrow_norms, recognise_norms
 from onnx_cachefix.analysis.fusions.rotary import recognise_rotary
 from onnx_cachefix.analysis.program import Program
 from onnx_cachefix.analysis.recurrence import cut_states
@@ -87,6 +87,7 @@ def pack_for_float16(program: Program, options: Options) -> Program:
 
 def fuse(program: Program, options: Options) -> Program:
     fuse_recurrences(program.step)
+    narrow_norms(program.step)
     join_residuals(program.step)
     obstacles, total = Counter(fuse_attention(program.step)), len(program.layers)
     warnings = [f"{count} of {total} layers keep standard operators: each {why}" for why, count in obstacles.items()]

@@ -12,7 +12,7 @@ from onnx_cachefix.graph.region import EvaluationError, Region
 from onnx_cachefix.graph.tensors import FLOAT, FLOATS
 from onnx_cachefix.graph.values import constant, dims, dtype, is_static, size
 from onnx_cachefix.step.function import Dependence, Step
-from onnx_cachefix.step.ops.op import op_of
+from onnx_cachefix.step.ops.op import op_of, placed
 from onnx_cachefix.step.ops.tokenwise import AddRmsNorm, RmsNorm
 
 LONGEST_CHAIN = 5
@@ -92,6 +92,21 @@ def _confirm(
     except EvaluationError:
         return False
     return known[region.fingerprint]
+
+
+def narrow_norms(step: Step) -> None:
+    """Give bfloat16 to each norm that has it on both sides and a float32 weight, as Gemma's: one launch for four.
+
+    The weight is stored as it is, and is rounded on loading as finely as the norm's result is in any case.
+    """
+    reading = readers(step.nodes())
+    for node, norm in placed(step, RmsNorm).items():
+        before, after, weight = operand(node, 0).producer(), reading[node.outputs[0]], operand(node, 1)
+        if before is None or [kind(each) for each in (before, *after)] != ["Cast", "Cast"]:
+            continue
+        source, result = operand(before, 0), after[0].outputs[0]
+        if source.dtype == result.dtype == ir.DataType.BFLOAT16:
+            norm.substitute([result], source, build.cast(weight, dtype(source)))
 
 
 def join_residuals(step: Step) -> None:
