@@ -20,7 +20,7 @@ LOOKED_UP, SOURCES, LONGEST_DRAFT = 16, 16, 15
 ACROSS_AN_EDIT = 0.25
 # After a match of this length, the text goes on in the same way about half the time.
 EVEN_ODDS = 2.2
-# The least chance at which a token is worth what it adds to a call: under a tenth of a step where reading the weights
+# The least chance at which a token is worth what it adds to a call: about a tenth of a step where reading the weights
 # sets the pace, and about a third where they are quantised, or where each token reads its own experts.
 CHEAP, DEAR = 0.12, 0.35
 
