@@ -3,6 +3,8 @@
 import importlib
 import json
 from collections import Counter
+from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -109,12 +111,12 @@ def halve_one_scale(model):
     change(model, stored_part(model, "scales"), halve)
 
 
-def shift_the_zero_points(model):
-    change(model, stored_part(model, "zero_points"), lambda zero_points: zero_points ^ 2)
+def flip_the_sign_of_a_scale(model):
+    def flip(counts):
+        counts[-1, -1] *= -1
+        return counts
 
-
-def drop_the_zero_points(model):
-    del products(model)[1].input[3]
+    change(model, stored_part(model, "scales"), flip)
 
 
 def add_the_units(model):
@@ -130,8 +132,7 @@ def add_the_units(model):
         (flip_one_level, "not within a rounding step"),
         (inflate_scales, "not within a rounding step"),
         (halve_one_scale, "not within a rounding step"),
-        (shift_the_zero_points, "not within a rounding step"),
-        (drop_the_zero_points, "not within a rounding step"),
+        (flip_the_sign_of_a_scale, "not within a rounding step"),
         (add_the_units, "limit is 0.002"),
     ],
 )
@@ -141,6 +142,55 @@ def test_a_fault_in_a_quantised_file_is_caught(fault, message, packed, out):
 
     with pytest.raises(VerificationError, match=message):
         onnx_cachefix.verify(LLAMA.model, save(model, out))
+
+
+def test_zero_points_are_verified_with_scales_of_either_type(tmp_path, out, monkeypatch):
+    monkeypatch.setattr("synthetic.VOCABULARY", 96)
+    monkeypatch.setattr("onnx_cachefix.targets.stored.quantise", partial(quantise.quantise, is_decoder=False))
+    source = save(synthetic.build(synthetic.Spec(width=64, layers=1)), tmp_path / "source.onnx")
+    onnx_cachefix.fix(source, out, quantize="int4", verify=False)
+    unsigned, shifted, dropped = (onnx.load(out) for _ in range(3))
+    change(unsigned, stored_part(unsigned, "scales"), lambda counts: counts.astype(np.uint8) * 2)
+    change(unsigned, stored_part(unsigned, "units"), lambda units: units / 2)
+    change(shifted, stored_part(shifted, "zero_points"), lambda zero_points: zero_points ^ 2)
+    del products(dropped)[1].input[3]
+
+    assert onnx_cachefix.verify(source, save(unsigned, out), assume_complete=True)["verified"]
+    for faulty in (shifted, dropped):
+        with pytest.raises(VerificationError, match="not within a rounding step"):
+            onnx_cachefix.verify(source, save(faulty, out), assume_complete=True)
+
+
+@pytest.mark.parametrize(
+    ("spikes", "is_decoder", "in_8_bits"),
+    [
+        ({}, True, {"48", "49"}),
+        ({"3": 500, "7": 5}, True, {"3", "49"}),
+        ({"3": 500, "7": 40, "9": 90}, True, {"3", "9"}),
+        ({"3": 500}, False, set()),
+    ],
+)
+def test_a_decoder_has_8_bits_where_they_count_and_no_zero_points(spikes, is_decoder, in_8_bits):
+    x, rng = build.variable(FLOAT, [1, 32]), np.random.default_rng(0)
+    for number in range(50):
+        x = build.op("MatMul", x, build.literal(rng.standard_normal((32, 32), np.float32), name=str(number)))
+    outputs = [build.op("Identity", x)]
+
+    quantise.quantise(outputs, Quantization.INT4, quantise.Calibration({}, spikes=spikes), is_decoder=is_decoder)
+
+    nodes = [node for node in upstream(outputs) if kind(node) == quantise.PRODUCT]
+    wide = {node.inputs[1].name.removesuffix(".levels") for node in nodes if node.attributes["bits"].value == 8}
+    assert wide == in_8_bits and {len(node.inputs) for node in nodes} == {3 if is_decoder else 4}
+
+
+def test_calibration_finds_a_spike():
+    x, inputs = build.variable(FLOAT, [9, 32]), np.ones((9, 32), np.float32)
+    y = build.op("MatMul", x, build.literal(np.eye(32, dtype=np.float32), name="w"))
+    inputs[:3] *= np.float32([[100], [0], [np.inf]])
+
+    found = calibrate.calibrate_on(SimpleNamespace(inputs=[x], outputs=[y], opsets={"": 18}), [[inputs]])
+
+    assert found.spikes == {"w": pytest.approx(100)}
 
 
 @pytest.mark.thorough
@@ -314,12 +364,13 @@ def test_no_weight_moves_by_more_than_a_step(bits, block, element):
 
 
 @pytest.mark.parametrize("element", [FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16])
-def test_nor_does_it_with_bytes_for_scales_which_the_type_holds_exactly(element):
-    rng, grid = np.random.default_rng(0), Grid(4, element)
+@pytest.mark.parametrize("has_zero_points", [False, True])
+def test_nor_does_it_with_bytes_for_scales_which_the_type_holds_exactly(element, has_zero_points):
+    rng, grid = np.random.default_rng(0), Grid(4, element, has_zero_points=has_zero_points)
     # Blocks of both signs, of one, of zeros, and as small as a byte may follow.
     blocks = rng.uniform(-1, 1, (5, 32, 400))
     blocks[:, 0], blocks[:, 1] = 1, -1
-    blocks[1], blocks[2], blocks[3] = np.abs(blocks[1]), 0, blocks[3] / packing.WIDEST_SPREAD
+    blocks[1], blocks[2], blocks[3] = np.abs(blocks[1]), 0, blocks[3] / rounding.MOST_UNITS
     weights = grid.storable(blocks.reshape(160, -1) * np.logspace(-9, 3, 400))
     inputs, units = rng.standard_normal((20, 160)), grid.units(np.abs(weights).max(axis=0))
 
@@ -327,7 +378,7 @@ def test_nor_does_it_with_bytes_for_scales_which_the_type_holds_exactly(element)
 
     steps = grid.step(np.abs(weights).reshape(5, 32, -1).max(axis=1))
     assert (np.abs(restored(levels, scales) - weights) <= 1.001 * np.repeat(steps, 32, axis=0)).all()
-    assert np.array_equal(grid.storable(scales), scales) and np.isin(scales / units, range(256)).all()
+    assert np.array_equal(grid.storable(scales), scales) and np.isin(scales / units, range(-127, 128)).all()
     assert np.isin(-lowest, range(16)).all() and np.isin(levels - np.repeat(lowest, 32, axis=0), range(16)).all()
 
 
@@ -338,7 +389,7 @@ def test_a_block_that_no_byte_could_follow_keeps_its_matrix_on_floats(is_transpo
         return packing.compact_matrix("w", tensor, None, Grid(4, FLOAT))
 
     weights = np.random.default_rng(0).standard_normal((64, 32), np.float32)
-    assert compact(weights).zero_points is not None
+    assert compact(weights) is not None
     weights[32:, 7] /= 1000
     assert compact(weights) is None
 
@@ -355,10 +406,10 @@ def test_scales_are_bytes_in_the_file_and_constants_once_it_is_loaded(dtype, tmp
     ort.InferenceSession(out, options)
 
     scales = [each for each in onnx.load(out).graph.initializer if each.name.endswith(".scales")]
-    assert {each.data_type for each in scales} == {onnx.TensorProto.UINT8}
+    assert {each.data_type for each in scales} == {onnx.TensorProto.INT8}
     loaded = onnx.load(tmp_path / "loaded.onnx")
     readers = [node for node in loaded.graph.node if node.op_type in ("MatMulNBits", "GatherBlockQuantized")]
-    assert {len(node.input) for node in readers} == {4} and len(readers) > len(products(loaded))
+    assert {(node.op_type, len(node.input)) for node in readers} == {("MatMulNBits", 3), ("GatherBlockQuantized", 4)}
     assert {name for node in readers for name in node.input[2:]} <= {each.name for each in loaded.graph.initializer}
 
 
@@ -379,7 +430,7 @@ def test_a_file_with_bytes_for_scales_is_fixed_again(first, second, limit, tmp_p
     report = onnx_cachefix.fix(tmp_path / "first.onnx", out, **second)
 
     assert report["verification"]["checks"][0]["tolerance"] == limit and report["quantized_to"] == "int4"
-    assert (96, 2) in matrices(out, onnx.TensorProto.UINT8)  # the table's scales
+    assert (96, 2) in matrices(out, onnx.TensorProto.INT8)  # the table's scales
 
 
 def test_a_matrix_is_transposed_in_stripes(monkeypatch):

@@ -27,7 +27,7 @@ from onnx_cachefix.graph.tensors import (
 from onnx_cachefix.graph.values import Dims
 from onnx_cachefix.options import BLOCK_SIZES
 from onnx_cachefix.step.ops.experts import PACKED_EXPERTS
-from onnx_cachefix.weights.packing import BYTE, unpack
+from onnx_cachefix.weights.packing import BYTE, SIGNED_BYTE, unpack
 from onnx_cachefix.weights.quantise import LOOKUP, PRODUCT
 from onnx_cachefix.weights.rounding import Grid
 
@@ -217,7 +217,9 @@ def _multiplied(scales: ir.Value) -> ir.TensorProtocol | None:
     if product is None or last is None or kind(product) != "Mul":
         return None
     counts, units = (before_casts(value).const_value for value in operands(product))
-    if counts is None or units is None or counts.dtype != BYTE or shape_of(units) != (*shape_of(counts)[:1], 1):
+    if counts is None or units is None or counts.dtype not in (BYTE, SIGNED_BYTE):
+        return None
+    if shape_of(units) != (*shape_of(counts)[:1], 1):
         return None
     element = ir.DataType(attribute(last, "to", FLOAT))
 

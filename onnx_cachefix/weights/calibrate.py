@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
+import onnx_ir as ir
 
 from onnx_cachefix import progress
 from onnx_cachefix.graph.nodes import upstream
@@ -23,7 +24,7 @@ from onnx_cachefix.step.ops.experts import WrittenExperts
 from onnx_cachefix.weights.experts import Routed
 from onnx_cachefix.weights.layout import products_in, source_name
 from onnx_cachefix.weights.quantise import Calibration
-from onnx_cachefix.weights.rounding import GROUP, group_moments, one_blas_thread, unit_rows
+from onnx_cachefix.weights.rounding import GROUP, group_moments, one_blas_thread, row_lengths, unit_rows
 
 # A file that takes few rows has several conversations, up to this many calls in all.
 MAX_CALLS = 512
@@ -167,21 +168,24 @@ class _Taps:
     def measure(self, calls: Iterable[Sequence[Array]], group: int = GROUP) -> Calibration:
         """Return the inputs' second moments and each mixture's tokens. `calls` yields what `values` hold."""
         sums, routing = {source: _zeros(width, group) for source, width in self._widths.items()}, []
+        lengths: dict[ir.Value, list[Array]] = {source: [] for source in sums}
         try:
             with one_blas_thread():
                 for pool in _pooled(calls):
                     routing += [call[len(sums) :] for call in pool]
                     for number, (source, width) in enumerate(self._widths.items()):
                         seen = np.concatenate([call[number].reshape(-1, width) for call in pool])
+                        lengths[source].append(row_lengths(seen))
                         for index, moment in enumerate(group_moments(unit_rows(seen), group)):
                             sums[source][index] += moment
                     pool.clear()  # before the next one fills
         except EvaluationError as error:
             return Calibration({}, f"the model does not run here: {error}")
         moments = {source_name(each.weight.name): sums[each.source] for each in self._products}
+        spikes = {source_name(each.weight.name): _spike(lengths[each.source]) for each in self._products}
         joined = [np.concatenate(each) for each in zip(*routing, strict=True)]
         routed = dict(zip(self._mixtures, map(Routed, joined[::2], joined[1::2]), strict=False))
-        return Calibration(moments, routed=routed)
+        return Calibration(moments, routed=routed, spikes=spikes)
 
 
 def calibrate(
@@ -247,6 +251,13 @@ def _pooled(calls: Iterable[Sequence[Array]]) -> Iterator[list[Sequence[Array]]]
             pool, held = [], 0
     if pool:
         yield pool
+
+
+def _spike(lengths: Sequence[Array]) -> float:
+    """Return the largest length over the median one, of those that are positive numbers."""
+    every = np.concatenate([np.zeros(0), *lengths])
+    usable = every[np.isfinite(every) & (every > 0)]
+    return float(usable.max() / np.median(usable)) if usable.size else 1
 
 
 def _zeros(width: int, group: int) -> list[Array]:

@@ -18,11 +18,9 @@ from onnx_cachefix.graph.tensors import (
     shape_of,
 )
 from onnx_cachefix.graph.values import Dims
-from onnx_cachefix.weights.rounding import GROUP, Grid, one_blas_thread, round_group
+from onnx_cachefix.weights.rounding import GROUP, MOST_UNITS, Grid, one_blas_thread, round_group
 
-BYTE = ir.DataType.UINT8
-# A block this many times smaller than its output's largest needs a finer scale than a byte has.
-WIDEST_SPREAD = 128
+BYTE, SIGNED_BYTE = ir.DataType.UINT8, ir.DataType.INT8
 # A part this small may be read for its value before it is written, and is not rounded again for that.
 KEPT_BYTES = 4096
 
@@ -62,24 +60,25 @@ def packed_matrix(name: str, matrix: ir.TensorProtocol, moments: Sequence[Array]
 
 
 def compact_matrix(name: str, matrix: ir.TensorProtocol, moments: Sequence[Array] | None, grid: Grid) -> Rounded | None:
-    """Return it with zero points, and scales that are a byte times a float for each output, if that can follow it."""
+    """Return it with scales that are a byte times a float for each output, unless a block is too small for that."""
     largest = _largest_in_blocks(matrix, grid.block)
     peaks = largest.max(axis=0)
-    if not np.isfinite(peaks).all() or ((largest > 0) & (largest < peaks / WIDEST_SPREAD)).any():
+    if not np.isfinite(peaks).all() or ((largest > 0) & (largest < peaks / MOST_UNITS)).any():
         return None
     units, (levels_shape, (outputs, blocks)) = grid.units(peaks), _shapes(matrix, grid)
+    parts = {"levels": (BYTE, levels_shape), "scales": (SIGNED_BYTE, (outputs, blocks))}
+    if grid.has_zero_points:
+        parts["zero_points"] = BYTE, (outputs, -(-blocks * grid.bits // 8))
 
-    def compute() -> tuple[Array, Array, Array]:
+    def compute() -> Sequence[Array]:
         levels, scales, zero_points = _round(name, matrix, moments, grid, units)
-        return levels, np.rint(scales.astype(np.float32) / units[:, None]).astype(np.uint8), zero_points
+        return [levels, np.rint(scales.astype(np.float32) / units[:, None]).astype(np.int8), zero_points][: len(parts)]
 
-    zero_bytes = outputs, -(-blocks * grid.bits // 8)
-    parts = {"levels": (BYTE, levels_shape), "scales": (BYTE, (outputs, blocks)), "zero_points": (BYTE, zero_bytes)}
-    levels, counts, zero_points = computed_together(name, compute, parts)
+    levels, counts, *zero_points = computed_together(name, compute, parts)
     # A runtime multiplies these once, on loading, and only in float32 has a CPU the kernel for that.
     factors = counts, build.literal(units[:, None], grid.element, f"{name}.units")
     scales = build.op("Mul", *(build.cast(each, FLOAT) for each in factors))
-    return Rounded(levels, build.cast(build.typed(scales, FLOAT, (outputs, blocks)), grid.element), zero_points)
+    return Rounded(levels, build.cast(build.typed(scales, FLOAT, (outputs, blocks)), grid.element), *zero_points)
 
 
 def packed_stack(

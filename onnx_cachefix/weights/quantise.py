@@ -22,6 +22,7 @@ from onnx_cachefix.weights.layout import Matrix, matrices_in, products_in, sourc
 from onnx_cachefix.weights.packing import Rounded, compact_matrix, pack, packed_matrix
 from onnx_cachefix.weights.rotation import Calibrated, suits_integers, use_integers
 from onnx_cachefix.weights.rounding import Grid, block_for
+from onnx_cachefix.weights.sensitive import sensitive_matrices
 
 PRODUCT, LOOKUP = f"{MICROSOFT}.MatMulNBits", f"{MICROSOFT}.GatherBlockQuantized"
 # The oldest that was tried. It has both operators at both widths.
@@ -46,6 +47,8 @@ class Calibration:
     obstacle: str | None = None
     # By the name of a mixture of experts.
     routed: Mapping[str, Routed] = field(default_factory=dict)
+    # By the weight's name: the length of its longest input over that of the median one.
+    spikes: Mapping[str, float] = field(default_factory=dict)
 
 
 def quantise(
@@ -55,6 +58,8 @@ def quantise(
     block_size: int | None = None,
     vocabulary: int | None = None,
     mixtures: Sequence[WrittenExperts] = (),
+    *,
+    is_decoder: bool = True,
 ) -> list[str]:
     """Rewrite the nodes, whose products are plain, and return warnings. Weights are rounded as they are written.
 
@@ -69,23 +74,29 @@ def quantise(
     known = {node for matrix in matrices for node in (*matrix.products, *matrix.lookups)}
     # Rounding such a weight for some of its readers would only add a copy.
     read_otherwise = {value.name for node in every if node not in known for value in filter(None, node.inputs)}
-    obstacles: list[str] = []
-    for_integers: list[Calibrated] = []
+    suitable: list[tuple[Matrix, int]] = []
     for matrix in matrices:
         inputs, width = shape_of(matrix.tensor)
         # A table of another length than the output projection's is read by position.
         is_used = (matrix.products or width in heads) and source_name(matrix.name) not in read_otherwise
         block = block_for(inputs, block_size)
         if is_used and block and width >= MIN_OUTPUTS and routers.isdisjoint(matrix.products):
-            # Projections that were packed side by side share their input.
-            moments = calibration.moments.get(source_name(matrix.name))
-            if matrix.products and moments is None:
-                obstacles.append(calibration.obstacle or f"the sampled tokens did not reach '{matrix.name}'")
-            # The others are stored as under int8.
-            if in_integers and suits_integers(matrix):
-                for_integers.append((matrix, moments))
-            else:
-                _replace(matrix, moments, Grid(bits, matrix.tensor.dtype, block))
+            suitable.append((matrix, block))
+    sensitive = sensitive_matrices([each for each, _ in suitable], nodes, calibration.spikes) if is_decoder else []
+    obstacles: list[str] = []
+    for_integers: list[Calibrated] = []
+    for matrix, block in suitable:
+        # Projections that were packed side by side share their input.
+        moments = calibration.moments.get(source_name(matrix.name))
+        if matrix.products and moments is None:
+            obstacles.append(calibration.obstacle or f"the sampled tokens did not reach '{matrix.name}'")
+        # The others are stored as under int8.
+        if in_integers and suits_integers(matrix):
+            for_integers.append((matrix, moments))
+        else:
+            grid = Grid(8 if matrix.name in sensitive else bits, matrix.tensor.dtype, block)
+            # On AVX2, zero points slow the product of a single token, and of no more than that.
+            _replace(matrix, moments, grid, wants_zero_points=not (is_decoder and matrix.products))
     use_integers(for_integers)
     # Each graph of a pair has written the same mixture.
     for name, mixture in {written.name: written.mixture for written in mixtures}.items():
@@ -121,7 +132,7 @@ def quantise_member(
 ) -> list[str]:
     """Quantise a graph beside the decoder, which may have nothing to round. Returns warnings that name it."""
     try:
-        warnings = quantise(outputs, quantization, calibration, block_size, vocabulary)
+        warnings = quantise(outputs, quantization, calibration, block_size, vocabulary, is_decoder=False)
     except UnfixableError:
         warnings = ["no weight suits --quantize"]
     return [f"in the {purpose.noun}, {warning}" for warning in warnings]
@@ -155,12 +166,13 @@ def computed_scales(nodes: Sequence[ir.Node]) -> list[ir.Value]:
     return [value for value in scales if value.const_value is None]
 
 
-def _replace(matrix: Matrix, moments: Sequence[Array] | None, grid: Grid) -> None:
+def _replace(matrix: Matrix, moments: Sequence[Array] | None, grid: Grid, *, wants_zero_points: bool) -> None:
     inputs, outputs = shape_of(matrix.tensor)
     # At 8 bits zero points gain nothing. WebGPU's lookup refuses a row of them that ends in half a byte.
     may_be_compact = grid.bits == 4 and not (matrix.lookups and inputs // grid.block % 2)
-    arguments = matrix.name, matrix.tensor, moments, grid
-    packed = (compact_matrix(*arguments) if may_be_compact else None) or packed_matrix(*arguments)
+    arguments = matrix.name, matrix.tensor, moments
+    compact = may_be_compact and compact_matrix(*arguments, replace(grid, has_zero_points=wants_zero_points))
+    packed = compact or packed_matrix(*arguments, grid)
     weights = [packed.levels, packed.scales, *filter(None, [packed.zero_points])]
     form = {"K": inputs, "N": outputs, "accuracy_level": INT8_ARITHMETIC, "bits": grid.bits, "block_size": grid.block}
     replacements = {node: op(PRODUCT, operand(node, 0), *weights, **form) for node in matrix.products}
