@@ -89,6 +89,10 @@ def spoil_the_rotation(model):
     change(model, "hadamard", lambda signs: signs[::-1])
 
 
+def take_another_inputs_peaks(model):
+    products(model)[1].input[2] = products(model)[0].input[2]
+
+
 def shift_the_inputs(model):
     change(model, products(model)[0].input[4], lambda zero: np.array(zero - 1))
 
@@ -99,6 +103,7 @@ def shift_the_inputs(model):
         (swap_gate_and_up, "limit is 0.002"),
         (move_one_level, "not within a rounding step"),
         pytest.param(spoil_the_rotation, "limit is 0.002", marks=thorough),
+        pytest.param(take_another_inputs_peaks, "limit is 0.002", marks=thorough),
         pytest.param(shift_the_inputs, "limit is 0.002", marks=thorough),
         pytest.param(inflate_scales, "not within a rounding step", marks=thorough),
         pytest.param(reverse_the_factors, "not within a rounding step", marks=thorough),
@@ -125,6 +130,16 @@ def test_large_inputs_do_not_take_all_the_levels():
         return np.std(Region([x], [y], {"": 18})(inputs)[0] - inputs @ weights) / np.std(inputs @ weights)
 
     assert error(Calibration({"w": [inputs.T @ inputs]})) < min(0.03, error(Calibration({})) / 2)
+
+
+def test_a_token_of_zeros_gives_zeros_and_one_of_nans_gives_nans():
+    x = build.variable(ir.DataType.FLOAT, [3, 32])
+    y = build.op("Identity", build.op("MatMul", x, build.literal(np.eye(32, dtype=np.float32), name="w")))
+    inputs = np.repeat(np.float32([[0], [np.nan], [2]]), 32, axis=1)
+
+    quantise([y], Quantization.W8A8, Calibration({}))
+
+    np.testing.assert_allclose(Region([x], [y], {"": 18})(inputs)[0], inputs, rtol=0.01)
 
 
 @pytest.mark.parametrize(

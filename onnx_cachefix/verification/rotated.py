@@ -104,20 +104,20 @@ def rotated_matrices(model: Model) -> dict[ir.Node, Rotated]:
     for node in upstream(model.outputs):
         if kind(node) != INTEGER_PRODUCT or not len(node.inputs) == len(operands(node)) == 5:
             continue
-        source, levels, scale, scales, zero = operands(node)
+        source, levels, _, scales, zero = operands(node)
         rounding, smoothing = source.producer(), behind(source, lambda each: kind(each) in PREPARATION)[-1].producer()
         if rounding is None or smoothing is None or (kind(rounding), kind(smoothing)) != ("QuantizeLinear", "Mul"):
             continue
-        read, stated = (levels, scales, operand(smoothing, 1)), [scale, zero, *operands(rounding)[1:]]
+        read, stated = (levels, scales, operand(smoothing, 1)), [*operands(rounding)[1:], zero]
         if _are_our_steps(stated) and (matrix := stored.get(read) or _matrix(*read)):
             found[node] = stored[read] = matrix
     return found
 
 
 def _are_our_steps(stated: Sequence[ir.Value]) -> bool:
-    """Return whether a product and its QuantizeLinear both have the inputs' scale and zero point."""
+    """Return whether a QuantizeLinear has the inputs' scale and zero point, and its product that zero point."""
     arrays = [array for array in map(constant, stated) if array is not None]
-    wanted: list[Array] = [INPUT_SCALE, INPUT_ZERO] * 2
+    wanted: list[Array] = [INPUT_SCALE, INPUT_ZERO, INPUT_ZERO]
     return len(arrays) == len(wanted) and all(map(np.array_equal, arrays, wanted))
 
 
@@ -127,7 +127,7 @@ def _matrix(*operands: ir.Value) -> Rotated | None:
         return None
     if shape_of(levels) != (factors.size, scales.size) or factors.size % 32 or {scales.dtype, factors.dtype} != {FLOAT}:
         return None
-    return Rotated(str(operands[0].name), levels, load(scales).ravel(), load(factors).ravel())
+    return Rotated(str(operands[0].name), levels, load(scales).ravel() / INPUT_SCALE, load(factors).ravel())
 
 
 def spell_integer_products(model: Model, *, rounds_inputs: bool) -> None:
@@ -135,11 +135,11 @@ def spell_integer_products(model: Model, *, rounds_inputs: bool) -> None:
     for node in rotated_matrices(model):
         rounding = operand(node, 0).producer()
         assert rounding is not None
-        x = operand(rounding, 0)
-        if rounds_inputs:
-            x = op("Mul", op("Round", op("Div", x, INPUT_SCALE)), INPUT_SCALE)
-        product = op("MatMul", x, build.cast(operand(node, 1), FLOAT))
-        build.replace(node.outputs[0], op("Mul", product, operand(node, 3)))
+        # QuantizeLinear gives some level for NaN too.
+        x = op("Div", operand(rounding, 0), INPUT_SCALE)
+        x = op("Where", op("IsNaN", x), build.literal(1, FLOAT), x)
+        product = op("MatMul", op("Round", x) if rounds_inputs else x, build.cast(operand(node, 1), FLOAT))
+        build.replace(node.outputs[0], op("Mul", op("Mul", product, operand(node, 3)), operand(node, 2)))
 
 
 def rotated_matches(tensor: ir.TensorProtocol, matrices: Sequence[Rotated]) -> dict[RotatedSlice, float]:

@@ -14,9 +14,10 @@ import onnx_ir as ir
 
 from onnx_cachefix.graph import build
 from onnx_cachefix.graph.build import op, replace_node
-from onnx_cachefix.graph.nodes import MICROSOFT, operand
+from onnx_cachefix.graph.nodes import MICROSOFT, operand, upstream
 from onnx_cachefix.graph.tensors import FLOAT, Array, rows_of, shape_of
 from onnx_cachefix.graph.values import dims
+from onnx_cachefix.operators.ranks import known_ranks
 from onnx_cachefix.weights.layout import Matrix
 from onnx_cachefix.weights.packing import computed_together, require_finite
 from onnx_cachefix.weights.rounding import GROUP, Grid
@@ -59,6 +60,9 @@ def use_integers(matrices: Sequence[Calibrated]) -> None:
     for matrix, moments in matrices:
         by_input[operand(matrix.products[0], 0)].append((matrix, moments))
     rotation = cache(lambda inputs: build.literal(hadamard(inputs), name="hadamard"))
+    ranks = known_ranks(upstream(operand(node, 0) for matrix, _ in matrices for node in matrix.products))
+    # The rewriting replaces some of those inputs.
+    rank_at = {node: ranks.get(operand(node, 0)) for matrix, _ in matrices for node in matrix.products}
     for siblings in by_input.values():
         numbers = _factors(siblings)
         factors = build.literal(numbers, name=f"{siblings[0][0].name}.factors")
@@ -67,13 +71,11 @@ def use_integers(matrices: Sequence[Calibrated]) -> None:
             levels, scales = _rounded(matrix, numbers)
             for node in matrix.products:
                 if (source := operand(node, 0)) not in prepared:
-                    prepared[source] = _prepare(source, factors, rotation(len(numbers)))
+                    prepared[source] = _prepare(source, rank_at[node], factors, rotation(len(numbers)))
                 inputs, peaks = prepared[source]
-                replace_node(
-                    node, op("Mul", op(INTEGER_PRODUCT, inputs, levels, INPUT_SCALE, scales, INPUT_ZERO), peaks)
-                )
+                replace_node(node, op(INTEGER_PRODUCT, inputs, levels, peaks, scales, INPUT_ZERO))
             for node in matrix.lookups:
-                replace_node(node, _lookup(operand(node, 1), levels, scales, factors, rotation(len(numbers))))
+                replace_node(node, _lookup(operand(node, 1), levels, scales, numbers, rotation(len(numbers))))
 
 
 def _factors(siblings: Sequence[Calibrated]) -> Array:
@@ -92,7 +94,7 @@ def _factors(siblings: Sequence[Calibrated]) -> Array:
 
 
 def _rounded(matrix: Matrix, factors: Array) -> list[ir.Value]:
-    """Return the levels [inputs, outputs] and a scale for each output."""
+    """Return the levels [inputs, outputs], and for each output its scale times that of the inputs."""
     shape, rotation = shape_of(matrix.tensor), hadamard(len(factors))
 
     def groups() -> Iterator[Array]:
@@ -101,25 +103,33 @@ def _rounded(matrix: Matrix, factors: Array) -> list[ir.Value]:
 
     def compute() -> tuple[Array, Array]:
         scales = WEIGHT_GRID.step(np.max([np.abs(rows).max(axis=0) for rows in groups()], axis=0))
-        return np.vstack([np.rint(rows / scales).astype(np.int8) for rows in groups()]), scales
+        return np.vstack([np.rint(rows / scales).astype(np.int8) for rows in groups()]), scales * INPUT_SCALE
 
     return computed_together(matrix.name, compute, {"levels": (ir.DataType.INT8, shape), "scales": (FLOAT, shape[1:])})
 
 
-def _rotate(x: ir.Value, rotation: ir.Value) -> ir.Value:
-    return op("Reshape", op("MatMul", op("Reshape", x, [-1, dims(rotation)[0]]), rotation), op("Shape", x), allowzero=1)
+def _rotate(x: ir.Value, rank: int | None, inputs: int, rotation: ir.Value) -> ir.Value:
+    """Return `x` with each block of its last axis rotated. A known rank saves a node."""
+    block = dims(rotation)[0]
+    if rank is None:
+        return op("Reshape", op("MatMul", op("Reshape", x, [-1, block]), rotation), op("Shape", x), allowzero=1)
+    kept = [0] * (rank - 1)
+    return op("Reshape", op("MatMul", op("Reshape", x, [*kept, inputs // block, block]), rotation), [*kept, inputs])
 
 
-def _prepare(source: ir.Value, factors: ir.Value, rotation: ir.Value) -> tuple[ir.Value, ir.Value]:
-    """Return each token's levels, and the largest magnitude that they stand for. No token affects another."""
-    x = _rotate(op("Mul", source, factors), rotation)
-    peaks = op("Add", op("ReduceMax", op("Abs", x), [-1]), build.literal(np.finfo(np.float32).tiny, FLOAT))
+def _prepare(source: ir.Value, rank: int | None, factors: ir.Value, rotation: ir.Value) -> tuple[ir.Value, ir.Value]:
+    """Return each token's levels, and the largest magnitude that they stand for. No token affects another.
+
+    A token of zeros gets any levels, from 0 / 0, and its products are then multiplied by 0.
+    """
+    x = _rotate(op("Mul", source, factors), rank, dims(factors)[0], rotation)
+    peaks = op("ReduceMax", op("Abs", x), [-1])
     return op("QuantizeLinear", op("Div", x, peaks), INPUT_SCALE, INPUT_ZERO), peaks
 
 
-def _lookup(ids: ir.Value, levels: ir.Value, scales: ir.Value, factors: ir.Value, rotation: ir.Value) -> ir.Value:
+def _lookup(ids: ir.Value, levels: ir.Value, scales: ir.Value, factors: Array, rotation: ir.Value) -> ir.Value:
     """Return the rows of a table that is tied to a product: its columns, rotated back."""
     flat = op("Reshape", ids, [-1])
     columns = op("Mul", op("Cast", op("Gather", levels, flat, axis=1), to=FLOAT.value), op("Gather", scales, flat))
-    rows = op("Mul", _rotate(op("Transpose", columns, perm=[1, 0]), rotation), factors)
-    return op("Reshape", rows, op("Concat", op("Shape", ids), dims(factors), axis=0), allowzero=1)
+    rows = op("Mul", _rotate(op("Transpose", columns, perm=[1, 0]), 2, len(factors), rotation), factors / INPUT_SCALE)
+    return op("Reshape", rows, op("Concat", op("Shape", ids), factors.shape, axis=0), allowzero=1)
