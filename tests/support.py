@@ -182,6 +182,14 @@ def assert_matches(path, case=LLAMA, **options):
 WIDE = FIXTURES / "fused" / "mobius-default" / "model.onnx"
 
 
+def wide_and_tied(folder):
+    """WIDE with its token table as its output projection. In int4 that has bytes for scales, and no zero points."""
+    model = onnx.load(WIDE)
+    table, head = (next(each for each in model.graph.initializer if each.dims == dims) for dims in ([96, 64], [64, 96]))
+    head.CopyFrom(onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(table).T, head.name))
+    return save(model, folder / "tied.onnx")
+
+
 def write_configuration(folder, case=LLAMA, **changes):
     """A configuration and a byte-level tokenizer for a fixture's vocabulary of 96."""
     special = ["<pad>", "<s>", "</s>"]

@@ -13,7 +13,7 @@ import onnxruntime as ort
 import pytest
 import synthetic
 from onnx import numpy_helper
-from support import FUSED, LLAMA, Case, Driver, assert_matches, code_block, run, save, save_external
+from support import FUSED, LLAMA, Case, Driver, assert_matches, code_block, run, save, save_external, wide_and_tied
 
 import onnx_cachefix
 from onnx_cachefix import VerificationError
@@ -24,6 +24,7 @@ from onnx_cachefix.run import ram
 from onnx_cachefix.run.bundle import open_fixed
 from onnx_cachefix.run.conversation import Conversation
 from onnx_cachefix.run.engines import WidenedEngine
+from onnx_cachefix.verification.packed import packed_matrices
 from onnx_cachefix.weights import calibrate, packing, quantise, rounding
 from onnx_cachefix.weights.rounding import Grid, round_group
 
@@ -231,6 +232,13 @@ def test_the_lookup_spells_out_its_zero_points(quantize, width, stated, tmp_path
     expanded = [name for node in graph.node if node.output[0] in lookup.input[3:] for name in node.input]
     constants = {tensor.name: onnx.numpy_helper.to_array(tensor).tolist() for tensor in graph.initializer}
     assert [constants[name] for name in expanded] == stated
+
+
+def test_a_tied_table_with_bytes_for_scales_is_one_matrix_to_verification(tmp_path, out):
+    assert onnx_cachefix.fix(wide_and_tied(tmp_path), out, quantize="int4")["verified"]
+
+    first, *_, last = packed_matrices(open_fixed(out).model).items()
+    assert (kind(first[0]), kind(last[0])) == (quantise.LOOKUP, quantise.PRODUCT) and first[1] is last[1]
 
 
 @pytest.mark.parametrize(("width", "asked", "largest"), [(128, 128, 128), (192, 128, 64)])

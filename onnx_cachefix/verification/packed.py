@@ -179,8 +179,9 @@ def packed_matrices(model: Model) -> dict[ir.Node, Packed]:
         bits, block, inputs = attribute(node, "bits", 4), attribute(node, "block_size"), operands(node)
         if kind(node) == LOOKUP and len(inputs) == 4 and kind(inputs[3].producer()) == "Expand":
             # These zero points only spell out the default. With them, each block may be read as two.
-            is_halved = inputs[2].const_value is None
-            inputs, block = [*inputs[:2], largest_constant(inputs[2])], block * (1 + is_halved)
+            is_halved = kind(inputs[2].producer()) == "Reshape"
+            scales = largest_constant(inputs[2]) if is_halved else inputs[2]
+            inputs, block = [*inputs[:2], scales], block * (1 + is_halved)
         if kind(node) not in (PRODUCT, LOOKUP) or len(node.inputs) not in (3, 4) or bits not in (4, 8):
             continue
         if block not in BLOCK_SIZES or attribute(node, "K", block) % block:  # other quantisers pad the last block

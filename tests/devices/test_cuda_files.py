@@ -6,7 +6,7 @@ import onnxruntime as ort
 import pytest
 from contract import Export
 from launches import is_captured, take_trace, trace_step
-from support import LLAMA, WIDE, Case, operators, save
+from support import LLAMA, WIDE, Case, operators, save, wide_and_tied
 from test_fused_attention import rotary_model
 
 import onnx_cachefix
@@ -134,11 +134,13 @@ def test_integer_products_are_left_to_the_cpu(out):
 
 
 @pytest.mark.parametrize("dtype", [None, "float16"])
-def test_scales_that_are_bytes_cost_no_launch(dtype, tmp_path, monkeypatch):
+@pytest.mark.parametrize("is_tied", [False, True])
+def test_scales_that_are_bytes_cost_no_launch(dtype, is_tied, tmp_path, monkeypatch):
+    source = wide_and_tied(tmp_path) if is_tied else WIDE
     flags = {"verify": False, "quantize": "int4", "dtype": dtype, "batch_size": 1}
-    onnx_cachefix.fix(WIDE, compact := tmp_path / "compact.onnx", **flags)
+    onnx_cachefix.fix(source, compact := tmp_path / "compact.onnx", **flags)
     monkeypatch.setattr("onnx_cachefix.weights.quantise.compact_matrix", lambda *_: None)
-    onnx_cachefix.fix(WIDE, plain := tmp_path / "plain.onnx", **flags)
+    onnx_cachefix.fix(source, plain := tmp_path / "plain.onnx", **flags)
 
     assert operators(compact)["Mul"] > operators(plain)["Mul"]
     assert len(trace_step(compact).launch) == len(trace_step(plain).launch)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from agreement import assert_agrees
 from mixtures import Spelling, llama_with
-from support import FIXTURES, LLAMA, WIDE, Case, operators, run
+from support import FIXTURES, LLAMA, WIDE, Case, operators, run, wide_and_tied
 
 import onnx_cachefix
 
@@ -42,9 +42,12 @@ def test_a_file_is_verified_and_gives_pytorchs_logits(name, options, out, config
         (LLAMA.model, {"quantize": "int8"}),
         (LLAMA.model, {"quantize": "int4", "dtype": "float16"}),
         (WIDE, {"quantize": "int4"}),
+        (wide_and_tied, {"quantize": "int4"}),
     ],
 )
-def test_a_quantised_file_is_verified(source, options, out):
+def test_a_quantised_file_is_verified(source, options, tmp_path, out):
+    source = source(tmp_path) if callable(source) else source
+
     check = onnx_cachefix.fix(source, out, provider="webgpu", **options)["verification"]["checks"][-1]
 
     assert check["provider"] == WEBGPU and "MatMulNBits" not in check["arithmetic_on_cpu"]
