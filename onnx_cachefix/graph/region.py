@@ -72,7 +72,7 @@ class Region:
         self._flipped = _flipped_weights(nodes, outputs) if whole_model else {}
         self._levels = _four_bit_levels(nodes) if whole_model else set()
         for node in (node for node in nodes if node.outputs[0] not in self._flipped):
-            if whole_model and (striped := striped_half_product(node, self._flipped.get(optional(node, 1)))):
+            if whole_model and (striped := striped_half_product(node, self._flipped)):
                 self._add_in_place_of(node, *striped)
             else:
                 self._add(node)

@@ -3,7 +3,7 @@
 A stripe is still in the CPU's cache when the product reads it, and the widened weight is never held whole.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from itertools import pairwise
 
@@ -45,14 +45,17 @@ def _cut(part: range, value: ir.Value, axis: int) -> ir.Value:
     return build.weight(ir.ExternalTensor(tensor.location, offset, None, tensor.dtype, shape=shape, name=tensor.name))
 
 
-def striped_half_product(node: ir.Node, flipped: ir.Value | None) -> tuple[ir.Value, dict[ir.Value, ir.Value]] | None:
+def striped_half_product(
+    node: ir.Node, transposed: Mapping[ir.Value, ir.Value]
+) -> tuple[ir.Value, dict[ir.Value, ir.Value]] | None:
     """Return new nodes for a product with a large half-precision matrix, and what each of their operands stands for.
 
-    `flipped` is the weight, if the node reads its transpose. The node and its operands stay as they are.
+    `transposed` has the weight behind each transpose. The node and its operands stay as they are.
     """
     is_plain_gemm = kind(node) == "Gemm" and optional(node, 2) is None
     if kind(node) != "MatMul" and not is_plain_gemm:
         return None
+    flipped = transposed.get(operand(node, 1))
     left, right = operand(node, 0), flipped or operand(node, 1)
     if right.const_value is None or right.const_value.dtype not in HALF or len(dims(right)) != 2 or left is right:
         return None

@@ -20,7 +20,7 @@ def abreast(iterators: Sequence[Iterator[Item]], width: int) -> list[list[Item]]
     with ThreadPoolExecutor(width) as pool:
 
         def advance(index: int) -> Future[Item | None]:
-            return pool.submit(copy_context().run, next, iterators[index], None)
+            return pool.submit(copy_context().run, lambda: next(iterators[index], None))
 
         running = {advance(index): index for index in range(min(width, len(iterators)))}
         while running:
