@@ -234,3 +234,12 @@ def code_block(link, language, index=0):
     page, _, anchor = link.partition("#")
     text = sections(page)[anchor] if anchor else (ROOT / page).read_text()
     return text.split(f"```{language}\n")[1 + index].split("```")[0]
+
+
+def with_logits_far_from_zero(path):
+    """A bfloat16 export whose logits lie far below zero, as GPT-2's do. That type rounds them to whole numbers."""
+    model = onnx.load(Case("tf4.52-gemma-bf16").model)
+    (logits,), model.graph.node[-1].output[0] = model.graph.node[-1].output, "near_zero"
+    model.graph.initializer.append(onnx.helper.make_tensor("offset", TensorProto.BFLOAT16, [1], [-200]))
+    model.graph.node.append(onnx.helper.make_node("Add", ["near_zero", "offset"], [logits]))
+    return save(model, path)

@@ -1,18 +1,26 @@
 """What must hold of CUDA on a machine without a card. See also devices/."""
 
+from contextlib import nullcontext
+from dataclasses import replace
+
+import numpy as np
 import onnx.parser
 import onnx_ir as ir
 import pytest
 import synthetic
-from support import FIXTURES, LLAMA, Case, assert_refused, dimensions, run, save
+from support import FIXTURES, LLAMA, Case, assert_refused, dimensions, run, save, with_logits_far_from_zero
 from test_rules import ONE_TOKEN
 
 import onnx_cachefix
+from onnx_cachefix.graph import build
+from onnx_cachefix.graph.region import Region
 from onnx_cachefix.run import backends
 from onnx_cachefix.run.backends import HOST
 from onnx_cachefix.run.bundle import open_fixed
-from onnx_cachefix.run.choice import choose_backend
-from onnx_cachefix.run.engines import NativeEngine
+from onnx_cachefix.run.choice import Choice, choose_backend
+from onnx_cachefix.run.engines import NativeEngine, WidenedEngine
+from onnx_cachefix.verification import compare, verdict
+from onnx_cachefix.verification.arithmetic import EFFECTS
 
 CUDA = "CUDAExecutionProvider"
 HAS_GPU = choose_backend("auto", None).backend.name == CUDA
@@ -99,3 +107,32 @@ def test_arithmetic_on_shapes_is_not_counted_as_fallen(out):
     operators = NativeEngine(open_fixed(out), HOST).arithmetic_on_cpu()
 
     assert {"MatMul", "Softmax", "ScatterND"} <= set(operators) and not {"Shape", "Range"} & set(operators)
+
+
+def test_the_spelled_out_rounding_is_bfloat16s():
+    numbers = np.array([*np.random.default_rng(0).standard_normal(999) * 50, 0, -3e38, -np.inf], np.float32)
+    given = build.variable(ir.DataType.FLOAT, [len(numbers)])
+
+    (found,) = Region([given], [EFFECTS[ir.DataType.BFLOAT16](given)], {"": 18})(numbers)
+
+    np.testing.assert_array_equal(found, [*numbers[:-2].astype(ir.DataType.BFLOAT16.numpy()), *numbers[-2:]])
+
+
+@pytest.mark.parametrize("fault", [0, 1.5])
+def test_a_card_may_be_off_by_bfloat16s_rounding_and_no_more(fault, out, monkeypatch):
+    """This card is the CPU, with the logits rounded at the end."""
+
+    class Card(WidenedEngine):
+        def run(self, feeds):
+            (logits,) = super().run(feeds)
+            return [np.where(np.arange(96) % 2, logits + fault, logits).astype(ir.DataType.BFLOAT16.numpy())]
+
+    card = replace(HOST, name="Card", missing_types=frozenset())
+    monkeypatch.setattr(verdict, "choose_backend", lambda *_: Choice(card))
+    monkeypatch.setattr(compare, "open_engine", lambda fixed, backend: (Card if backend else WidenedEngine)(fixed))
+    source = with_logits_far_from_zero(out.with_name("source.onnx"))
+
+    with pytest.raises(onnx_cachefix.VerificationError, match="on Card it is off") if fault else nullcontext():
+        check = onnx_cachefix.fix(source, out, assume_complete=True)["verification"]["checks"][-1]
+
+        assert check["provider"] == "Card" and 0.1 < check["error"] < check["tolerance"] < 2.5 * check["error"]

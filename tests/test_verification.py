@@ -331,7 +331,7 @@ def test_weights_are_streamed_when_an_ordinary_session_would_not_fit(out, monkey
 
 
 def test_a_check_that_a_frozen_cache_would_pass_is_not_counted(out, monkeypatch):
-    monkeypatch.setattr(compare.Comparison, "_activation_noise", lambda *_: 0.95)
+    monkeypatch.setattr(compare.Comparison, "_noise", lambda *_: 0.95)
 
     report = onnx_cachefix.fix(LLAMA.model, out, quantize="int8", provider="cpu")
 

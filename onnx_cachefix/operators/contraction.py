@@ -73,8 +73,8 @@ def map_matmul(mapper: Mapper, node: ir.Node) -> None:
         mapper.define(node, op("Mul", *sides), [shape[axis] for axis in kept])
         return
     kept = Core(shape, [-2, -1]).axes
-    sides = [(value, [own[axis] for axis in kept]) for value, own in ((left, a), (right, b))]
-    product = op("MatMul", *_broadcasting_one_way(mapper, node, sides))
+    shaped = [(value, [own[axis] for axis in kept]) for value, own in ((left, a), (right, b))]
+    product = op("MatMul", *_broadcasting_one_way(mapper, node, shaped))
     product.name = result.name
     mapper.define(node, product, [shape[axis] for axis in kept])
 

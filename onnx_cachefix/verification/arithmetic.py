@@ -1,9 +1,10 @@
 """Choose the arithmetic of a widened run, by editing the model as it was read. The file stays as it is.
 
-A CPU computes float16 in float32, so it never shows an overflow. Packed products may round their activations to
-8 bits, which a widened run never does, and packed experts always do.
+A CPU computes half precision in float32, so it shows neither float16's overflow nor bfloat16's rounding. Packed
+products may round their activations to 8 bits, which a widened run never does, and packed experts always do.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -23,6 +24,8 @@ from onnx_cachefix.weights.quantise import PRODUCT
 
 # float32 overflows at 2**128, and float16 at 2**16. Scaling by a power of two rounds nothing.
 HEADROOM = 2.0**112
+# A float32 times this, less its difference from that product, keeps bfloat16's 8 of its 24 bits (Veltkamp's splitting).
+SPLITTER = 2.0**16 + 1
 NO_FLOATS = COMPARISONS | {"Shape", "Size", "ArgMax", "ArgMin", "IsNaN", "IsInf", "NonZero", "QuantizeLinear"}
 MAY_GROW = (
     PRODUCTS | NORMS | REDUCTIONS | {"Add", "Sub", "Mul", "Div", "Sum", "Pow", "Exp", "Reciprocal", "Cast", "CumSum"}
@@ -31,47 +34,55 @@ LARGEST_LEVEL = 127
 PACKING = ("expert_weight_bits", "block_size", "weights_prepacked", "accuracy_level")
 
 
-def overflowing(fixed: Bundle) -> Bundle:
-    """Return the file, read again, with an infinity for each float16 result that is out of that type's range."""
-    fixed = open_fixed(fixed.model.path)
+def in_own_type(fixed: Bundle, element: ir.DataType) -> Bundle:
+    """Return the bundle, edited so that a widened run overflows where float16 does, or rounds as bfloat16 does."""
     for model in (*fixed.models, *(each.model for each in fixed.graphs[1:])):
-        overflow_inside(model)
-    return fixed.changed(lambda graph: replace(graph, results=tuple(map(_overflowed_output, graph.results))))
+        imitate(model, element)
+
+    def output(value: ir.Value) -> ir.Value:
+        if value.dtype != element:
+            return value
+        result = EFFECTS[element](value)
+        result.name, result.type, result.shape = value.name, value.type, value.shape
+        return result
+
+    return fixed.changed(lambda graph: replace(graph, results=tuple(map(output, graph.results))))
 
 
-def overflow_inside(model: Model) -> None:
-    """Edit the model, to give an infinity for each float16 value that is out of that type's range."""
-    nodes = upstream(model.outputs)
-    halves = _float16_values(nodes)
+def imitate(model: Model, element: ir.DataType) -> None:
+    """Edit the model, to give that type's effect to each of its values that is the result of arithmetic."""
+    nodes, effect = upstream(model.outputs), EFFECTS[element]
+    halves = _values_in(nodes, element)
     for node in (node for node in nodes if node.outputs[0] in halves):
         if kind(node) in SKIP_NORMS:
-            # The sum overflows inside the operator, whether or not it is an output.
+            # The sum has that type inside the operator, whether or not it is an output.
             total = op("Add", operand(node, 0), operand(node, 1))
-            node.replace_input_with(0, op("Add", operand(node, 0), op("Sub", _overflowed(total), total)))
-        elif kind(node) in MAY_GROW:
-            uses, result = tuple(node.outputs[0].uses()), _overflowed(node.outputs[0])
+            node.replace_input_with(0, op("Add", operand(node, 0), op("Sub", effect(total), total)))
+        if kind(node) in MAY_GROW | SKIP_NORMS:
+            uses, result = tuple(node.outputs[0].uses()), effect(node.outputs[0])
             for reader, index in uses:
                 reader.replace_input_with(index, result)
-
-
-def _overflowed_output(value: ir.Value) -> ir.Value:
-    if value.dtype != FLOAT16:
-        return value
-    result = _overflowed(value)
-    result.name, result.type, result.shape = value.name, value.type, value.shape
-    return result
 
 
 def _overflowed(value: ir.Value) -> ir.Value:
     return op("Mul", op("Mul", value, build.literal(HEADROOM, FLOAT)), build.literal(1 / HEADROOM, FLOAT))
 
 
-def _float16_values(nodes: list[ir.Node]) -> set[ir.Value]:
+def _rounded(value: ir.Value) -> ir.Value:
+    large = op("Mul", value, build.literal(SPLITTER, FLOAT))
+    # A mask's numbers are too large for that.
+    return op("Where", op("IsInf", large), value, op("Sub", large, op("Sub", large, value)))
+
+
+EFFECTS: dict[ir.DataType, Callable[[ir.Value], ir.Value]] = {FLOAT16: _overflowed, ir.DataType.BFLOAT16: _rounded}
+
+
+def _values_in(nodes: list[ir.Node], element: ir.DataType) -> set[ir.Value]:
     """A fixed file declares few types, and onnx cannot infer them past onnxruntime's own operators."""
-    halves = {value for value in read_by(nodes) if value.dtype == FLOAT16}
+    halves = {value for value in read_by(nodes) if value.dtype == element}
     for node in nodes:
         if kind(node) == "Cast":
-            halves.update(node.outputs if attribute(node, "to") == FLOAT16 else ())
+            halves.update(node.outputs if attribute(node, "to") == element else ())
         elif kind(node) not in NO_FLOATS and not subgraphs(node) and not halves.isdisjoint(operands(node)):
             halves.update(node.outputs[:1] if kind(node) == "TopK" else node.outputs)
     return halves

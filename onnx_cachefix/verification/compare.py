@@ -5,10 +5,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
+import onnx_ir as ir
 
 from onnx_cachefix import progress
 from onnx_cachefix.graph.region import EvaluationError
-from onnx_cachefix.graph.tensors import FLOAT, FLOATS, Array, type_name
+from onnx_cachefix.graph.tensors import FLOAT, FLOAT16, FLOATS, Array, type_name
 from onnx_cachefix.run import ram
 from onnx_cachefix.run.backends import HOST, Backend
 from onnx_cachefix.run.bundle import Bundle, open_fixed
@@ -22,7 +23,7 @@ from onnx_cachefix.step.inputs import CONTEXT, CONTEXT_ROLES, CONTROL_ROLES, DAT
 from onnx_cachefix.step.samples import Samples
 from onnx_cachefix.step.stepper import Part, by_token, scores_behind
 from onnx_cachefix.verification.arithmetic import (
-    overflowing,
+    in_own_type,
     round_activations,
     rounds_activations,
     unpack_experts,
@@ -36,6 +37,7 @@ from onnx_cachefix.verification.tolerance import (
     NARROW_ARITHMETIC,
     NOISE_MARGIN,
     ROUTED_QUANTILE,
+    Disagreement,
     Tolerance,
     failure,
     is_narrowed,
@@ -46,6 +48,7 @@ from onnx_cachefix.verification.tolerance import (
 FROZEN_ERROR = 1.0
 # A difference between two equal rows, in standard deviations of the logits, that rounding cannot explain.
 NOTICEABLE = 1e-4
+BFLOAT16 = ir.DataType.BFLOAT16
 
 
 def require_same_interface(facts: SourceFacts, fixed: Bundle) -> None:
@@ -89,15 +92,15 @@ class Comparison:
         results = []
         if rounds or not runs_natively or self.expected.scores:
             widened = (
-                overflowing(fixed) if is_narrowed(facts, fixed) else with_integers_spelled(fixed, rounds_inputs=False)
+                in_own_type(open_fixed(fixed.model.path), FLOAT16)
+                if is_narrowed(facts, fixed)
+                else with_integers_spelled(fixed, rounds_inputs=False)
             )
             results.append(self._check(widened.changed(unpack_experts), None, tolerance, is_strictest=True))
-        if runs_natively:
-            noise = self._activation_noise(fixed) if adds_rounding else 0.0
-            narrow = replace(
-                NARROW_ARITHMETIC, limit=max(NARROW_ARITHMETIC.limit, tolerance.limit, NOISE_MARGIN * noise)
-            )
-            results.append(self._check(fixed, backend, narrow if rounds else tolerance, is_strictest=not rounds))
+        if runs_natively and rounds:
+            results.append(self._check_rounding(fixed, backend, tolerance.limit))
+        elif runs_natively:
+            results.append(self._check(fixed, backend, tolerance, is_strictest=True))
         return [check for check, _ in results], sorted({horizon for _, horizons in results for horizon in horizons})
 
     def could_tell(self, check: Check) -> bool:
@@ -126,11 +129,24 @@ class Comparison:
         scores = [behind[index] for index in wanted] if behind.keys() >= wanted.keys() else []
         return replace(graph, results=(*graph.results, *scores))
 
-    def _activation_noise(self, fixed: Bundle) -> float:
-        """The error that 8-bit activations alone give a file which has passed the strict check without them."""
+    def _check_rounding(self, fixed: Bundle, backend: Backend, least: float) -> tuple[Check, list[int]]:
+        """Check as it is a file that has passed the strict check, with room for what its own arithmetic adds."""
+        noise = self._noise(fixed) if rounds_activations(fixed.model) else 0.0
+        limit = max(NARROW_ARITHMETIC.limit, least, NOISE_MARGIN * noise)
+        try:
+            return self._check(fixed, backend, replace(NARROW_ARITHMETIC, limit=limit))
+        except Disagreement:
+            # Few models need this further run: those whose logits or activations lie far from zero.
+            if fixed.precision != BFLOAT16 or (wider := NOISE_MARGIN * self._noise(fixed, BFLOAT16)) <= limit:
+                raise
+        return self._check(fixed, backend, replace(NARROW_ARITHMETIC, limit=wider))
+
+    def _noise(self, fixed: Bundle, element: ir.DataType | None = None) -> float:
+        """The error that 8-bit activations give the file, and with them the rounding to `element`, both spelled out."""
         rounding = with_integers_spelled(open_fixed(fixed.model.path), rounds_inputs=True)
-        for graph in rounding.graphs:
+        for graph in rounding.graphs if rounds_activations(fixed.model) else ():
             round_activations(graph.model)
+        rounding = in_own_type(rounding, element) if element else rounding
         check, _ = self._check(rounding, None, replace(NARROW_ARITHMETIC, limit=FROZEN_ERROR))
         return check["error"]
 

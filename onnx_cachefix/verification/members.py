@@ -14,7 +14,7 @@ from onnx_cachefix.graph.tensors import FLOAT16, HALF, Array
 from onnx_cachefix.run.backends import Backend
 from onnx_cachefix.run.choice import blame_machine
 from onnx_cachefix.run.purposes import Purpose
-from onnx_cachefix.verification.arithmetic import overflow_inside, round_activations, rounds_activations
+from onnx_cachefix.verification.arithmetic import imitate, round_activations, rounds_activations
 from onnx_cachefix.verification.rotated import spell_integer_products
 from onnx_cachefix.verification.tolerance import EXACT, NARROW_ARITHMETIC, NOISE_MARGIN, ROUNDED, Tolerance, failure
 
@@ -30,7 +30,7 @@ def check_widened(source: Model, written: Model, compare: Compare) -> Tolerance:
     if not (halves or is_packed or written.outputs[0].dtype in HALF):
         return tolerance
     if tolerance is ROUNDED:
-        overflow_inside(written)
+        imitate(written, FLOAT16)
     whole = _copy(written)
     spell_integer_products(whole, rounds_inputs=False)
     compare(tolerance, whole, "in float32")

@@ -10,7 +10,7 @@ from contract import Export
 from heads import REAL
 from mixtures import Spelling, llama_with
 from pairs import BART, T5, WHISPER, greedy_by_decoder
-from support import FIXTURES, LLAMA, WIDE, Case, operators, save
+from support import FIXTURES, LLAMA, WIDE, Case, operators, save, with_logits_far_from_zero
 from synthetic import VOCABULARY, Spec, build
 from test_exports import FREED
 from test_rules import ANY_SIZE, ONE_TOKEN
@@ -82,6 +82,13 @@ def test_each_target_runs_wholly_on_the_card(name, variant, out):
 def test_float32_is_exact_and_what_falls_to_the_cpu_is_named(flags, on_cpu, out):
     assert fix_on_card(LLAMA.model, out, **flags)["arithmetic_on_cpu"] == on_cpu
     assert_gives_pytorchs_logits(out, LLAMA, half=False)
+
+
+@pytest.mark.parametrize("variant", BUFFERED)
+def test_bfloat16s_own_rounding_is_no_disagreement(variant, tmp_path, out):
+    check = fix_on_card(with_logits_far_from_zero(tmp_path / "source.onnx"), out, **BUFFERED[variant])
+
+    assert 0.1 < check["error"] < check["tolerance"] < 2.5 * check["error"]
 
 
 def assert_follows_the_cpu(source, path, rows, sizes):
