@@ -15,7 +15,7 @@ from onnx_cachefix.run.bundle import Bundle
 
 PACKED = {ir.DataType.INT8, ir.DataType.UINT8, ir.DataType.INT4, ir.DataType.UINT4}
 # How many of the text's last tokens are looked up, how many places that they are found at vote, and a draft's limit.
-LOOKED_UP, SOURCES, LONGEST_DRAFT = 16, 16, 15
+LOOKED_UP, ORIGINS, LONGEST_DRAFT = 16, 16, 15
 # What came before one token that differs still counts, this much for each token and at most as one.
 ACROSS_AN_EDIT = 0.25
 # After a match of this length, the text goes on in the same way about half the time.
@@ -25,7 +25,7 @@ EVEN_ODDS = 2.2
 CHEAP, DEAR = 0.12, 0.35
 
 
-class Source(NamedTuple):
+class Origin(NamedTuple):
     """A place in the text that the next token may be copied from, and how long a match leads up to it."""
 
     place: int
@@ -38,32 +38,32 @@ class Guess(NamedTuple):
     chance: float
 
 
-def sources(text: Array) -> list[Source]:
+def origins(text: Array) -> list[Origin]:
     """Return the places whose past is most like the end of `text`. That may differ in one token, even the last."""
-    is_source = text[:-1] == text[-1:]
-    is_source[1:] |= text[:-2] == text[-2:-1]
-    places, back = np.flatnonzero(is_source) + 1, np.arange(1, min(LOOKED_UP, len(text)) + 1)
+    is_origin = text[:-1] == text[-1:]
+    is_origin[1:] |= text[:-2] == text[-2:-1]
+    places, back = np.flatnonzero(is_origin) + 1, np.arange(1, min(LOOKED_UP, len(text)) + 1)
     before = places[:, None] - back
     is_equal = (text[before] == text[-back]) & (before >= 0)
     edits = np.cumsum(~is_equal, axis=1)
     matches = (edits == 0).sum(axis=1) + np.minimum(ACROSS_AN_EDIT * (is_equal & (edits == 1)).sum(axis=1), 1)
-    best = np.argsort(matches, kind="stable")[::-1][:SOURCES]  # of equals, the latest first
-    return list(map(Source, places[best].tolist(), matches[best].tolist()))
+    best = np.argsort(matches, kind="stable")[::-1][:ORIGINS]  # of equals, the latest first
+    return list(map(Origin, places[best].tolist(), matches[best].tolist()))
 
 
 def guesses(text: Array) -> Iterator[Guess]:
-    """Yield the tokens that may follow `text`, without end. The sources vote on each, and those that lose drop out."""
-    left, guessed = sources(text), list[int]()
+    """Yield the tokens that may follow `text`, without end. The origins vote on each, and those that lose drop out."""
+    left, guessed = origins(text), list[int]()
     while left:
-        # A source that reaches the text's end goes on into the guesses, as a text that repeats itself does.
+        # An origin that reaches the text's end goes on into the guesses, as a text that repeats itself does.
         offers = [int(text[place]) if place < len(text) else guessed[place - len(text)] for place, _ in left]
         votes = dict.fromkeys(offers, 0.0)
-        for token, source in zip(offers, left, strict=True):
-            votes[token] += source.match**3
+        for token, origin in zip(offers, left, strict=True):
+            votes[token] += origin.match**3
         guessed.append(winner := max(votes, key=votes.__getitem__))
-        left = [source for token, source in zip(offers, left, strict=True) if token == winner]
+        left = [origin for token, origin in zip(offers, left, strict=True) if token == winner]
         yield Guess(winner, votes[winner] / sum(votes.values()) * left[0].match / (left[0].match + EVEN_ODDS))
-        left = [Source(place + 1, match + 1) for place, match in left]
+        left = [Origin(place + 1, match + 1) for place, match in left]
 
 
 class Drafter:
