@@ -66,10 +66,14 @@ test-real: $(VENV)/.done $(RUNTIMES) $(EXPORTERS) $(ENVS)/tf5.27/.package
 
 bench: export PYTHONPATH = fixtures
 bench-%: export PYTHONPATH = fixtures
-BENCH_ENV = $(if $(filter cuda,$(PROVIDER)),$(ENVS)/gpu,$(VENV))
 
-bench: $(BENCH_ENV)/.bench $(ENVS)/tf5.27/.done
-	$(BENCH_ENV)/bin/python benchmarks/speed.py --provider $(PROVIDER)
+ifeq ($(PROVIDER),cuda)
+bench: $(ENVS)/gpu/.done $(ENVS)/tf5.27/.done
+	$(ENVS)/gpu/bin/python benchmarks/cuda.py
+else
+bench: $(VENV)/.bench $(ENVS)/tf5.27/.done
+	$(VENV)/bin/python benchmarks/speed.py
+endif
 
 # Also needs cmake and a C++ compiler.
 bench-quantised: $(VENV)/.bench $(ENVS)/tf5.27/.done $(ENVS)/llama.cpp/.built

@@ -69,7 +69,7 @@ def overhead(path: Path) -> None:
     greedy = decoder.fork().generate(prompt, count)
     sampled = decoder.fork().generate(prompt, count, temperature=0.8, top_p=0.9, seed=0)
     session = decoder._history.engine._session  # type: ignore[attr-defined]
-    bare = bind(session, Work(position=len(prompt) + STEPS // 2, cache=decoder.capacity), "cpu")
+    bare = bind(session, Work(position=len(prompt) + STEPS // 2, cache=decoder.capacity))
     times = take_turns({"bare": bare, "greedy": greedy.__next__, "top-p": sampled.__next__}, STEPS)
     print("\n| int4 token | ms | ratio |\n| --- | --- | --- |")
     for name, peer in (("bare", "bare"), ("greedy", "bare"), ("top-p", "greedy")):

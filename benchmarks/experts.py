@@ -44,7 +44,7 @@ TIMED = {"decode": (work(128), 20), "prompt of 32": (work(0, tokens=32), 4), "pr
 
 def log_probabilities(path: Path) -> np.ndarray:
     """After each of 128 prompts of random tokens."""
-    logits = first_logits(load(path, "cpu"), work(0, tokens=4, batch=128))[:, -1].astype(np.float64)
+    logits = first_logits(load(path), work(0, tokens=4, batch=128))[:, -1].astype(np.float64)
     return logits - np.log(np.exp(logits).sum(axis=1, keepdims=True))
 
 
@@ -65,8 +65,8 @@ def main() -> None:
         sys.exit("a fixed file and the builder's give different logits")
 
     peers.settle()
-    jobs = [partial(Job(each, tuple(files), rounds).run, provider="cpu") for each, rounds in TIMED.values()]
-    pooled = over_loads(files, partial(load, provider="cpu"), jobs, loads)
+    jobs = [Job(each, tuple(files), rounds).run for each, rounds in TIMED.values()]
+    pooled = over_loads(files, load, jobs, loads)
     row("file", "MB", "loss", *(f"{label}, ms" for label in TIMED))
     row(*["---"] * (3 + len(TIMED)))
     for name, path in files.items():

@@ -51,9 +51,7 @@ def call_of(name: str, session: ort.InferenceSession, work: Work) -> Callable[[]
     """One call, ready to repeat. A growing source allocates its presents, and a whole one reads all of the text."""
     declared, total = [each.name for each in session.get_inputs()], work.position + work.tokens
     if name not in FORMS:
-        return bind(
-            session, work, "cpu", feeds(work, work.position, work.cache if "cache_position" in declared else total)
-        )
+        return bind(session, work, feeds(work, work.position, work.cache if "cache_position" in declared else total))
     given, shape = (
         feeds(work, 0 if name == "whole" else work.position, total),
         (1, KV_HEADS, work.position, work.head_size),
@@ -83,12 +81,12 @@ def main() -> None:
             source, f"{form}.onnx", target="onnxruntime", last_token_logits=True
         )
     sources[PREFILL] = sources[EXPORTERS].with_name("prefill.onnx")
-    peer, on_cpu = {PEER: peers.builder()}, partial(load, provider="cpu")
+    peer = {PEER: peers.builder()}
     peers.settle()
     before = over_loads(
-        peer | sources, on_cpu, [partial(turns, work=w, rounds=SOURCE_ROUNDS) for w, _ in TABLE.values()], 1
+        peer | sources, load, [partial(turns, work=w, rounds=SOURCE_ROUNDS) for w, _ in TABLE.values()], 1
     )
-    after = over_loads(peer | files, on_cpu, [partial(turns, work=w, rounds=n) for w, n in TABLE.values()], loads)
+    after = over_loads(peer | files, load, [partial(turns, work=w, rounds=n) for w, n in TABLE.values()], loads)
 
     print(f"| source | work | builder, ms | as it is | {' | '.join(f'`--target {each}`' for each in TARGETS)} |")
     print("| --- " * (4 + len(TARGETS)) + "|")

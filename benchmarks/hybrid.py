@@ -4,7 +4,6 @@ import argparse
 import json
 import statistics
 from collections.abc import Mapping
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -73,7 +72,7 @@ def files_of(name: str) -> dict[str, Path]:
 
 def require_same_logits(files: Mapping[str, Path], head_size: int) -> None:
     """A race between files that compute different things would say nothing."""
-    sessions = (load(path, "cpu") for path in dict.fromkeys(files.values()))
+    sessions = (load(path) for path in dict.fromkeys(files.values()))
     expected, *others = (first_logits(session, Work(0, tokens=16, head_size=head_size)) for session in sessions)
     if max(np.abs(found - expected).max() for found in others) > 2e-3 * expected.std():
         raise SystemExit("a fixed file and the builder's give different logits")
@@ -103,8 +102,8 @@ def main() -> None:
             "decode at position 128": Job(Work(128, head_size=head_size), tuple(files), 20),
             "prompt of 128": Job(Work(0, tokens=128, head_size=head_size), tuple(files), 4),
         }
-        jobs = [partial(job.run, provider="cpu") for job in table.values()]
-        pooled = over_loads(files, partial(load, provider="cpu"), jobs, arguments.loads)
+        jobs = [job.run for job in table.values()]
+        pooled = over_loads(files, load, jobs, arguments.loads)
         for label, times in zip(table, pooled, strict=True):
             shares = " | ".join(f"{ratio(times, other, 'builder'):.2f}" for other in list(files)[1:])
             print(f"| {name} | {label} | {statistics.median(times['builder']) * 1e3:.1f} | {shares} |", flush=True)

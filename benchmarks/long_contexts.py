@@ -54,8 +54,8 @@ def step_times(fixed: Path) -> Times:
     """The builder's file gets onnxruntime's default number of threads, as the Decoder does."""
     pooled: Times = {}
     for _ in range(LOADS):
-        sessions = {name: load(peers.builder(), "cpu", threads=0) for name in ("builder", "builder again")}
-        calls = {name: bind(session, Work(POSITION, cache=SLOTS), "cpu") for name, session in sessions.items()}
+        sessions = {name: load(peers.builder(), threads=0) for name in ("builder", "builder again")}
+        calls = {name: bind(session, Work(POSITION, cache=SLOTS)) for name, session in sessions.items()}
         for name, seconds in take_turns({**calls, "Decoder": decoder_step(fixed)}, ROUNDS).items():
             pooled.setdefault(name, []).extend(seconds)
     return pooled

@@ -64,7 +64,7 @@ def files_of(model: str) -> dict[str, Path]:
 
 
 def open_file(path: Path) -> Session:
-    return llama_peer.Session(path) if path.suffix == ".gguf" else load(path, "cpu")
+    return llama_peer.Session(path) if path.suffix == ".gguf" else load(path)
 
 
 def predictions(path: Path, passages: np.ndarray, head_size: int) -> np.ndarray:
@@ -77,7 +77,7 @@ def times_of(work: Work, rounds: int, sessions: Mapping[str, Session]) -> Times:
     def call_of(name: str, session: Session) -> Callable[[], None]:
         if isinstance(session, llama_peer.Session):
             return session.bind(work, each_token=name != THEIR_LAST)
-        return bind(session, work, "cpu")
+        return bind(session, work)
 
     return take_turns({name: call_of(name, session) for name, session in sessions.items()}, rounds)
 

@@ -12,20 +12,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import peers
+import shapes
 
 BIN = Path(sys.executable).parent
 SCRATCH = peers.WORK / "scratch"
 ROUNDS = 3
-GEMMA_2B = {
-    "vocab_size": 256000,
-    "hidden_size": 2048,
-    "intermediate_size": 16384,
-    "num_hidden_layers": 18,
-    "num_attention_heads": 8,
-    "num_key_value_heads": 1,
-    "head_dim": 256,
-    "initializer_range": 0.02,
-}
 # One step of the source on this CPU, with each bfloat16 weight cast where it is used.
 FORWARD_PASS = """
 import statistics, sys, time, numpy, pathlib
@@ -100,8 +91,7 @@ def real_model(model: str) -> None:
 
 
 def large_file() -> None:
-    arguments = "--arch", "gemma", "--dtype", "bfloat16", "--cache-len", 1234, "--reference-len", 16
-    gemma = peers.export("tf4.52", "gemma-2b", *arguments, "--config", json.dumps(GEMMA_2B))
+    gemma = shapes.export("gemma-2b", environment="tf4.52")
     copy, fast = in_turns(["cp", gemma.with_suffix(".onnx.data"), SCRATCH], fixing(gemma, "--no-verify"))
     row(
         "Gemma-2B's shape, 5 GB",

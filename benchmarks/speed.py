@@ -4,7 +4,6 @@ import argparse
 import statistics
 import subprocess
 import sys
-from functools import partial
 from pathlib import Path
 
 import matplotlib.pyplot as plt
@@ -27,8 +26,8 @@ TABLE = {
 POSITIONS = (0, 128, 256, 384, 512, 640, 768, 896, 1023)
 RESIDENT = """
 import sys, pathlib, psutil, timing
-session = timing.load(pathlib.Path(sys.argv[1]), "cpu")
-timing.bind(session, timing.Work(128), "cpu")()
+session = timing.load(pathlib.Path(sys.argv[1]))
+timing.bind(session, timing.Work(128))()
 print(psutil.Process().memory_info().rss)
 """
 
@@ -38,12 +37,12 @@ def resident_bytes(path: Path) -> int:
     return int(subprocess.check_output([sys.executable, "-c", RESIDENT, path.absolute()], cwd=Path(__file__).parent))
 
 
-def draw(times: dict[str, list[float]], provider: str, path: Path) -> None:
+def draw(times: dict[str, list[float]], path: Path) -> None:
     figure, axes = plt.subplots(figsize=(7, 3.4), layout="constrained")
     for name, milliseconds in times.items():
         axes.plot(POSITIONS, milliseconds, "--" if name == "builder" else "-", marker=".", label=name)
     axes.set(xlabel="position, in a cache of 1,024", ylabel="ms for each token", ylim=(0, None))
-    axes.set_title(f"SmolLM2-135M on {provider.upper()}, batch 1")
+    axes.set_title("SmolLM2-135M on CPU, batch 1")
     axes.legend(frameon=False, loc="lower right")
     axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(path, dpi=110, metadata={"Software": None})
@@ -51,39 +50,35 @@ def draw(times: dict[str, list[float]], provider: str, path: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--provider", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--chart", type=Path, default=peers.WORK / "speed.png")
     parser.add_argument("--loads", type=int, default=10, help="how often each file is loaded afresh")
     arguments = parser.parse_args()
-    provider = arguments.provider
-    source, dtype = peers.pretrained(peers.MODEL, "tf5.27"), "float16" if provider == "cuda" else None
+    source = peers.pretrained(peers.MODEL, "tf5.27")
     files = {
-        "builder": peers.builder(provider),
-        CONTROL: peers.builder(provider),
-        "builder, pruned": peers.builder(provider, pruned=True),
-        "default": peers.fixed(source, "default.onnx", dtype=dtype),
-        FUSED: peers.fixed(source, "fused.onnx", dtype=dtype, target="onnxruntime", last_token_logits=True),
+        "builder": peers.builder(),
+        CONTROL: peers.builder(),
+        "builder, pruned": peers.builder(pruned=True),
+        "default": peers.fixed(source, "default.onnx"),
+        FUSED: peers.fixed(source, "fused.onnx", target="onnxruntime", last_token_logits=True),
     }
     peers.settle()
     print(f"| work | builder, ms | default | `{FUSED}` | {CONTROL} |\n| --- | --- | --- | --- | --- |")
-    if provider == "cpu":
-        memory = {name: resident_bytes(files[name]) for name in ("builder", *COLUMNS)}
-        shares = " | ".join(f"{memory[name] / memory['builder']:.2f}" for name in COLUMNS)
-        print(f"| resident memory | ({memory['builder'] / 1e6:.0f} MB) | {shares} |", flush=True)
+    memory = {name: resident_bytes(files[name]) for name in ("builder", *COLUMNS)}
+    shares = " | ".join(f"{memory[name] / memory['builder']:.2f}" for name in COLUMNS)
+    print(f"| resident memory | ({memory['builder'] / 1e6:.0f} MB) | {shares} |", flush=True)
 
-    jobs = [partial(job.run, provider=provider) for job in TABLE.values()]
-    pooled = over_loads(files, partial(load, provider=provider), jobs, arguments.loads)
+    pooled = over_loads(files, load, [job.run for job in TABLE.values()], arguments.loads)
     for label, times in zip(TABLE, pooled, strict=True):
         peer = TABLE[label].names[0]
         shares = " | ".join(f"{ratio(times, name, peer):.2f}" if name in times else "" for name in COLUMNS)
         print(f"| {label} | {statistics.median(times[peer]) * 1e3:.1f} | {shares} |", flush=True)
 
     names = ("builder", "default", FUSED)
-    sessions = {name: load(files[name], provider) for name in names}
-    calls = {f"{name}@{at}": bind(sessions[name], Work(at), provider) for name in names for at in POSITIONS}
+    sessions = {name: load(files[name]) for name in names}
+    calls = {f"{name}@{at}": bind(sessions[name], Work(at)) for name in names for at in POSITIONS}
     times = take_turns(calls, 30)
     curves = {name: [statistics.median(times[f"{name}@{at}"]) * 1e3 for at in POSITIONS] for name in names}
-    draw(curves, provider, arguments.chart)
+    draw(curves, arguments.chart)
     print(f"chart: {arguments.chart}")
 
 

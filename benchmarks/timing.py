@@ -37,23 +37,17 @@ class Job:
     names: tuple[str, ...]
     rounds: int
 
-    def run(self, sessions: Mapping[str, ort.InferenceSession], provider: str) -> Times:
-        return take_turns({name: bind(sessions[name], self.work, provider) for name in self.names}, self.rounds)
+    def run(self, sessions: Mapping[str, ort.InferenceSession]) -> Times:
+        return take_turns({name: bind(sessions[name], self.work) for name in self.names}, self.rounds)
 
 
-def load(path: Path, provider: str, threads: int = THREADS) -> ort.InferenceSession:
+def load(path: Path, threads: int = THREADS) -> ort.InferenceSession:
     options = ort.SessionOptions()
     options.intra_op_num_threads = threads
     options.log_severity_level = 3
     # Otherwise an idle session's threads keep spinning on the cores that the next one needs.
     options.add_session_config_entry("session.force_spinning_stop", "1")
-    name = "CUDAExecutionProvider" if provider == "cuda" else "CPUExecutionProvider"
-    if provider == "cuda":
-        ort.preload_dlls()
-    session = ort.InferenceSession(path, options, [name], enable_fallback=False)
-    if session.get_providers()[0] != name:
-        raise SystemExit(f"{name} did not load")
-    return session
+    return ort.InferenceSession(path, options, ["CPUExecutionProvider"])
 
 
 def feeds_for(work: Work) -> dict[str, np.ndarray]:
@@ -78,7 +72,7 @@ def present_name(state: str) -> str:
 
 
 def bind(
-    session: ort.InferenceSession, work: Work, provider: str, given: Mapping[str, np.ndarray] | None = None
+    session: ort.InferenceSession, work: Work, given: Mapping[str, np.ndarray] | None = None
 ) -> Callable[[], None]:
     """One call, ready to repeat. `given` takes the place of the usual inputs."""
     binding = session.io_binding()
@@ -86,18 +80,17 @@ def bind(
     for declared in session.get_inputs():
         name = declared.name
         if name in feeds:
-            kept.append(ort.OrtValue.ortvalue_from_numpy(feeds[name], provider, 0))
+            kept.append(ort.OrtValue.ortvalue_from_numpy(feeds[name]))
         else:
             # The same in whatever order a file lists its states, since a mixture's time depends on the experts chosen.
             cache = np.random.default_rng(0).standard_normal(state_shape(declared, work), np.float32)
-            kept.append(ort.OrtValue.ortvalue_from_numpy(cache.astype(TYPES[declared.type]), provider, 0))
+            kept.append(ort.OrtValue.ortvalue_from_numpy(cache.astype(TYPES[declared.type])))
             binding.bind_ortvalue_output(present_name(name), kept[-1])
         binding.bind_ortvalue_input(name, kept[-1])
-    binding.bind_output(session.get_outputs()[0].name, provider)
+    binding.bind_output(session.get_outputs()[0].name)
 
     def call(_alive: object = kept) -> None:
         session.run_with_iobinding(binding)
-        binding.synchronize_outputs()
 
     return call
 

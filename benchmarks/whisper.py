@@ -91,7 +91,7 @@ def main() -> None:
     }
     peers.settle()
     jobs = [partial(time_row, *row) for row in TABLE.values()]
-    pooled = over_loads(files, partial(load, provider="cpu"), jobs, arguments.loads)
+    pooled = over_loads(files, load, jobs, arguments.loads)
     columns = (UNSPLIT, *COLUMNS)
     print(f"| step | optimum, ms | {' | '.join(columns)} |\n|{' --- |' * (2 + len(columns))}")
     for label, times in zip(TABLE, pooled, strict=True):

@@ -46,7 +46,7 @@ def main() -> None:
     turns = Path(__file__).with_name("whisper_turns.py")
     subprocess.run([peers.python("tf5.27"), turns, str(loads), peer, plain, int8, w8a8], check=True)
     job = partial(time_row, Work(64), STEP_ROUNDS, tuple(steps))
-    (times,) = over_loads(files, partial(load, provider="cpu"), [job], loads)
+    (times,) = over_loads(files, load, [job], loads)
     print("\n| decoder | a step at position 64, ms | against optimum's export |\n| --- | --- | --- |")
     for name in files:
         print(f"| {name} | {statistics.median(times[name]) * 1e3:.1f} | {ratio(times, name, PEER):.2f} |")
