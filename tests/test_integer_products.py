@@ -39,8 +39,8 @@ def test_the_check_stays_strict_and_little_is_lost(written):
     strict, as_it_runs = report["verification"]["checks"]
     assert (strict["metric"], strict["tolerance"]) == ("max", 0.002) and not as_it_runs["streamed"]
     assert 0 < report["verification"]["loss"]["kl_divergence"] < 0.005 and error_against_pytorch(path, LLAMA) < 0.06
-    # The gate and its linear part share the work on their input.
-    assert (operators(path)[PRODUCT], operators(path)["QuantizeLinear"]) == (9, 7)
+    # The gate and its linear part are one product.
+    assert (operators(path)[PRODUCT], operators(path)["QuantizeLinear"]) == (7, 7)
     assert "w8a8, for CPUs alone" in run("inspect", path).stdout
 
 
@@ -59,8 +59,8 @@ def factors_of(model):
 
 
 def swap_gate_and_up(model):
-    gate, up = products(model)[2:4]
-    gate.input[1:], up.input[1:] = up.input[1:], list(gate.input[1:])
+    split = next(node for node in model.graph.node if products(model)[2].output[0] in node.input)
+    split.output[:] = split.output[::-1]
 
 
 def move_one_level(model):

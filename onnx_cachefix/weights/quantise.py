@@ -97,7 +97,7 @@ def quantise(
             grid = Grid(8 if matrix.name in sensitive else bits, matrix.tensor.dtype, block)
             # On AVX2, zero points slow the product of a single token, and of no more than that.
             _replace(matrix, moments, grid, wants_zero_points=not (is_decoder and matrix.products))
-    use_integers(for_integers)
+    use_integers(for_integers, joins_siblings=is_decoder)
     # Each graph of a pair has written the same mixture.
     for name, mixture in {written.name: written.mixture for written in mixtures}.items():
         routed = calibration.routed.get(name)
