@@ -9,7 +9,7 @@ import pytest
 import synthetic
 from pairs import BART, T5, WHISPER
 from support import LLAMA, Case, Driver, operators, run, save
-from test_quantising import change, error_against_pytorch
+from test_quantising import change, error_against_pytorch, swap_gate_and_up
 
 import onnx_cachefix
 from onnx_cachefix import UnfixableError, UsageError, VerificationError
@@ -56,11 +56,6 @@ def products(model):
 
 def factors_of(model):
     return products(model)[1].input[1].removesuffix("levels") + "factors"
-
-
-def swap_gate_and_up(model):
-    split = next(node for node in model.graph.node if products(model)[2].output[0] in node.input)
-    split.output[:] = split.output[::-1]
 
 
 def move_one_level(model):

@@ -69,8 +69,8 @@ def products(model):
 
 
 def swap_gate_and_up(model):
-    gate, up = products(model)[2:4]
-    gate.input[1:], up.input[1:] = up.input[1:], list(gate.input[1:])
+    split = next(node for node in model.graph.node if node.op_type == "Split")
+    split.output[:] = split.output[::-1]
 
 
 def read_the_first_layers_projections(model):

@@ -150,3 +150,14 @@ def stacked(tensors: Sequence[ir.TensorProtocol]) -> Derived:
     """Return tensors of one shape and type as a stack, without reading anything yet."""
     shape = len(tensors), *shape_of(tensors[0])
     return Derived(lambda: (block for each in tensors for block in blocks(each)), tensors[0].dtype, shape)
+
+
+def side_by_side(tensors: Sequence[ir.TensorProtocol]) -> Derived:
+    """Return matrices of one height as one, which is put together as it is read."""
+    width = sum(shape_of(tensor)[1] for tensor in tensors)
+
+    def make_blocks() -> Iterator[Array]:
+        streams = [rows_of(tensor, max(1, BLOCK_ELEMENTS // width)) for tensor in tensors]
+        return map(np.hstack, zip(*streams, strict=True))
+
+    return Derived(make_blocks, tensors[0].dtype, (shape_of(tensors[0])[0], width))

@@ -14,7 +14,17 @@ import onnx_ir as ir
 from onnx_cachefix.graph import build
 from onnx_cachefix.graph.nodes import attribute, kind, operand, optional, upstream
 from onnx_cachefix.graph.paths import behind, transposed_matrix
-from onnx_cachefix.graph.tensors import BLOCK_ELEMENTS, FLOAT, HALF, Transposed, blocks, regrouped, shape_of, transposed
+from onnx_cachefix.graph.tensors import (
+    BLOCK_ELEMENTS,
+    FLOAT,
+    HALF,
+    Transposed,
+    blocks,
+    regrouped,
+    shape_of,
+    side_by_side,
+    transposed,
+)
 
 
 @dataclass(frozen=True)
@@ -120,6 +130,21 @@ def matrices_in(nodes: Sequence[ir.Node]) -> list[Matrix]:
         if is_lookup(node) and (table := _float_matrix(node.inputs[0])) is not None:
             matrix(operand(node, 0).name, transposed(table)).lookups.append(node)
     return [each for group in similar.values() for each in group]
+
+
+def joined(siblings: Sequence[Matrix]) -> Matrix:
+    """Return matrices whose products have the same inputs as one, and put its product and a Split in their place."""
+    first, widths = siblings[0], [shape_of(each.tensor)[1] for each in siblings]
+    if len(siblings) == 1:
+        return first
+    together = Matrix(first.name, side_by_side([each.tensor for each in siblings]))
+    weight = build.weight(together.tensor, first.name)
+    for nodes in zip(*(each.products for each in siblings), strict=True):
+        product = build.op("MatMul", operand(nodes[0], 0), weight)
+        together.products.extend(filter(None, [product.producer()]))
+        for node, part in zip(nodes, build.multi_op("Split", len(nodes), product, widths, axis=-1), strict=True):
+            build.replace_node(node, part)
+    return together
 
 
 def _first_element(tensor: ir.TensorProtocol) -> bytes:

@@ -1,6 +1,7 @@
 """Replace the large products and the token table by operators that read packed weights."""
 
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -18,7 +19,7 @@ from onnx_cachefix.options import BLOCK_SIZES, Quantization
 from onnx_cachefix.run.purposes import Purpose
 from onnx_cachefix.step.ops.experts import PACKED_EXPERTS, WrittenExperts
 from onnx_cachefix.weights.experts import Routed, packed_stacks
-from onnx_cachefix.weights.layout import Matrix, matrices_in, products_in, source_name
+from onnx_cachefix.weights.layout import Matrix, joined, matrices_in, products_in, source_name
 from onnx_cachefix.weights.packing import Rounded, compact_matrix, pack, packed_matrix
 from onnx_cachefix.weights.rotation import Calibrated, suits_integers, use_integers
 from onnx_cachefix.weights.rounding import Grid, block_for
@@ -84,20 +85,26 @@ def quantise(
             suitable.append((matrix, block))
     sensitive = sensitive_matrices([each for each, _ in suitable], nodes, calibration.spikes) if is_decoder else []
     obstacles: list[str] = []
-    for_integers: list[Calibrated] = []
+    siblings: dict[tuple[Grid, Hashable], list[Matrix]] = defaultdict(list)
     for matrix, block in suitable:
-        # Projections that were packed side by side share their input.
-        moments = calibration.moments.get(source_name(matrix.name))
-        if matrix.products and moments is None:
+        if matrix.products and source_name(matrix.name) not in calibration.moments:
             obstacles.append(calibration.obstacle or f"the sampled tokens did not reach '{matrix.name}'")
+        grid = Grid(8 if matrix.name in sensitive else bits, matrix.tensor.dtype, block)
+        # One product for several saves a single token a call, and costs an encoder's many tokens a copy.
+        may_join = is_decoder and not matrix.lookups and not any(node.graph for node in matrix.products)
+        sources = tuple(operand(node, 0) for node in matrix.products)
+        siblings[grid, sources if may_join else id(matrix)].append(matrix)
+    for_integers: list[Calibrated] = []
+    for (grid, _), group in siblings.items():
+        # Matrices that lie side by side share their input.
+        matrix, moments = joined(group), calibration.moments.get(source_name(group[0].name))
         # The others are stored as under int8.
         if in_integers and suits_integers(matrix):
             for_integers.append((matrix, moments))
         else:
-            grid = Grid(8 if matrix.name in sensitive else bits, matrix.tensor.dtype, block)
-            # On AVX2, zero points slow the product of a single token, and of no more than that.
+            # On AVX2, zero points slow the product of a single token, but not that of several.
             _replace(matrix, moments, grid, wants_zero_points=not (is_decoder and matrix.products))
-    use_integers(for_integers, joins_siblings=is_decoder)
+    use_integers(for_integers)
     # Each graph of a pair has written the same mixture.
     for name, mixture in {written.name: written.mixture for written in mixtures}.items():
         routed = calibration.routed.get(name)

@@ -54,11 +54,8 @@ def suits_integers(matrix: Matrix) -> bool:
     return matrix.tensor.dtype == FLOAT and bool(matrix.products) and not any(node.graph for node in matrix.products)
 
 
-def use_integers(matrices: Sequence[Calibrated], *, joins_siblings: bool) -> None:
-    """Replace the matrices' products and lookups. Those with one input share the work on it.
-
-    `joins_siblings` makes them one product too. That saves a single token a call, and costs many tokens a copy.
-    """
+def use_integers(matrices: Sequence[Calibrated]) -> None:
+    """Replace the matrices' products and lookups. Those with one input share the work on it."""
     by_input: dict[ir.Value, list[Calibrated]] = defaultdict(list)
     for matrix, moments in matrices:
         by_input[operand(matrix.products[0], 0)].append((matrix, moments))
@@ -70,26 +67,15 @@ def use_integers(matrices: Sequence[Calibrated], *, joins_siblings: bool) -> Non
         numbers = _factors(siblings)
         factors = build.literal(numbers, name=f"{siblings[0][0].name}.factors")
         prepared: dict[ir.Value, tuple[ir.Value, ir.Value]] = {}
-        for together in _runs([matrix for matrix, _ in siblings], joins_siblings):
-            levels, scales = _rounded(together, numbers)
-            for nodes in zip(*(matrix.products for matrix in together), strict=True):
-                if (source := operand(nodes[0], 0)) not in prepared:
-                    prepared[source] = _prepare(source, rank_at[nodes[0]], factors, rotation(len(numbers)))
+        for matrix, _ in siblings:
+            levels, scales = _rounded(matrix, numbers)
+            for node in matrix.products:
+                if (source := operand(node, 0)) not in prepared:
+                    prepared[source] = _prepare(source, rank_at[node], factors, rotation(len(numbers)))
                 inputs, peaks = prepared[source]
-                product = op(INTEGER_PRODUCT, inputs, levels, peaks, scales, INPUT_ZERO)
-                widths = [shape_of(matrix.tensor)[1] for matrix in together]
-                parts = build.multi_op("Split", len(nodes), product, widths, axis=-1) if nodes[1:] else [product]
-                for node, part in zip(nodes, parts, strict=True):
-                    replace_node(node, part)
-            for node in together[0].lookups:
+                replace_node(node, op(INTEGER_PRODUCT, inputs, levels, peaks, scales, INPUT_ZERO))
+            for node in matrix.lookups:
                 replace_node(node, _lookup(operand(node, 1), levels, scales, numbers, rotation(len(numbers))))
-
-
-def _runs(siblings: list[Matrix], joins: bool) -> list[list[Matrix]]:
-    """Return the matrices that each product is to compute: all at once, if they always have the same input."""
-    sources = {tuple(operand(node, 0) for node in matrix.products) for matrix in siblings}
-    can_join = joins and len(sources) == 1 and not any(matrix.lookups for matrix in siblings)
-    return [siblings] if can_join else [[matrix] for matrix in siblings]
 
 
 def _factors(siblings: Sequence[Calibrated]) -> Array:
@@ -107,20 +93,19 @@ def _factors(siblings: Sequence[Calibrated]) -> Array:
     return bounded
 
 
-def _rounded(matrices: Sequence[Matrix], factors: Array) -> list[ir.Value]:
-    """Return their levels side by side, as [inputs, outputs], and each output's scale times the inputs'."""
-    shape, rotation = (len(factors), sum(shape_of(each.tensor)[1] for each in matrices)), hadamard(len(factors))
+def _rounded(matrix: Matrix, factors: Array) -> list[ir.Value]:
+    """Return the levels [inputs, outputs], and for each output its scale times that of the inputs."""
+    shape, rotation = shape_of(matrix.tensor), hadamard(len(factors))
 
     def groups() -> Iterator[Array]:
-        for index, rows in enumerate(zip(*(rows_of(each.tensor, GROUP) for each in matrices), strict=True)):
-            yield rotated(np.hstack(rows), factors[index * GROUP : (index + 1) * GROUP], rotation)
+        for index, rows in enumerate(rows_of(matrix.tensor, GROUP)):
+            yield rotated(rows, factors[index * GROUP : (index + 1) * GROUP], rotation)
 
     def compute() -> tuple[Array, Array]:
         scales = WEIGHT_GRID.step(np.max([np.abs(rows).max(axis=0) for rows in groups()], axis=0))
         return np.vstack([np.rint(rows / scales).astype(np.int8) for rows in groups()]), scales * INPUT_SCALE
 
-    parts = {"levels": (ir.DataType.INT8, shape), "scales": (FLOAT, shape[1:])}
-    return computed_together(matrices[0].name, compute, parts)
+    return computed_together(matrix.name, compute, {"levels": (ir.DataType.INT8, shape), "scales": (FLOAT, shape[1:])})
 
 
 def _rotate(x: ir.Value, rank: int | None, inputs: int, rotation: ir.Value) -> ir.Value:

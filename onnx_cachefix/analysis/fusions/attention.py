@@ -1,6 +1,6 @@
 """Mark the layers that GroupQueryAttention can express, and move their rotary embedding and projections into them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,7 +9,7 @@ import onnx_ir as ir
 from onnx_cachefix.graph import build
 from onnx_cachefix.graph.nodes import kind, made_by, operand, operands
 from onnx_cachefix.graph.paths import before_reshapes, reached
-from onnx_cachefix.graph.tensors import BLOCK_ELEMENTS, FLOAT, HALF, Array, Derived, load, rows_of, shape_of
+from onnx_cachefix.graph.tensors import FLOAT, HALF, Array, load, side_by_side
 from onnx_cachefix.graph.values import dims, dtype, is_static, size
 from onnx_cachefix.step.function import Step
 from onnx_cachefix.step.inputs import Role
@@ -109,7 +109,7 @@ def _packed(values: Sequence[ir.Value]) -> ir.Value | None:
     if len(found) < len(values) or len({projection.source for projection in found}) > 1:
         return None
     source, element = found[0].source, dtype(values[0])
-    weight = build.weight(_side_by_side([projection.weight for projection in found]), f"{found[0].name}.packed")
+    weight = build.weight(side_by_side([projection.weight for projection in found]), f"{found[0].name}.packed")
     shape = (1, dims(weight)[1])
     result = build.typed(build.op("MatMul", build.reshape(source, (1, size(source))), weight), element, shape)
     if all(projection.bias is None for projection in found):
@@ -133,13 +133,3 @@ def _as_projection(value: ir.Value) -> _Projection | None:
     if weight.const_value is None or dims(weight) != (size(source), size(value)):
         return None
     return _Projection(before_reshapes(source), str(weight.name), weight.const_value, bias)
-
-
-def _side_by_side(tensors: Sequence[ir.TensorProtocol]) -> Derived:
-    width = sum(shape_of(tensor)[1] for tensor in tensors)
-
-    def make_blocks() -> Iterator[Array]:
-        streams = [rows_of(tensor, max(1, BLOCK_ELEMENTS // width)) for tensor in tensors]
-        return map(np.hstack, zip(*streams, strict=True))
-
-    return Derived(make_blocks, tensors[0].dtype, (shape_of(tensors[0])[0], width))
