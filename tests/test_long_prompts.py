@@ -122,10 +122,10 @@ def test_the_prompt_is_shorter_where_memory_is(out, monkeypatch):
 def test_a_source_of_one_great_length_is_run_once(out, monkeypatch):
     lengths, parts = Counter(), Stepper.parts
 
-    def counting(stepper, samples, rollout):
-        calls = list(rollout.calls)
-        lengths.update(map(len, calls))
-        return parts(stepper, samples, rollout._replace(calls=calls))
+    def counting(stepper, samples, *rollouts):
+        listed = [each._replace(calls=list(each.calls)) for each in rollouts]
+        lengths.update(len(call) for each in listed for call in each.calls)
+        return parts(stepper, samples, *listed)
 
     monkeypatch.setattr(Stepper, "parts", counting)
     monkeypatch.setattr(witnesses, "CHEAP_TOKENS", 100)
