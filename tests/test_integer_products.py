@@ -84,6 +84,10 @@ def spoil_the_rotation(model):
     change(model, "hadamard", lambda signs: signs[::-1])
 
 
+def clip_negative_inputs(model):
+    next(node for node in model.graph.node if node.op_type == "Abs").op_type = "Relu"
+
+
 def take_another_inputs_peaks(model):
     products(model)[1].input[2] = products(model)[0].input[2]
 
@@ -98,6 +102,7 @@ def shift_the_inputs(model):
         (swap_gate_and_up, "limit is 0.002"),
         (move_one_level, "not within a rounding step"),
         pytest.param(spoil_the_rotation, "limit is 0.002", marks=thorough),
+        pytest.param(clip_negative_inputs, "limit is 0.002", marks=thorough),
         pytest.param(take_another_inputs_peaks, "limit is 0.002", marks=thorough),
         pytest.param(shift_the_inputs, "limit is 0.002", marks=thorough),
         pytest.param(inflate_scales, "not within a rounding step", marks=thorough),

@@ -12,7 +12,7 @@ import onnx_ir as ir
 
 from onnx_cachefix.graph import build
 from onnx_cachefix.graph.build import op
-from onnx_cachefix.graph.nodes import kind, operand, operands, upstream
+from onnx_cachefix.graph.nodes import kind, operand, operands, optional, upstream
 from onnx_cachefix.graph.paths import behind
 from onnx_cachefix.graph.read import Model
 from onnx_cachefix.graph.tensors import FLOAT, Array, Derived, load, rows_of, shape_of
@@ -104,12 +104,13 @@ def rotated_matrices(model: Model) -> dict[ir.Node, Rotated]:
     for node in upstream(model.outputs):
         if kind(node) != INTEGER_PRODUCT or not len(node.inputs) == len(operands(node)) == 5:
             continue
-        source, levels, _, scales, zero = operands(node)
+        source, levels, peaks, scales, zero = operands(node)
         rounding, smoothing = source.producer(), behind(source, lambda each: kind(each) in PREPARATION)[-1].producer()
         if rounding is None or smoothing is None or (kind(rounding), kind(smoothing)) != ("QuantizeLinear", "Mul"):
             continue
         read, stated = (levels, scales, operand(smoothing, 1)), [*operands(rounding)[1:], zero]
-        if _are_our_steps(stated) and (matrix := stored.get(read) or _matrix(*read)):
+        is_ours = _are_our_steps(stated) and _is_divided_by_own_peaks(operand(rounding, 0), peaks)
+        if is_ours and (matrix := stored.get(read) or _matrix(*read)):
             found[node] = stored[read] = matrix
     return found
 
@@ -119,6 +120,17 @@ def _are_our_steps(stated: Sequence[ir.Value]) -> bool:
     arrays = [array for array in map(constant, stated) if array is not None]
     wanted: list[Array] = [INPUT_SCALE, INPUT_ZERO, INPUT_ZERO]
     return len(arrays) == len(wanted) and all(map(np.array_equal, arrays, wanted))
+
+
+def _is_divided_by_own_peaks(divided: ir.Value, peaks: ir.Value) -> bool:
+    """Return whether each token is divided by its largest magnitude. A run without rounding cancels any other."""
+    division, reduction = divided.producer(), peaks.producer()
+    if division is None or reduction is None or (kind(division), kind(reduction)) != ("Div", "ReduceMax"):
+        return False
+    sizes, axes = operand(reduction, 0).producer(), constant(optional(reduction, 1))
+    if sizes is None or kind(sizes) != "Abs" or axes is None:
+        return False
+    return axes.tolist() == [-1] and operands(division) == [operand(sizes, 0), peaks]
 
 
 def _matrix(*operands: ir.Value) -> Rotated | None:
