@@ -51,10 +51,10 @@ def cost(*command: object) -> Cost:
     return Cost(time.perf_counter() - start, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024))
 
 
-def in_turns(*commands: list[object]) -> list[Cost]:
+def in_turns(*commands: list[object], rounds: int = ROUNDS) -> list[Cost]:
     """The median time and the highest peak of each. Each starts with an empty scratch folder."""
     runs: list[list[Cost]] = [[] for _ in commands]
-    for _ in range(ROUNDS):
+    for _ in range(rounds):
         for command, costs in zip(commands, runs, strict=True):
             shutil.rmtree(SCRATCH, ignore_errors=True)
             SCRATCH.mkdir(parents=True)
@@ -122,14 +122,39 @@ def growth() -> None:
         row(label, "`--no-verify`", found, f"4 layers, cache 1,024: {small}", ratios)
 
 
+def against(commit: str, source: Path, rounds: int) -> None:
+    """Time verified int4 in this checkout and in another commit of it."""
+    folder = peers.WORK / f"commit-{commit}"
+    folder.mkdir(parents=True, exist_ok=True)
+    archive = subprocess.check_output(["git", "-C", peers.ROOT, "archive", commit, "onnx_cachefix"])
+    subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
+    command = fixing(source, "--quantize", "int4")
+    own, other = in_turns(command, ["env", f"PYTHONPATH={folder}", *command], rounds=rounds)
+    row(
+        source.parent.name,
+        "`--quantize int4`, verified",
+        own,
+        f"{commit}: {other}",
+        f"{own.seconds / other.seconds:.2f}",
+    )
+
+
 def main() -> None:
     parts = {"real": lambda: real_model(arguments.model), "large": large_file, "growth": growth}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--part", choices=parts, action="append", help="may be repeated; default: all")
     parser.add_argument("--model", default=peers.MODEL, help="the real model's Hugging Face id")
+    parser.add_argument("--against", metavar="COMMIT", help="instead, time quantising against that commit's")
     arguments = parser.parse_args()
+    if arguments.against and "growth" in (arguments.part or ()):
+        parser.error("--against has the parts real and large")
     row("input", "work", "cost", "peer", "ratio")
     row(*["---"] * 5)
+    if arguments.against:
+        parts = {
+            "real": lambda: against(arguments.against, peers.pretrained(arguments.model, "tf5.27"), ROUNDS),
+            "large": lambda: against(arguments.against, shapes.export("gemma-2b", environment="tf4.52"), 1),
+        }
     for name in arguments.part or parts:
         parts[name]()
     shutil.rmtree(SCRATCH)
