@@ -23,7 +23,7 @@ from onnx_cachefix.graph.nodes import (
 )
 from onnx_cachefix.graph.region import EvaluationError, Region
 from onnx_cachefix.graph.shapes import InvalidNode, Shapes, signature
-from onnx_cachefix.graph.tensors import FLOAT, HALF, INDEX_TYPES, Array
+from onnx_cachefix.graph.tensors import BFLOAT16, FLOAT, HALF, INDEX_TYPES, Array
 from onnx_cachefix.graph.values import constant, dims, dtype, is_static, size
 
 FOLDED_ELEMENTS = 1 << 16
@@ -33,7 +33,6 @@ MAX_RANK = 16
 # Returns what takes the place of a node's first outputs, if anything.
 Spelling = Callable[[ir.Node], Sequence[ir.Value | None]]
 NEVER_FOLDED = ("Random", "Bernoulli", "Multinomial", "DequantizeLinear")
-BFLOAT16 = ir.DataType.BFLOAT16
 # Far above the heads or the experts of any layer.
 MAX_MEMBERS = 1 << 12
 

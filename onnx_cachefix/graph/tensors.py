@@ -10,8 +10,8 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
-FLOAT, FLOAT16, INT64 = ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.INT64
-HALF = (FLOAT16, ir.DataType.BFLOAT16)
+FLOAT, FLOAT16, BFLOAT16, INT64 = ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16, ir.DataType.INT64
+HALF = (FLOAT16, BFLOAT16)
 FLOATS = (*HALF, FLOAT, ir.DataType.DOUBLE)
 INDEX_TYPES = (INT64, ir.DataType.INT32)
 # Where a Slice ends that takes all the rest.

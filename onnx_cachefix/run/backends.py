@@ -22,7 +22,7 @@ import onnx_ir as ir
 from onnx_cachefix.graph.nodes import MICROSOFT, WAVES, attribute, kind, operand, optional
 from onnx_cachefix.graph.ort import CPU, VERSION, ort
 from onnx_cachefix.graph.paths import leaves
-from onnx_cachefix.graph.tensors import FLOAT16, HALF, Array
+from onnx_cachefix.graph.tensors import BFLOAT16, FLOAT16, HALF, Array
 from onnx_cachefix.graph.values import declared_shape
 from onnx_cachefix.options import Provider
 
@@ -221,7 +221,7 @@ def _preload_qnn() -> None:
         os.close(output)
 
 
-HOST = Backend(Provider.CPU, CPU, "cpu", missing_types=frozenset({ir.DataType.BFLOAT16}))
+HOST = Backend(Provider.CPU, CPU, "cpu", missing_types=frozenset({BFLOAT16}))
 CUDA = Backend(
     Provider.CUDA,
     "CUDAExecutionProvider",
@@ -246,7 +246,7 @@ WEBGPU = Backend(
     plugin="onnxruntime_ep_webgpu",
     copy=lambda source, destination: ort.copy_tensors([source], [destination]),
     min_onnxruntime="1.32.0",
-    missing_types=frozenset({ir.DataType.BFLOAT16}),
+    missing_types=frozenset({BFLOAT16}),
     flaw=on_webgpu,
 )
 QNN = Backend(
@@ -260,7 +260,7 @@ QNN = Backend(
     options={"backend_type": "htp"},
     emulation={"soc_model": "60", "htp_arch": "73"},  # Snapdragon X Elite
     min_onnxruntime="1.32.0",
-    missing_types=frozenset({ir.DataType.BFLOAT16}),
+    missing_types=frozenset({BFLOAT16}),
     arithmetic=FLOAT16,
     needs_static_shapes=True,
     flaw=on_qnn,

@@ -9,7 +9,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from onnx_cachefix.graph.tensors import FLOAT, FLOAT16, FLOATS
+from onnx_cachefix.graph.tensors import BFLOAT16, FLOAT, FLOAT16, FLOATS
 from onnx_cachefix.graph.values import declared_shape
 from onnx_cachefix.run.embeddings import LookUp
 from onnx_cachefix.step.function import WithInputs, slot_input
@@ -188,7 +188,7 @@ class Interface(WithInputs):
     def precision(self) -> ir.DataType:
         """The narrowest float type among the states and the logits."""
         types = {value.dtype for value in (self.results[0], *(port.past for port in self.ports))}
-        return next((each for each in (ir.DataType.BFLOAT16, FLOAT16) if each in types), FLOAT)
+        return next((each for each in (BFLOAT16, FLOAT16) if each in types), FLOAT)
 
     def describe(self) -> dict[str, Any]:
         """Return the interface by names, as JSON holds it."""

@@ -5,9 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import ClassVar
 
-import onnx_ir as ir
-
 from onnx_cachefix.errors import UnfixableError, UsageError
+from onnx_cachefix.graph.tensors import BFLOAT16
 from onnx_cachefix.options import Options, PathLike
 from onnx_cachefix.run import hub
 from onnx_cachefix.run.bundle import Bundle
@@ -119,7 +118,7 @@ class FolderPackager(Packager):
             self.warnings.append("the configuration has no tokenizer.json, so the folder has no tokenizer")
         if VISION in fixed.files and not self.prepares_images:
             self.warnings.append(f"the configuration has no {EXTRACTOR}, so the runtime cannot prepare an image")
-        if fixed.precision == ir.DataType.BFLOAT16:
+        if fixed.precision == BFLOAT16:
             target, advice = self.options.target, "--dtype float16 or float32"
             if not self.takes_bfloat16:
                 raise UnfixableError(f"--target {target} cannot be written: its runtime has no bfloat16. Add {advice}.")

@@ -6,13 +6,12 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
-import onnx_ir as ir
 
 from onnx_cachefix.analysis.program import Analysis
 from onnx_cachefix.frontends.source import Source
 from onnx_cachefix.graph import build
 from onnx_cachefix.graph.digest import file_digest
-from onnx_cachefix.graph.tensors import Array
+from onnx_cachefix.graph.tensors import BFLOAT16, Array
 from onnx_cachefix.graph.values import dtype
 from onnx_cachefix.graph.write import PRODUCER
 from onnx_cachefix.run.bundle import open_fixed
@@ -30,7 +29,7 @@ def slots_for(analysis: Analysis, fixed: Interface) -> dict[str, Array]:
     ports, found = _ports_by_buffer(fixed), {}
     for name, slots in (analysis.stored_slots or _saved_earlier(analysis.source)).items():
         element = dtype(past := ports[name].past)
-        found[str(past.name)] = slots.astype(np.float32 if element == ir.DataType.BFLOAT16 else element.numpy())
+        found[str(past.name)] = slots.astype(np.float32 if element == BFLOAT16 else element.numpy())
     return found
 
 

@@ -14,7 +14,7 @@ from onnx_cachefix.graph import build
 from onnx_cachefix.graph.build import op
 from onnx_cachefix.graph.nodes import attribute, kind, operand, operands, optional, read_by, subgraphs, upstream
 from onnx_cachefix.graph.read import Model
-from onnx_cachefix.graph.tensors import FLOAT, FLOAT16
+from onnx_cachefix.graph.tensors import BFLOAT16, FLOAT, FLOAT16
 from onnx_cachefix.operators.table import COMPARISONS, NORMS, PRODUCTS, REDUCTIONS, SKIP_NORMS
 from onnx_cachefix.run.bundle import Bundle, open_fixed
 from onnx_cachefix.step.ops.experts import EXPERTS, PACKED_EXPERTS
@@ -74,7 +74,7 @@ def _rounded(value: ir.Value) -> ir.Value:
     return op("Where", op("IsInf", large), value, op("Sub", large, op("Sub", large, value)))
 
 
-EFFECTS: dict[ir.DataType, Callable[[ir.Value], ir.Value]] = {FLOAT16: _overflowed, ir.DataType.BFLOAT16: _rounded}
+EFFECTS: dict[ir.DataType, Callable[[ir.Value], ir.Value]] = {FLOAT16: _overflowed, BFLOAT16: _rounded}
 
 
 def _values_in(nodes: list[ir.Node], element: ir.DataType) -> set[ir.Value]:

@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from onnx_cachefix import progress
 from onnx_cachefix.graph.region import EvaluationError
-from onnx_cachefix.graph.tensors import FLOAT, FLOAT16, FLOATS, Array, type_name
+from onnx_cachefix.graph.tensors import BFLOAT16, FLOAT, FLOAT16, FLOATS, Array, type_name
 from onnx_cachefix.run import ram
 from onnx_cachefix.run.backends import HOST, Backend
 from onnx_cachefix.run.bundle import Bundle, open_fixed
@@ -48,7 +48,6 @@ from onnx_cachefix.verification.tolerance import (
 FROZEN_ERROR = 1.0
 # A difference between two equal rows, in standard deviations of the logits, that rounding cannot explain.
 NOTICEABLE = 1e-4
-BFLOAT16 = ir.DataType.BFLOAT16
 
 
 def require_same_interface(facts: SourceFacts, fixed: Bundle) -> None:

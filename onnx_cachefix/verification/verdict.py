@@ -7,12 +7,10 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-import onnx_ir as ir
-
 from onnx_cachefix.analysis.program import Analysis
 from onnx_cachefix.errors import CannotVerifyError, UsageError, VerificationError
 from onnx_cachefix.frontends.witness import Observation
-from onnx_cachefix.graph.tensors import FLOAT
+from onnx_cachefix.graph.tensors import BFLOAT16, FLOAT
 from onnx_cachefix.graph.values import declared_shape
 from onnx_cachefix.options import Options, VerifyOptions, flag
 from onnx_cachefix.run import ram
@@ -194,7 +192,7 @@ def _machine_notes(fixed: Bundle, choice: Choice, checks: Sequence[Check]) -> It
         yield f"{choice.backend.name} found no such device, so it compiled for one and ran that in its emulator"
     if "GroupQueryAttention" in checks[-1]["arithmetic_on_cpu"] and fixed.precision == FLOAT:
         yield "GroupQueryAttention has no float32 kernel on this GPU: add --dtype float16"
-    if checks[-1]["widened"] and fixed.precision == ir.DataType.BFLOAT16:
+    if checks[-1]["widened"] and fixed.precision == BFLOAT16:
         yield BFLOAT16_NOTE
         yield "it was cast to float32 for the check: `verify` on a CUDA card checks it in bfloat16"
     elif checks[-1]["streamed"]:

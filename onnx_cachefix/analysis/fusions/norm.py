@@ -9,7 +9,7 @@ from onnx_cachefix.graph import build
 from onnx_cachefix.graph.nodes import MICROSOFT, attribute, kind, operand, operands, optional, upstream
 from onnx_cachefix.graph.paths import readers
 from onnx_cachefix.graph.region import EvaluationError, Region
-from onnx_cachefix.graph.tensors import FLOAT, FLOATS
+from onnx_cachefix.graph.tensors import BFLOAT16, FLOAT, FLOATS
 from onnx_cachefix.graph.values import constant, dims, dtype, is_static, size
 from onnx_cachefix.step.function import Dependence, Step
 from onnx_cachefix.step.ops.op import op_of, placed
@@ -105,7 +105,7 @@ def narrow_norms(step: Step) -> None:
         if before is None or [kind(each) for each in (before, *after)] != ["Cast", "Cast"]:
             continue
         source, result = operand(before, 0), after[0].outputs[0]
-        if source.dtype == result.dtype == ir.DataType.BFLOAT16:
+        if source.dtype == result.dtype == BFLOAT16:
             norm.substitute([result], source, build.cast(weight, dtype(source)))
 
 

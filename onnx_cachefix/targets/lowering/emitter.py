@@ -13,7 +13,7 @@ from onnx_cachefix.graph import build
 from onnx_cachefix.graph.build import op
 from onnx_cachefix.graph.nodes import operands, read_by, upstream
 from onnx_cachefix.graph.paths import leaves
-from onnx_cachefix.graph.tensors import FLOAT
+from onnx_cachefix.graph.tensors import BFLOAT16, FLOAT
 from onnx_cachefix.graph.values import dims, dtype
 from onnx_cachefix.operators.follow import before_views
 from onnx_cachefix.operators.mapper import Mapped, Mapper, Rule
@@ -149,4 +149,4 @@ class Emitter:
 
 
 def has_bfloat16(step: Step) -> bool:
-    return any(value.dtype == ir.DataType.BFLOAT16 for node in step.nodes() for value in node.outputs)
+    return any(value.dtype == BFLOAT16 for node in step.nodes() for value in node.outputs)
