@@ -17,7 +17,7 @@ from support import FUSED, LLAMA, Case, Driver, assert_matches, code_block, run,
 
 import onnx_cachefix
 from onnx_cachefix import VerificationError
-from onnx_cachefix.graph import build, tensors
+from onnx_cachefix.graph import build, cores, tensors
 from onnx_cachefix.graph.nodes import kind, upstream
 from onnx_cachefix.options import Quantization
 from onnx_cachefix.run import ram
@@ -340,8 +340,23 @@ def restored(levels, scales, *_):
     return levels * np.repeat(scales, len(levels) // len(scales), axis=0)
 
 
-def test_correlated_inputs_lower_the_error_of_the_products(monkeypatch):
-    monkeypatch.setattr(rounding, "COLUMNS", 24)
+def test_tiles_and_threads_do_not_change_the_weights(monkeypatch, tmp_path):
+    def written(columns, threads):
+        monkeypatch.setattr(packing, "COLUMNS", columns)
+        monkeypatch.setattr(packing, "COLUMNS_PER_THREAD", 1)
+        monkeypatch.setattr(cores, "THREADS", threads)
+        onnx_cachefix.fix(LLAMA.model, out := tmp_path / f"{columns}-{threads}.onnx", quantize="int4", verify=False)
+        return out
+
+    tiled = written(40, 3)
+
+    assert tiled.read_bytes() == written(40, 1).read_bytes()
+    assert onnx_cachefix.verify(LLAMA.model, tiled)["verification"]["loss"]["kl_divergence"] == pytest.approx(
+        onnx_cachefix.verify(LLAMA.model, written(8192, 1))["verification"]["loss"]["kl_divergence"], rel=0.05
+    )
+
+
+def test_correlated_inputs_lower_the_error_of_the_products():
     rng = np.random.default_rng(0)
     mixing = rng.standard_normal((16, 96)) * rng.lognormal(size=96)
     seen, unseen = rng.standard_normal((2, 500, 16)) @ mixing + rng.standard_normal((2, 500, 96))

@@ -1,5 +1,6 @@
 """Read the matrices of `--quantize int4` and `int8`, and find the source's weights among them."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnx_cachefix.graph import build
+from onnx_cachefix.graph.cores import on_cores
 from onnx_cachefix.graph.nodes import attribute, kind, operand, operands, upstream, with_inner_nodes
 from onnx_cachefix.graph.paths import before_casts, before_reshapes, largest_constant
 from onnx_cachefix.graph.read import Model
@@ -133,12 +135,15 @@ class PackedSlice:
         blocks = self.packed.shape[1] // self.packed.grid.block
         levels = np.empty((len(matrices), *self._matrix_shape), np.int8)
         count = max(1, BLOCK_ELEMENTS // self.packed.shape[1])
-        for matrix, outputs in zip(levels, matrices, strict=True):
-            for part in (np.s_[start : start + count] for start in range(0, len(outputs), count)):
-                if self.axis:
-                    matrix[part] = read(outputs[part], blocks)
-                else:
-                    copy_transposed(read(outputs[part], blocks), matrix[:, part])
+
+        def fill(place: tuple[int, int]) -> None:
+            index, part = place[0], np.s_[place[1] : place[1] + count]
+            if self.axis:
+                levels[index, part] = read(matrices[index, part], blocks)
+            else:
+                copy_transposed(read(matrices[index, part], blocks), levels[index, :, part])
+
+        list(on_cores(fill, itertools.product(range(len(matrices)), range(0, matrices.shape[1], count))))
         return levels
 
     def scales(self) -> Array:
@@ -293,11 +298,17 @@ def _error(tensor: ir.TensorProtocol, part: PackedSlice) -> float | None:
     shapes = [(-1, *shape_of(each)[-2:]) for each in part.tensors()]
     levels, scales = part.levels().reshape(shapes[0]), part.scales().reshape(shapes[1])
     count, total = max(1, BLOCK_ELEMENTS // 8 // levels[0].size), 0.0
-    for index, rows in enumerate(rows_of(tensor, count if part.axis else count * part.packed.grid.block)):
+
+    def error_in(piece: tuple[int, Array]) -> float | None:
+        index, rows = piece
         at = np.s_[index * count : (index + 1) * count]
         exact = rows.astype(np.float32).reshape(levels[at].shape)
         gaps = np.abs(levels[at] * scales[at] - exact)
-        if not (gaps <= _limit(exact, part.axis + 1, part.packed.grid)).all():
+        is_near = (gaps <= _limit(exact, part.axis + 1, part.packed.grid)).all()
+        return float(np.square(gaps, out=gaps).sum()) if is_near else None
+
+    for error in on_cores(error_in, enumerate(rows_of(tensor, count if part.axis else count * part.packed.grid.block))):
+        if error is None:
             return None
-        total += float(np.square(gaps, out=gaps).sum())
+        total += error
     return total

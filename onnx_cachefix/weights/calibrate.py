@@ -3,11 +3,13 @@
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import onnx_ir as ir
 
 from onnx_cachefix import progress
+from onnx_cachefix.graph.cores import on_cores
 from onnx_cachefix.graph.nodes import upstream
 from onnx_cachefix.graph.read import Model
 from onnx_cachefix.graph.region import EvaluationError, Region
@@ -169,15 +171,19 @@ class _Taps:
         """Return the inputs' second moments and each mixture's tokens. `calls` yields what `values` hold."""
         sums, routing = {source: _zeros(width, group) for source, width in self._widths.items()}, []
         lengths: dict[ir.Value, list[Array]] = {source: [] for source in sums}
+
+        def add(pool: Sequence[Sequence[Array]], number: int) -> None:
+            source = self.values[number]
+            seen = np.concatenate([call[number].reshape(-1, self._widths[source]) for call in pool])
+            lengths[source].append(row_lengths(seen))
+            for index, moment in enumerate(group_moments(unit_rows(seen), group)):
+                sums[source][index] += moment
+
         try:
             with one_blas_thread():
                 for pool in _pooled(calls):
                     routing += [call[len(sums) :] for call in pool]
-                    for number, (source, width) in enumerate(self._widths.items()):
-                        seen = np.concatenate([call[number].reshape(-1, width) for call in pool])
-                        lengths[source].append(row_lengths(seen))
-                        for index, moment in enumerate(group_moments(unit_rows(seen), group)):
-                            sums[source][index] += moment
+                    list(on_cores(partial(add, pool), range(len(sums))))
                     pool.clear()  # before the next one fills
         except EvaluationError as error:
             return Calibration({}, f"the model does not run here: {error}")

@@ -8,7 +8,9 @@ import onnx_ir as ir
 
 from onnx_cachefix.errors import UnfixableError
 from onnx_cachefix.graph import build
+from onnx_cachefix.graph.cores import on_cores
 from onnx_cachefix.graph.tensors import (
+    BLOCK_ELEMENTS,
     FLOAT,
     Array,
     Derived,
@@ -23,6 +25,10 @@ from onnx_cachefix.weights.rounding import GROUP, MOST_UNITS, Grid, one_blas_thr
 BYTE, SIGNED_BYTE = ir.DataType.UINT8, ir.DataType.INT8
 # A part this small may be read for its value before it is written, and is not rounded again for that.
 KEPT_BYTES = 4096
+# A thread rounds this many outputs at a time.
+COLUMNS = 8192
+# A matrix gets a thread for each so many outputs. On short rows, threads mostly wait for the interpreter.
+COLUMNS_PER_THREAD = 1024
 
 
 @dataclass(frozen=True)
@@ -132,10 +138,14 @@ def _shapes(matrix: ir.TensorProtocol, grid: Grid) -> tuple[Dims, Dims]:
 
 def _largest_in_blocks(matrix: ir.TensorProtocol, block: int) -> Array:
     """Return each block's largest magnitude, as [blocks, outputs]."""
-    if isinstance(matrix, Transposed):
-        parts = (np.abs(rows, dtype=np.float32) for rows in rows_of(matrix.original, GROUP))
-        return np.vstack([rows.reshape(len(rows), -1, block).max(axis=2) for rows in parts]).T
-    return np.array([np.abs(rows, dtype=np.float32).max(axis=0) for rows in rows_of(matrix, block)])
+    stored = matrix.original if isinstance(matrix, Transposed) else matrix
+
+    def largest(rows: Array) -> Array:
+        sizes = np.abs(rows if stored is matrix else rows.T, dtype=np.float32)
+        return np.asarray(sizes.reshape(-1, block, sizes.shape[1]).max(axis=1))
+
+    count = max(1, BLOCK_ELEMENTS // shape_of(stored)[1] // block) * block
+    return np.concatenate(list(on_cores(largest, rows_of(stored, count))), axis=0 if stored is matrix else 1)
 
 
 def _round(
@@ -147,13 +157,21 @@ def _round(
     scales = np.empty((outputs, inputs // grid.block), grid.element.numpy())
     zero_points = np.empty(scales.shape[::-1], np.uint8)
     group = len(moments[0]) if moments else GROUP
-    for index, rows in enumerate(rows_of(matrix, group)):
+
+    def round_tile(tile: tuple[int, slice, Array]) -> None:
+        index, part, rows = tile
         with np.errstate(invalid="ignore"):
-            own_levels, own_scales, lowest = round_group(rows, moments[index] if moments else None, grid, units)
+            own_levels, own_scales, lowest = round_group(
+                rows[:, part], moments[index] if moments else None, grid, None if units is None else units[part]
+            )
         require_finite(name, own_scales)
         start, end = index * group, index * group + len(rows)
         blocks = np.s_[start // grid.block : end // grid.block]
-        scales[:, blocks], zero_points[blocks] = own_scales.T, -lowest.view(np.uint8)
-        unsigned = own_levels.view(np.uint8) + np.repeat(zero_points[blocks], grid.block, axis=0)
-        copy_transposed(pack(unsigned, grid.bits), levels[:, start * grid.bits // 8 : end * grid.bits // 8])
+        scales[part, blocks], zero_points[blocks, part] = own_scales.T, -lowest.view(np.uint8)
+        unsigned = own_levels.view(np.uint8) + np.repeat(zero_points[blocks, part], grid.block, axis=0)
+        copy_transposed(pack(unsigned, grid.bits), levels[part, start * grid.bits // 8 : end * grid.bits // 8])
+
+    parts = [np.s_[start : start + COLUMNS] for start in range(0, outputs, COLUMNS)]
+    tiles = ((index, part, rows) for index, rows in enumerate(rows_of(matrix, group)) for part in parts)
+    list(on_cores(round_tile, tiles, outputs // COLUMNS_PER_THREAD))
     return levels, scales, pack(zero_points, grid.bits).T

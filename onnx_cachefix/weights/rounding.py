@@ -28,8 +28,6 @@ RANGE_MARGINS = (-0.5, 0.0, 0.4, 0.8, 1.3, 1.9)
 # A sample misses some directions, so each input's mean square gains this share of the median one. The mean would follow
 # a few large inputs, and only sets a floor, for when most inputs were never seen.
 DAMPING, LEAST_DAMPING = 0.35, 0.01
-# This many outputs at a time keep a block's arrays in the CPU's cache.
-COLUMNS = 2048
 SYMMETRIC_ROWS = 256
 # A scale that is stored as a byte is at most this many of its output's units, with either sign.
 MOST_UNITS = 127
@@ -128,15 +126,14 @@ def round_group(
     order = np.arange(len(weights)) if feedback is None else feedback.order
     levels = np.empty(weights.shape, np.int8)
     scales, lowest = np.empty((2, len(weights) // grid.block, weights.shape[1]), np.float32)
-    for part in (np.s_[start : start + COLUMNS] for start in range(0, weights.shape[1], COLUMNS)):
-        # The weights, each of which gives way to its error once it is rounded.
-        errors = weights[order, part].astype(np.float32, copy=False)
-        for turn in (np.s_[start : start + grid.block] for start in range(0, len(weights), grid.block)):
-            block = _Block.of(errors[turn], grid, None if units is None else units[part])
-            rounded = block.nearest() if feedback is None else feedback.round(block, turn, errors[: turn.start])
-            at = order[turn.start] // grid.block, part
-            levels[order[turn], part], scales[at], lowest[at] = rounded
-            errors[turn] -= rounded[0] * rounded[1]
+    # The weights, each of which gives way to its error once it is rounded.
+    errors = weights[order].astype(np.float32, copy=False)
+    for turn in (np.s_[start : start + grid.block] for start in range(0, len(weights), grid.block)):
+        block = _Block.of(errors[turn], grid, units)
+        rounded = block.nearest() if feedback is None else feedback.round(block, turn, errors[: turn.start])
+        at = order[turn.start] // grid.block
+        levels[order[turn]], scales[at], lowest[at] = rounded
+        errors[turn] -= rounded[0] * rounded[1]
     return levels, scales, lowest.astype(np.int8)
 
 
