@@ -30,7 +30,8 @@ class Derived(ir.LazyTensor):
 
     def __init__(self, make_blocks: Callable[[], Iterator[Array]], dtype: ir.DataType, shape: Sequence[int]) -> None:
         def whole() -> ir.TensorProtocol:
-            return ir.Tensor(np.concatenate([block.ravel() for block in make_blocks()]).reshape(shape), dtype)
+            parts = [block.ravel() for block in make_blocks()]
+            return ir.Tensor((parts[0] if len(parts) == 1 else np.concatenate(parts)).reshape(shape), dtype)
 
         super().__init__(whole, dtype, ir.Shape(shape))
         self.make_blocks = make_blocks
