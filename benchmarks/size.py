@@ -103,14 +103,6 @@ def large_file() -> None:
     step = float(subprocess.check_output([sys.executable, "-c", FORWARD_PASS, gemma]))
     found = cost(BIN / "onnx-cachefix", "verify", gemma, SCRATCH / "fixed.onnx", "--provider", "cpu")
     row("the same", "`verify`", found, f"one forward pass: {step:.1f} s", f"{found.seconds / step:.0f}")
-    plain, packed = cost(*fixing(gemma)), cost(*fixing(gemma, "--quantize", "int4"))
-    row(
-        "the same",
-        "`--quantize int4`, verified",
-        packed,
-        f"without it: {plain}",
-        f"{packed.seconds / plain.seconds:.1f}",
-    )
 
 
 def growth() -> None:
@@ -122,14 +114,14 @@ def growth() -> None:
         row(label, "`--no-verify`", found, f"4 layers, cache 1,024: {small}", ratios)
 
 
-def against(commit: str, source: Path, rounds: int) -> None:
+def against(commit: str, source: Path) -> None:
     """Time verified int4 in this checkout and in another commit of it."""
     folder = peers.WORK / f"commit-{commit}"
     folder.mkdir(parents=True, exist_ok=True)
     archive = subprocess.check_output(["git", "-C", peers.ROOT, "archive", commit, "onnx_cachefix"])
     subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
     command = fixing(source, "--quantize", "int4")
-    own, other = in_turns(command, ["env", f"PYTHONPATH={folder}", *command], rounds=rounds)
+    own, other = in_turns(command, ["env", f"PYTHONPATH={folder}", *command], rounds=1)
     row(
         source.parent.name,
         "`--quantize int4`, verified",
@@ -152,8 +144,8 @@ def main() -> None:
     row(*["---"] * 5)
     if arguments.against:
         parts = {
-            "real": lambda: against(arguments.against, peers.pretrained(arguments.model, "tf5.27"), ROUNDS),
-            "large": lambda: against(arguments.against, shapes.export("gemma-2b", environment="tf4.52"), 1),
+            "real": lambda: against(arguments.against, peers.pretrained(arguments.model, "tf5.27")),
+            "large": lambda: against(arguments.against, shapes.export("gemma-2b", environment="tf4.52")),
         }
     for name in arguments.part or parts:
         parts[name]()
