@@ -19,7 +19,7 @@ from support import (
 )
 
 import onnx_cachefix
-from onnx_cachefix.analysis.fusions import attention
+from onnx_cachefix.graph import tensors
 from onnx_cachefix.weights import precision
 
 VARIED = [Case(n) for n in ("tf4.52-gemma3-hybrid", "tf5.27-gpt2", "hand-alibi", "hand-shared", "hand-interleaved")]
@@ -130,7 +130,7 @@ def test_large_weights_are_converted_and_packed_in_blocks(target, tmp_path, monk
     whole, pieces = tmp_path / "whole" / "fixed.onnx", tmp_path / "pieces" / "fixed.onnx"
     onnx_cachefix.fix(source, whole, target=target, dtype="float16")
     monkeypatch.setattr(precision, "EAGER_ELEMENTS", 100)
-    monkeypatch.setattr(attention, "BLOCK_ELEMENTS", 700)
+    monkeypatch.setattr(tensors, "BLOCK_ELEMENTS", 700)
 
     onnx_cachefix.fix(source, pieces, target=target, dtype="float16")
 

@@ -57,7 +57,7 @@ def edited(out, *, operator="GroupQueryAttention", inputs=(), **attributes):
     "changes",
     [
         {"local_window_size": 9, "softcap": 2.0, "rotary_interleaved": 1},
-        {"inputs": {11: np.arange(4, dtype=np.float16)}, "scale": 0.0},
+        {"scale": 0.0},
         {"do_rotary": 0},
         {"local_window_size": 9, "sliding_window_cache": 1},
     ],
@@ -67,6 +67,17 @@ def test_each_form_of_grouped_attention_stays_fused(changes, out):
 
     assert found["evidence"] == "source" and not found["expanded"]
     assert operators(out)["GroupQueryAttention"] == 2 and not operators(out)["RotaryEmbedding"]
+
+
+@thorough
+@needs_batched_chunks
+def test_half_precision_sinks_are_carried_over_in_standard_operators(out):
+    source = edited(out, inputs={11: np.arange(4, dtype=np.float16)})
+
+    report = onnx_cachefix.fix(source, out, target="onnxruntime", strict=True)
+
+    assert report["verification"]["evidence"] == "source" and not report["verification"]["expanded"]
+    assert not operators(out)["GroupQueryAttention"] and "attention sinks" in str(report["warnings"])
 
 
 @pytest.mark.parametrize(
