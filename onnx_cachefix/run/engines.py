@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import ctypes
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
@@ -16,7 +15,7 @@ from onnx_cachefix.graph.ort import CPU, ERRORS, one_node_model, ort, quiet_opti
 from onnx_cachefix.graph.read import Model
 from onnx_cachefix.graph.region import EvaluationError, Region
 from onnx_cachefix.graph.tensors import Array
-from onnx_cachefix.graph.values import dtype
+from onnx_cachefix.graph.values import Dims, dtype
 from onnx_cachefix.run.backends import HOST, Backend, host_value
 from onnx_cachefix.run.bundle import Bundle, Member
 from onnx_cachefix.run.ports import Port
@@ -167,10 +166,8 @@ class _Store:
 class _BoundCall:
     """A call on the host whose buffers are still bound, so that another of its shapes only has to fill them."""
 
-    def __init__(self, inputs: Feeds, result: Any, element: ir.DataType) -> None:
-        self._inputs, self._owner = inputs, result
-        memory = (ctypes.c_byte * result.tensor_size_in_bytes()).from_address(result.data_ptr())
-        self.result: Array = np.frombuffer(memory, element.numpy()).reshape(result.shape())
+    def __init__(self, inputs: Feeds, result: Array) -> None:
+        self._inputs, self.result = inputs, result
 
     def filled_with(self, feeds: Feeds) -> bool:
         """Copy the feeds into the buffers, and return whether they fitted."""
@@ -205,6 +202,8 @@ class NativeEngine:
         self._states: list[Any] = []
         self._context: dict[str, Any] = {}
         self._bound: _BoundCall | None = None
+        # The shape of the one result, by that of the tokens, for calls that can be a `_BoundCall`.
+        self._result_shapes: dict[Dims, Dims] = {}
 
     @contextlib.contextmanager
     def _reporting(self, failure: type[EvaluationError] = EvaluationError) -> Iterator[None]:
@@ -290,20 +289,35 @@ class NativeEngine:
 
     def run(self, feeds: Feeds) -> list[Array]:
         # After a step's weights have passed through the CPU's caches, each line of Python is slow.
-        if self._bound is None or not self._bound.filled_with(feeds):
-            return self._bind_and_run(feeds)
         try:
+            call = self._bound if self._bound and self._bound.filled_with(feeds) else self._bind_known_call(feeds)
+            if call is None:
+                return self._bind_and_run(feeds)
             self._session.run_with_iobinding(self._binding)
         except ERRORS as error:
             self._bound = None
             raise EvaluationError(brief(error)) from error
-        return [self._bound.result.copy()]
+        return [call.result.copy()]
+
+    def _bind_known_call(self, feeds: Feeds) -> _BoundCall | None:
+        """Bind a call whose result's shape has been seen. That spares asking the runtime for every output."""
+        if self._unfilled or (shape := self._result_shapes.get(feeds[str(self._interface.tokens.name)].shape)) is None:
+            return None
+        (value,) = self._interface.results
+        typed, result = self._typed(feeds), np.empty(shape, dtype(value).numpy())
+        self._bind_inputs({name: host_value(array, self._types[name]) for name, array in typed.items()})
+        self._binding.bind_ortvalue_output(value.name, host_value(result, dtype(value)))
+        self._bound = _BoundCall(typed, result)
+        return self._bound
+
+    def _typed(self, feeds: Feeds) -> Feeds:
+        return {name: np.array(array, self._types[name].numpy(), order="C") for name, array in feeds.items()}
 
     def _bind_and_run(self, feeds: Feeds) -> list[Array]:
         interface, binding, count = self._interface, self._binding, len(self._states)
         can_repeat = self._backend.is_host and interface.in_place and not (self._each_call or self._unfilled)
         with self._reporting():
-            typed = {name: np.array(array, self._types[name].numpy(), order="C") for name, array in feeds.items()}
+            typed = self._typed(feeds)
             inputs = {name: host_value(array, self._types[name]) for name, array in typed.items()}
             for member in self._each_call:
                 inputs |= self._run_member(member, self._context | inputs)
@@ -324,7 +338,7 @@ class NativeEngine:
             results, self._unfilled = zip(outputs[count:], interface.results, strict=False), ()
             found = [HOST.download(result, dtype(value)) for result, value in results]
             if can_repeat and len(found) == 1:
-                self._bound = _BoundCall(typed, outputs[count], dtype(interface.results[0]))
+                self._result_shapes[feeds[str(interface.tokens.name)].shape] = found[0].shape
             if not interface.in_place:
                 # Older runtimes hand out the binding's own outputs, which binding them again would destroy.
                 binding.clear_binding_inputs()
