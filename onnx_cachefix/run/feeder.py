@@ -99,10 +99,12 @@ class Feeder:
         return np.concatenate(outputs, axis=1) if each_token else output[:, given - size - 1].copy()
 
     def step(self, tokens: Array, slot: int) -> Array:
-        """Return what `run` does for one row's one id. Most files need none of its planning for that."""
-        if self._tail is not None or slot >= min(self._capacity, self.conversation.length):
-            return self.run(tokens, slot)
-        return self._call(tokens, np.array([[slot]]), None)[:, -1]
+        """Return the first output for each of one row's few ids. Most files need none of `run`'s planning for that."""
+        end = slot + tokens.shape[1]
+        if self._tail is not None or end > min(self._capacity, self.conversation.length):
+            return self.run(tokens, slot) if tokens.size == 1 else self.run(tokens, slot, each_token=True)[0]
+        outputs: Array = self._call(tokens, np.arange(slot, end)[None], None)[0]
+        return outputs
 
     def _calls(self, slots: Array, own: Array | None, each_token: bool) -> list[tuple[int, int]]:
         """Return for each call how many of the tokens it is given, and how many it takes with its padding."""

@@ -115,12 +115,14 @@ class History:
 
     def _outputs_with(self, draft: list[int]) -> list[Array]:
         """Run the last token and a draft after it. The states then hold more than the conversation does."""
-        last = self._spans[-1].between(self.end - 1, self.end)
-        span = last.extended(np.broadcast_to(draft, (self._rows, len(draft))))
-        self._held = None
-        outputs = self._feeder.run(span.tokens, span.start, span.own_positions, each_token=True)
-        self._held = span.end
-        return list(outputs[0])
+        last, self._held = self._spans[-1], None
+        if last.is_one_id:
+            outputs = self._feeder.step(np.array([[last.tokens.item(), *draft]]), last.start)
+        else:
+            span = last.between(self.end - 1, self.end).extended(np.broadcast_to(draft, (self._rows, len(draft))))
+            outputs = self._feeder.run(span.tokens, span.start, span.own_positions, each_token=True)[0]
+        self._held = self.end + len(draft)
+        return list(outputs)
 
     def _append(self, span: Span) -> None:
         self._output = None
