@@ -141,12 +141,16 @@ def drafted(drafter, text, most=99):
         pytest.param("abX1abY2ab", "Y2", "", id="the latest of equals"),
         pytest.param("abcdXefg_abcdY", "ef", "", id="past an edit"),
         pytest.param("abcdXeP_eQ_abcdYe", "P_e", "P", id="a match across an edit"),
-        pytest.param("ab" * 20, "ab" * 7 + "a", "ab" * 5, id="past the end"),
+        pytest.param("ab" * 20, "ab" * 15 + "a", "ab" * 9 + "a", id="past the end"),
     ],
 )
 def test_a_draft_goes_as_far_as_it_is_likely(text, cheap, dear):
     assert (drafted(Drafter(CHEAP), text), drafted(Drafter(DEAR), text)) == (cheap, dear)
     assert drafted(Drafter(CHEAP), text, most=1) == cheap[:1]
+
+
+def test_a_draft_ends_before_a_stop_token():
+    assert drafted(Drafter(CHEAP, stops=b"j"), "abcdefghijkl_abcde") == "fghi"
 
 
 def test_drafts_stop_while_they_fail_and_start_again():

@@ -209,7 +209,8 @@ class Decoder:
                 self._advance(self._fixed.layout_of(self._fixed.tokens).array_in_file(by_row))
             if not self.position:
                 raise UsageError("There is no token to go on from. Give a prompt that is not empty.")
-            steps = self._history.continuation(count, stops, sampling, Drafter(self._least_chance) if drafts else None)
+            drafter = Drafter(self._least_chance, stops) if drafts else None
+            steps = self._history.continuation(count, stops, sampling, drafter)
             return self._turns.begin(Turn(steps, self._turns.lock))
 
     def generate_batch(

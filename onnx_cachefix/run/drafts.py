@@ -1,6 +1,6 @@
 """Guess the next tokens from the text so far, so that one call can confirm several."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from itertools import islice
 from typing import NamedTuple
 
@@ -15,7 +15,7 @@ from onnx_cachefix.run.bundle import Bundle
 
 PACKED = {ir.DataType.INT8, ir.DataType.UINT8, ir.DataType.INT4, ir.DataType.UINT4}
 # How many of the text's last tokens are looked up, how many places that they are found at vote, and a draft's limit.
-LOOKED_UP, ORIGINS, LONGEST_DRAFT = 16, 16, 15
+LOOKED_UP, ORIGINS, LONGEST_DRAFT = 32, 16, 31
 # What came before one token that differs still counts, this much for each token and at most as one.
 ACROSS_AN_EDIT = 0.25
 # After a match of this length, the text goes on in the same way about half the time.
@@ -69,8 +69,8 @@ def guesses(text: Array) -> Iterator[Guess]:
 class Drafter:
     """Drafts for one answer. It grows cautious where fewer guesses come true than should, as under a penalty."""
 
-    def __init__(self, least_chance: float) -> None:
-        self._least_chance = least_chance
+    def __init__(self, least_chance: float, stops: Collection[int] = ()) -> None:
+        self._least_chance, self._stops = least_chance, stops
         # How many guesses came true, and how many should have. They start level, so that one miss changes little.
         self._hits = self._expected = 4.0
         self._open: list[Guess] = []
@@ -81,7 +81,8 @@ class Drafter:
         for guess in islice(guesses(text), min(most, LONGEST_DRAFT)):
             # The one that is too unlikely is judged as well, or else caution could never end.
             self._open.append(guess)
-            if (chance := chance * guess.chance) < self._least_chance:
+            # Nothing follows a stop token, so it is never run.
+            if (chance := chance * guess.chance) < self._least_chance or guess.token in self._stops:
                 break
             draft.append(guess.token)
         return draft
