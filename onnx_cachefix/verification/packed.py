@@ -21,7 +21,6 @@ from onnx_cachefix.graph.tensors import (
     FLOATS,
     Array,
     Derived,
-    copy_transposed,
     load,
     rows_of,
     shape_of,
@@ -29,7 +28,7 @@ from onnx_cachefix.graph.tensors import (
 from onnx_cachefix.graph.values import Dims
 from onnx_cachefix.options import BLOCK_SIZES
 from onnx_cachefix.step.ops.experts import PACKED_EXPERTS
-from onnx_cachefix.weights.packing import BYTE, SIGNED_BYTE, unpack
+from onnx_cachefix.weights.packing import BYTE, SIGNED_BYTE, unpack, unpack_transposed
 from onnx_cachefix.weights.quantise import LOOKUP, PRODUCT
 from onnx_cachefix.weights.rounding import Grid
 
@@ -57,16 +56,23 @@ class Packed:
     def experts(self) -> int | None:
         return shape_of(self.scales)[0] if len(self.scales.shape) == 3 else None
 
-    def reader(self) -> Callable[[Array | slice, int], Array]:
-        """Return a function from some outputs and a number of blocks to their levels, counted from the zero points."""
+    def reader(self, axis: int) -> Callable[[Array | slice, Array], None]:
+        """Return a function that fills an array with some outputs' first levels, counted from the zero points.
+
+        The inputs lie along `axis`.
+        """
         grid, rows = self.grid, load(self.levels).reshape(self.shape[0], -1)
         zero_points = None if self.zero_points is None else load(self.zero_points)
 
-        def read(outputs: Array | slice, blocks: int) -> Array:
-            levels = unpack(rows[outputs, : blocks * grid.block * grid.bits // 8], grid)
+        def read(outputs: Array | slice, levels: Array) -> None:
+            own = rows[outputs, : levels.shape[axis] * grid.bits // 8]
+            if axis:
+                levels[...] = unpack(own, grid)
+            else:
+                unpack_transposed(own, grid, levels)
             if zero_points is not None:
-                levels -= np.repeat(unpack(zero_points[outputs], grid)[:, :blocks], grid.block, axis=1)
-            return levels
+                by_block = unpack(zero_points[outputs], grid)[:, : levels.shape[axis] // grid.block]
+                levels -= np.repeat(by_block if axis else by_block.T, grid.block, axis)
 
         return read
 
@@ -74,7 +80,9 @@ class Packed:
     def first_block(self) -> Array:
         """The weights of the first inputs, as [inputs, outputs]."""
         scales = load(self.scales).reshape(self.shape[0], -1)
-        return np.ascontiguousarray((self.reader()(np.s_[:], 1) * scales[:, :1].astype(np.float32)).T)
+        levels = np.empty((self.grid.block, self.shape[0]), np.int8)
+        self.reader(axis=0)(np.s_[:], levels)
+        return levels * scales[:, 0].astype(np.float32)
 
 
 @dataclass(frozen=True, eq=False)
@@ -131,17 +139,13 @@ class PackedSlice:
         )
 
     def levels(self) -> Array:
-        read, matrices = self.packed.reader(), np.atleast_2d(self.outputs)
-        blocks = self.packed.shape[1] // self.packed.grid.block
+        read, matrices = self.packed.reader(self.axis), np.atleast_2d(self.outputs)
         levels = np.empty((len(matrices), *self._matrix_shape), np.int8)
         count = max(1, BLOCK_ELEMENTS // self.packed.shape[1])
 
         def fill(place: tuple[int, int]) -> None:
             index, part = place[0], np.s_[place[1] : place[1] + count]
-            if self.axis:
-                levels[index, part] = read(matrices[index, part], blocks)
-            else:
-                copy_transposed(read(matrices[index, part], blocks), levels[index, :, part])
+            read(matrices[index, part], levels[index, part] if self.axis else levels[index, :, part])
 
         list(on_cores(fill, itertools.product(range(len(matrices)), range(0, matrices.shape[1], count))))
         return levels
@@ -303,9 +307,11 @@ def _error(tensor: ir.TensorProtocol, part: PackedSlice) -> float | None:
         index, rows = piece
         at = np.s_[index * count : (index + 1) * count]
         exact = rows.astype(np.float32).reshape(levels[at].shape)
-        gaps = np.abs(levels[at] * scales[at] - exact)
+        gaps = levels[at].astype(np.float32)
+        gaps *= scales[at]
+        np.abs(np.subtract(gaps, exact, out=gaps), out=gaps)
         is_near = (gaps <= _limit(exact, part.axis + 1, part.packed.grid)).all()
-        return float(np.square(gaps, out=gaps).sum()) if is_near else None
+        return float(np.einsum("ijk,ijk->", gaps, gaps)) if is_near else None
 
     for error in on_cores(error_in, enumerate(rows_of(tensor, count if part.axis else count * part.packed.grid.block))):
         if error is None:

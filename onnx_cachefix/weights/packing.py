@@ -58,6 +58,16 @@ def unpack(rows: Array, grid: Grid) -> Array:
     return (rows - np.uint8(grid.half)).view(np.int8)
 
 
+def unpack_transposed(rows: Array, grid: Grid, levels: Array) -> None:
+    """Set `levels` to the transpose of `unpack`. Moving whole words first is several times faster."""
+    words, per_word = rows.view("<u4"), 32 // grid.bits
+    columns = np.empty(words.shape[::-1], words.dtype)
+    copy_transposed(words, columns)
+    for place in range(per_word):
+        unsigned = (columns >> place * grid.bits).astype(np.uint8) & np.uint8(grid.spans)
+        np.subtract(unsigned, np.uint8(grid.half), out=levels[place::per_word].view(np.uint8))
+
+
 def packed_matrix(name: str, matrix: ir.TensorProtocol, moments: Sequence[Array] | None, grid: Grid) -> Rounded:
     """Return a matrix [inputs, outputs] with a float for each scale, and no zero points."""
     levels, blocks = _shapes(matrix, grid)
