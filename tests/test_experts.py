@@ -10,7 +10,7 @@ from support import FUSED, Case, Driver, assert_matches, needs_batched_chunks, o
 import onnx_cachefix
 from onnx_cachefix.graph.tensors import FLOAT
 from onnx_cachefix.weights.experts import shrunk_moments
-from onnx_cachefix.weights.rounding import Grid, round_group
+from onnx_cachefix.weights.rounding import Feedback, Grid, round_group
 
 thorough = pytest.mark.thorough
 GPT_OSS = Case("tf5.27-gpt-oss")
@@ -150,9 +150,9 @@ def test_few_tokens_do_not_mislead_the_rounding(tokens, gain):
     seen, unseen = (rng.standard_normal((n, 32)) @ mixing + rng.standard_normal((n, 256)) for n in (tokens, 1000))
     weights = rng.standard_normal((256, 64), np.float32)
 
-    def error(moments):
-        levels, scales, _ = round_group(weights, moments, Grid(4, FLOAT))
+    def error(feedback):
+        levels, scales, _ = round_group(weights, feedback, Grid(4, FLOAT))
         return np.mean((unseen @ (levels * np.repeat(scales, 32, axis=0) - weights)) ** 2)
 
-    assert error(shrunk_moments(seen)[0]) < gain * error(None)
+    assert error(Feedback.of(shrunk_moments(seen)[0], 32)) < gain * error(None)
     assert shrunk_moments(seen[:0]) is None

@@ -26,7 +26,7 @@ from onnx_cachefix.run.conversation import Conversation
 from onnx_cachefix.run.engines import WidenedEngine
 from onnx_cachefix.verification.packed import packed_matrices
 from onnx_cachefix.weights import calibrate, packing, quantise, rounding
-from onnx_cachefix.weights.rounding import Grid, round_group
+from onnx_cachefix.weights.rounding import Feedback, Grid, round_group
 
 GPT2, UNOPTIMISED = Case("tf5.27-gpt2"), Case("tf5.27-llama-unoptimized")
 FLOAT = ir.DataType.FLOAT
@@ -340,7 +340,7 @@ def restored(levels, scales, *_):
     return levels * np.repeat(scales, len(levels) // len(scales), axis=0)
 
 
-def test_tiles_and_threads_do_not_change_the_weights(monkeypatch, tmp_path):
+def test_threads_change_no_byte_and_tiles_hardly_the_loss(monkeypatch, tmp_path):
     def written(columns, threads):
         monkeypatch.setattr(packing, "COLUMNS", columns)
         monkeypatch.setattr(packing, "COLUMNS_PER_THREAD", 1)
@@ -364,7 +364,7 @@ def test_correlated_inputs_lower_the_error_of_the_products():
 
     plain, weighted, correlated = (
         np.mean((unseen @ (restored(*round_group(weights, each, Grid(4, FLOAT))) - weights)) ** 2)
-        for each in (None, np.diag(np.diag(moments)), moments)
+        for each in (None, Feedback.of(np.diag(np.diag(moments)), 32), Feedback.of(moments, 32))
     )
 
     assert weighted < 0.8 * plain and correlated < 0.7 * weighted
@@ -379,7 +379,7 @@ def test_no_weight_moves_by_more_than_a_step(bits, block, element):
     weights = grid.storable(np.hstack([*columns, np.resize([1, -1], (64, 1))]))
     inputs = rng.standard_normal((20, 64)) * rng.lognormal(sigma=3, size=64)
 
-    levels, scales, _ = round_group(weights, inputs.T @ inputs, grid)
+    levels, scales, _ = round_group(weights, Feedback.of(inputs.T @ inputs, grid.block), grid)
 
     steps = grid.step(np.abs(weights).reshape(64 // block, block, -1).max(axis=1))
     assert (np.abs(restored(levels, scales) - weights) <= 1.001 * np.repeat(steps, block, axis=0)).all()
@@ -397,7 +397,7 @@ def test_nor_does_it_with_bytes_for_scales_which_the_type_holds_exactly(element,
     weights = grid.storable(blocks.reshape(160, -1) * np.logspace(-9, 3, 400))
     inputs, units = rng.standard_normal((20, 160)), grid.units(np.abs(weights).max(axis=0))
 
-    levels, scales, lowest = round_group(weights, inputs.T @ inputs, grid, units)
+    levels, scales, lowest = round_group(weights, Feedback.of(inputs.T @ inputs, grid.block), grid, units)
 
     steps = grid.step(np.abs(weights).reshape(5, 32, -1).max(axis=1))
     assert (np.abs(restored(levels, scales) - weights) <= 1.001 * np.repeat(steps, 32, axis=0)).all()

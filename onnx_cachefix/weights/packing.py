@@ -20,7 +20,7 @@ from onnx_cachefix.graph.tensors import (
     shape_of,
 )
 from onnx_cachefix.graph.values import Dims
-from onnx_cachefix.weights.rounding import GROUP, MOST_UNITS, Grid, one_blas_thread, round_group
+from onnx_cachefix.weights.rounding import GROUP, MOST_UNITS, Feedback, Grid, one_blas_thread, round_group
 
 BYTE, SIGNED_BYTE = ir.DataType.UINT8, ir.DataType.INT8
 # A part this small may be read for its value before it is written, and is not rounded again for that.
@@ -148,14 +148,14 @@ def _shapes(matrix: ir.TensorProtocol, grid: Grid) -> tuple[Dims, Dims]:
 
 def _largest_in_blocks(matrix: ir.TensorProtocol, block: int) -> Array:
     """Return each block's largest magnitude, as [blocks, outputs]."""
-    stored = matrix.original if isinstance(matrix, Transposed) else matrix
+    stored, axis = (matrix.original, 1) if isinstance(matrix, Transposed) else (matrix, 0)
 
     def largest(rows: Array) -> Array:
-        sizes = np.abs(rows if stored is matrix else rows.T, dtype=np.float32)
+        sizes = np.abs(rows.swapaxes(0, axis), dtype=np.float32)
         return np.asarray(sizes.reshape(-1, block, sizes.shape[1]).max(axis=1))
 
     count = max(1, BLOCK_ELEMENTS // shape_of(stored)[1] // block) * block
-    return np.concatenate(list(on_cores(largest, rows_of(stored, count))), axis=0 if stored is matrix else 1)
+    return np.concatenate(list(on_cores(largest, rows_of(stored, count))), axis)
 
 
 def _round(
@@ -168,11 +168,11 @@ def _round(
     zero_points = np.empty(scales.shape[::-1], np.uint8)
     group = len(moments[0]) if moments else GROUP
 
-    def round_tile(tile: tuple[int, slice, Array]) -> None:
-        index, part, rows = tile
+    def round_tile(tile: tuple[int, slice, Array, Feedback | None]) -> None:
+        index, part, rows, feedback = tile
         with np.errstate(invalid="ignore"):
             own_levels, own_scales, lowest = round_group(
-                rows[:, part], moments[index] if moments else None, grid, None if units is None else units[part]
+                rows[:, part], feedback, grid, None if units is None else units[part]
             )
         require_finite(name, own_scales)
         start, end = index * group, index * group + len(rows)
@@ -181,7 +181,10 @@ def _round(
         unsigned = own_levels.view(np.uint8) + np.repeat(zero_points[blocks, part], grid.block, axis=0)
         copy_transposed(pack(unsigned, grid.bits), levels[part, start * grid.bits // 8 : end * grid.bits // 8])
 
-    parts = [np.s_[start : start + COLUMNS] for start in range(0, outputs, COLUMNS)]
-    tiles = ((index, part, rows) for index, rows in enumerate(rows_of(matrix, group)) for part in parts)
-    list(on_cores(round_tile, tiles, outputs // COLUMNS_PER_THREAD))
+    def tiles() -> Iterator[tuple[int, slice, Array, Feedback | None]]:
+        for index, rows in enumerate(rows_of(matrix, group)):
+            feedback = Feedback.of(moments[index], grid.block) if moments else None
+            yield from ((index, np.s_[at : at + COLUMNS], rows, feedback) for at in range(0, outputs, COLUMNS))
+
+    list(on_cores(round_tile, tiles(), outputs // COLUMNS_PER_THREAD))
     return levels, scales, pack(zero_points, grid.bits).T

@@ -116,13 +116,12 @@ def group_moments(unit: Array, size: int) -> Iterator[Array]:
 
 
 def round_group(
-    weights: Array, moments: Array | None, grid: Grid, units: Array | None = None
+    weights: Array, feedback: "Feedback | None", grid: Grid, units: Array | None = None
 ) -> tuple[Array, Array, Array]:
     """Return the int8 levels of one group of rows, and each block's scale and lowest level.
 
-    `moments` is the sum of x xᵀ over their inputs. With `units`, the scales are whole multiples of those.
+    With `units`, the scales are whole multiples of those.
     """
-    feedback = None if moments is None or not np.trace(moments) > 0 else _Feedback.of(moments, grid.block)
     order = np.arange(len(weights)) if feedback is None else feedback.order
     levels = np.empty(weights.shape, np.int8)
     scales, lowest = np.empty((2, len(weights) // grid.block, weights.shape[1]), np.float32)
@@ -210,7 +209,7 @@ class _Block:
 
 
 @dataclass(frozen=True)
-class _Feedback:
+class Feedback:
     """The order in which inputs are rounded, and in that order, the share of each earlier error that one takes on."""
 
     order: Array
@@ -219,7 +218,10 @@ class _Feedback:
     importance: Array
 
     @classmethod
-    def of(cls, moments: Array, block: int) -> "_Feedback":
+    def of(cls, moments: Array, block: int) -> "Feedback | None":
+        """`moments` is the sum of x xᵀ over a group's inputs. Inputs that were never seen give none."""
+        if not np.trace(moments) > 0:
+            return None
         damped = (moments / np.diag(moments).mean()).astype(np.float32, copy=False)
         squares = np.diag(damped) + max(DAMPING * np.median(np.diag(damped)), LEAST_DAMPING)
         np.fill_diagonal(damped, squares)
