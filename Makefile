@@ -7,10 +7,12 @@ export ORT_DISABLE_TELEMETRY ?= 1
 PROVIDER ?= cpu
 # The id of another model for bench-quantised and bench-decoding.
 MODEL =
+# What bench-against compares with.
+COMMIT = HEAD
 
 .PHONY: demo test test-thorough lint test-oldest test-wheel test-devices test-gpu test-runtimes test-real clean
 .PHONY: bench bench-quantised bench-long bench-size bench-genai bench-whisper bench-whisper-folders bench-hybrid bench-launches
-.PHONY: bench-decoding bench-service bench-forms bench-experts bench-pair
+.PHONY: bench-decoding bench-service bench-forms bench-experts bench-pair bench-against
 .DELETE_ON_ERROR:
 
 demo: $(VENV)/.done
@@ -90,6 +92,9 @@ bench-decoding: $(VENV)/.done $(ENVS)/tf5.27/.done
 
 bench-size: $(VENV)/.bench $(EXPORTERS)
 	$(VENV)/bin/python benchmarks/size.py
+
+bench-against: $(VENV)/.done $(EXPORTERS)
+	$(VENV)/bin/python benchmarks/against.py $(COMMIT)
 
 bench-genai: $(VENV)/.done $(ENVS)/tf5.27/.done
 	$(VENV)/bin/python benchmarks/genai.py

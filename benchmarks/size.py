@@ -114,39 +114,14 @@ def growth() -> None:
         row(label, "`--no-verify`", found, f"4 layers, cache 1,024: {small}", ratios)
 
 
-def against(commit: str, source: Path) -> None:
-    """Time verified int4 in this checkout and in another commit of it."""
-    folder = peers.WORK / f"commit-{commit}"
-    folder.mkdir(parents=True, exist_ok=True)
-    archive = subprocess.check_output(["git", "-C", peers.ROOT, "archive", commit, "onnx_cachefix"])
-    subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
-    command = fixing(source, "--quantize", "int4")
-    own, other = in_turns(command, ["env", f"PYTHONPATH={folder}", *command], rounds=1)
-    row(
-        source.parent.name,
-        "`--quantize int4`, verified",
-        own,
-        f"{commit}: {other}",
-        f"{own.seconds / other.seconds:.2f}",
-    )
-
-
 def main() -> None:
     parts = {"real": lambda: real_model(arguments.model), "large": large_file, "growth": growth}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--part", choices=parts, action="append", help="may be repeated; default: all")
     parser.add_argument("--model", default=peers.MODEL, help="the real model's Hugging Face id")
-    parser.add_argument("--against", metavar="COMMIT", help="instead, time quantising against that commit's")
     arguments = parser.parse_args()
-    if arguments.against and "growth" in (arguments.part or ()):
-        parser.error("--against has the parts real and large")
     row("input", "work", "cost", "peer", "ratio")
     row(*["---"] * 5)
-    if arguments.against:
-        parts = {
-            "real": lambda: against(arguments.against, peers.pretrained(arguments.model, "tf5.27")),
-            "large": lambda: against(arguments.against, shapes.export("gemma-2b", environment="tf4.52")),
-        }
     for name in arguments.part or parts:
         parts[name]()
     shutil.rmtree(SCRATCH)
