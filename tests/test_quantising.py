@@ -25,7 +25,7 @@ from onnx_cachefix.run.bundle import open_fixed
 from onnx_cachefix.run.conversation import Conversation
 from onnx_cachefix.run.engines import WidenedEngine
 from onnx_cachefix.verification.packed import packed_matrices
-from onnx_cachefix.weights import calibrate, packing, quantise, rounding
+from onnx_cachefix.weights import calibrate, packing, quantise, rounding, texts
 from onnx_cachefix.weights.rounding import Feedback, Grid, round_group
 
 GPT2, UNOPTIMISED = Case("tf5.27-gpt2"), Case("tf5.27-llama-unoptimized")
@@ -288,10 +288,10 @@ def test_a_small_model_is_calibrated_as_widely_as_memory_allows(small_bytes, too
 
 
 def test_tokens_are_drawn_by_their_probabilities(monkeypatch):
-    monkeypatch.setattr(calibrate, "STRETCH", 3)
+    monkeypatch.setattr(texts, "STRETCH", 3)
     rng, shares = np.random.default_rng(0), np.array([0.1, 0.2, 1e-30, 0.3, 1e-30, 0.15, 0.25], np.float32)
 
-    drawn = [calibrate._drawn(np.log(shares) + 200, rng) for _ in range(2000)]
+    drawn = [texts._drawn(np.log(shares) + 200, rng) for _ in range(2000)]
 
     assert np.bincount(drawn) / len(drawn) == pytest.approx(shares, abs=0.03)
 

@@ -14,7 +14,7 @@ from onnx_cachefix.run.conversation import Conversation
 from onnx_cachefix.run.engines import Engine, NativeEngine, WidenedEngine
 from onnx_cachefix.verification.packed import unpack_products
 from onnx_cachefix.verification.schema import Loss, Verification
-from onnx_cachefix.weights.calibrate import Texts, afford, for_rows, sample, sampled_context, sampling_obstacle
+from onnx_cachefix.weights.texts import Texts, afford, for_rows, sample, sampled_context, sampling_obstacle
 
 # The seed differs from that of the tokens which chose the scales.
 TEXTS = Texts(rows=8, length=64, seed=1)
