@@ -158,7 +158,10 @@ def _report(export: Export, analysis: Analysis, fixed: Bundle) -> Report:
 def _calibration(analysis: Analysis, verifier: Verifier | None) -> Calibration:
     replay = verifier.replay(analysis) if verifier else None
     unrounded = _unrounded(analysis)
-    return calibrate(unrounded.fixed, unrounded.mixtures, analysis.vocabulary, replay)
+    calibration, held_out = calibrate(unrounded.fixed, unrounded.mixtures, analysis.vocabulary, replay)
+    if verifier:
+        verifier.held_out = held_out
+    return calibration
 
 
 def _verify(report: Report, verifier: Verifier, analysis: Analysis, fixed: Bundle) -> str:

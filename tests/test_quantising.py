@@ -3,6 +3,7 @@
 import importlib
 import json
 from collections import Counter
+from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
 
@@ -285,6 +286,29 @@ def test_a_small_model_is_calibrated_as_widely_as_memory_allows(small_bytes, too
 
     assert onnx_cachefix.fix(source, out, quantize="int4", assume_complete=True)["verified"]
     assert (rows, max(groups)) == ([{4: 160, 2: 80, 1: 32}[effort]], min(512 * effort, 1088))
+
+
+@pytest.mark.parametrize("has_rows_first", [True, False])
+def test_the_texts_of_the_loss_share_the_calibrations_calls_and_do_not_guide_it(has_rows_first, fixed):
+    model = open_fixed(fixed)
+    tap = calibrate._Taps(model.model).values[0]
+    tapped = replace(model, results=(model.results[0], tap if has_rows_first else build.op("Transpose", tap)))
+    held_out = []
+
+    seen = list(calibrate._tapped_calls(tapped, 96, calibrate.TEXTS, {}, held_out))
+
+    alone = [call.others for call in texts.sample(tapped, 96, calibrate.TEXTS, "", {})]
+    unseen = list(texts.sample(model, 96, texts.HELD_OUT, "", {})) if has_rows_first else []
+    np.testing.assert_allclose(seen, alone, atol=1e-5)
+    assert [call.tokens.tolist() for call in held_out] == [call.tokens.tolist() for call in unseen]
+
+
+def test_fixing_samples_once_and_reports_the_loss_that_verify_does(out, monkeypatch):
+    with monkeypatch.context() as patched:
+        patched.delattr("onnx_cachefix.verification.loss.sample")
+        found = onnx_cachefix.fix(LLAMA.model, out, quantize="int4")["verification"]["loss"]
+
+    assert found == pytest.approx(onnx_cachefix.verify(LLAMA.model, out)["verification"]["loss"], rel=1e-3)
 
 
 def test_tokens_are_drawn_by_their_probabilities(monkeypatch):

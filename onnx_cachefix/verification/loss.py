@@ -1,7 +1,7 @@
 """Measure what quantising cost: the fixed file's predictions against the unrounded model's."""
 
 import gc
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -14,31 +14,49 @@ from onnx_cachefix.run.conversation import Conversation
 from onnx_cachefix.run.engines import Engine, NativeEngine, WidenedEngine
 from onnx_cachefix.verification.packed import unpack_products
 from onnx_cachefix.verification.schema import Loss, Verification
-from onnx_cachefix.weights.texts import Texts, afford, for_rows, sample, sampled_context, sampling_obstacle
+from onnx_cachefix.weights.texts import (
+    HELD_OUT,
+    SampledCall,
+    Texts,
+    afford,
+    for_rows,
+    sample,
+    sampled_context,
+    sampling_obstacle,
+)
 
-# The seed differs from that of the tokens which chose the scales.
-TEXTS = Texts(rows=8, length=64, seed=1)
 
+def add_loss(
+    verification: Verification, unrounded: Bundle, fixed: Bundle, vocabulary: int, sampled: Sequence[SampledCall]
+) -> None:
+    """Put the loss into the report, or a note that says why it was not measured.
 
-def add_loss(verification: Verification, unrounded: Bundle, fixed: Bundle, vocabulary: int) -> None:
-    """Put the loss into the report, or a note that says why it was not measured."""
-    texts = afford(TEXTS, unrounded)
+    `sampled` are the held-out texts, if the unrounded model has written them already.
+    """
+    texts = afford(HELD_OUT, unrounded)
     fixed = fixed.borrowing(unrounded.members)
     obstacle = sampling_obstacle(unrounded, vocabulary, texts, 8 * texts.rows * texts.length * vocabulary)
     if obstacle is None and (fixed.sequence_length or 1) > texts.length:
         obstacle = f"the file takes more than {texts.length} tokens at a time"
     if obstacle is None:
         try:
-            verification["loss"] = _measure(unrounded, fixed, vocabulary, texts, verification)
+            verification["loss"] = _measure(unrounded, fixed, vocabulary, texts, sampled, verification)
             return
         except EvaluationError as error:
             obstacle = f"the model does not run here: {error}"
     verification["notes"].append(f"what the rounding cost was not measured: {obstacle}")
 
 
-def _measure(unrounded: Bundle, fixed: Bundle, vocabulary: int, texts: Texts, verification: Verification) -> Loss:
+def _measure(
+    unrounded: Bundle,
+    fixed: Bundle,
+    vocabulary: int,
+    texts: Texts,
+    sampled: Sequence[SampledCall],
+    verification: Verification,
+) -> Loss:
     exact_context, context = (sampled_context(each, unrounded.encoder, texts) for each in (unrounded, fixed))
-    steps = list(sample(unrounded, vocabulary, texts, "Sampling tokens to measure the loss", exact_context))
+    steps = sampled or list(sample(unrounded, vocabulary, texts, "Sampling tokens to measure the loss", exact_context))
     by_position = [[step for step in steps if step.position == at] for at in range(steps[-1].position + 1)]
     tokens = np.stack([np.concatenate([step.tokens for step in each]) for each in by_position], axis=1)
     expected = [[row for step in each for row in step.logits] for each in by_position]

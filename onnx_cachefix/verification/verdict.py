@@ -34,6 +34,7 @@ from onnx_cachefix.verification.summary import BFLOAT16_NOTE
 from onnx_cachefix.verification.tolerance import Disagreement, strictest
 from onnx_cachefix.verification.vision_language import check_feeders
 from onnx_cachefix.weights.calibrate import Replay
+from onnx_cachefix.weights.texts import SampledCall
 
 UNPROVEN = (
     "other frozen state cannot be ruled out, since the source neither lists the buffers that the model changes nor "
@@ -63,6 +64,8 @@ class Verifier:
         self._options = options
         self._reference = None if options.reference is None else read_reference(Path(options.reference))
         self._choice = choose_backend(options.provider, options.device)
+        # The texts for the loss, where calibrating has sampled them.
+        self.held_out: Sequence[SampledCall] = ()
 
     def require_machine(self, analysis: Analysis, fixed: Bundle) -> None:
         require_runtime(fixed, "The fixed file", "Upgrade it, or fix with --no-verify")
@@ -156,7 +159,7 @@ class Verifier:
             loss=None,
         )
         if is_quantised:
-            add_loss(found, exact, fixed, facts.vocabulary)
+            add_loss(found, exact, fixed, facts.vocabulary, self.held_out)
         return found
 
 

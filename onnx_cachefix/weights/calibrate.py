@@ -1,8 +1,9 @@
 """Measure what each weight is multiplied by: on texts that the model samples, or else on a reference's."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import islice
 
 import numpy as np
 import onnx_ir as ir
@@ -20,7 +21,16 @@ from onnx_cachefix.weights.experts import Routed
 from onnx_cachefix.weights.layout import products_in, source_name
 from onnx_cachefix.weights.quantise import Calibration
 from onnx_cachefix.weights.rounding import GROUP, group_moments, one_blas_thread, row_lengths, unit_rows
-from onnx_cachefix.weights.texts import Texts, afford, sample, sampled_context, sampling_obstacle, weight_bytes
+from onnx_cachefix.weights.texts import (
+    HELD_OUT,
+    SampledCall,
+    Texts,
+    afford,
+    sample,
+    sampled_context,
+    sampling_obstacle,
+    weight_bytes,
+)
 
 # A small model loses most and samples cheaply, so up to this many bytes of weights its groups are wider by one of
 # these factors. That pays only with as many times the texts.
@@ -82,24 +92,47 @@ class _Taps:
 
 def calibrate(
     model: Bundle, mixtures: Sequence[WrittenExperts], vocabulary: int, replay: Replay | None = None
-) -> Calibration:
-    """Return the second moments of each product's input, or why the model cannot be run."""
+) -> tuple[Calibration, Sequence[SampledCall]]:
+    """Return the second moments of each product's input, or why the model cannot be run.
+
+    With them come the held-out texts, if the same calls could sample those.
+    """
     taps = _Taps(model.model, mixtures)
     tapped = replace(model, results=(model.results[0], *taps.values))
     for texts, group in _efforts(model, taps.widest):
-        obstacle = sampling_obstacle(model, vocabulary, texts, taps.kept_bytes(texts.rows * texts.length, group))
+        kept = taps.kept_bytes(texts.rows * texts.length, group) + 4 * HELD_OUT.rows * HELD_OUT.length * vocabulary
+        obstacle = sampling_obstacle(model, vocabulary, texts, kept)
         if obstacle is None:
             break
     else:
-        return Calibration({}, obstacle) if replay is None else taps.measure(each[1:] for each in replay(tapped))
-    context = sampled_context(model, model.encoder, texts)
-    found = taps.measure((each.others for each in sample(tapped, vocabulary, texts, "Sampling tokens", context)), group)
+        return Calibration({}, obstacle) if replay is None else taps.measure(each[1:] for each in replay(tapped)), ()
+    context, held_out = sampled_context(model, model.encoder, texts), list[SampledCall]()
+    found = taps.measure(_tapped_calls(tapped, vocabulary, texts, context, held_out), group)
     for first in (each.model for each in model.linked):
         names = [str(value.name) for value in first.inputs]
         if context.keys() >= set(names):
             once = calibrate_on(first, [[context[name] for name in names]])
             found = replace(found, moments={**found.moments, **once.moments})
-    return found
+    return found, () if found.obstacle else held_out
+
+
+def _tapped_calls(
+    tapped: Bundle, vocabulary: int, texts: Texts, context: Mapping[str, Array], held_out: list[SampledCall]
+) -> Iterator[Sequence[Array]]:
+    """Yield what the taps hold in each call. Further rows cost little, so this also fills `held_out` if it can."""
+    calls = partial(sample, tapped, vocabulary, texts, "Sampling tokens", context)
+    unseen, done = afford(HELD_OUT, tapped), 0
+    if unseen.length == texts.length and tapped.batch_size is None and not context:
+        for call in calls(unseen):
+            if any(len(array) != len(call.tokens) for array in call.others):  # so the two sets cannot be told apart
+                break
+            held_out.append(SampledCall(call.position, call.tokens[texts.rows :], call.logits[texts.rows :].copy(), []))
+            yield [array[: texts.rows] for array in call.others]
+        else:
+            return
+        done = len(held_out)
+        held_out.clear()
+    yield from (call.others for call in islice(calls(), done, None))
 
 
 def calibrate_on(model: Model, samples: Iterable[Sequence[Array]]) -> Calibration:

@@ -37,6 +37,10 @@ class Texts:
     seed: int
 
 
+# The loss is measured on these. Their seed differs from that of the texts which choose the scales.
+HELD_OUT = Texts(rows=8, length=64, seed=1)
+
+
 @dataclass(frozen=True)
 class SampledCall:
     position: int
@@ -97,22 +101,31 @@ def sampling_obstacle(model: Bundle, vocabulary: int, texts: Texts, extra_bytes:
 
 
 def sample(
-    model: Bundle, vocabulary: int, texts: Texts, activity: str, context: Mapping[str, Array]
+    model: Bundle, vocabulary: int, texts: Texts, activity: str, context: Mapping[str, Array], *further: Texts
 ) -> Iterator[SampledCall]:
-    """Yield each call of each conversation. The model runs in float32 on the CPU."""
-    rng, engine = np.random.default_rng(texts.seed), WidenedEngine(model, in_place=True)
-    rows = model.batch_size or min(map(len, context.values()), default=texts.rows)
+    """Yield each call of each conversation. The model runs in float32 on the CPU.
+
+    `further` texts are the last rows of the same calls, and come out as they would alone. The rows must be free.
+    """
+    engine = WidenedEngine(model, in_place=True)
+    generators = [np.random.default_rng(texts.seed)] * (
+        model.batch_size or min(map(len, context.values()), default=texts.rows)
+    )
+    for each in further:
+        generators += [np.random.default_rng(each.seed)] * each.rows
+    rows = len(generators)
     length = min(filter(None, (texts.length, model.cache_length, model.metadata.max_positions)))
     conversations = max(1, min(texts.rows // rows, CONVERSATIONS_WITH_CONTEXT if context else MAX_CALLS // length))
     for done in range(conversations):
         own = for_rows(context, done * rows + np.arange(rows))
         conversation = Conversation(model, engine, rows, length, context=own)
-        tokens = rng.integers(vocabulary, size=rows)
+        tokens = np.array([rng.integers(vocabulary) for rng in generators])
         for position in range(length):
             progress.advance(activity, (done + position / length) / conversations)
             logits, *others = conversation.feed(tokens[:, None], np.full((rows, 1), position))
-            yield SampledCall(position, tokens, logits.reshape(rows, -1), others)
-            tokens = np.array([_drawn(row[:vocabulary], rng) for row in logits.reshape(rows, -1)])
+            logits = logits.reshape(rows, -1)
+            yield SampledCall(position, tokens, logits, others)
+            tokens = np.array(list(map(_drawn, logits[:, :vocabulary], generators)))
 
 
 def _drawn(logits: Array, rng: np.random.Generator) -> int:
