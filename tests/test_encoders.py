@@ -59,7 +59,7 @@ def test_the_runtime_gives_pytorchs_tokens(pair, target, tmp_path):
 
 
 @pytest.mark.runtimes
-@pytest.mark.parametrize("flags", [{"quantize": "int8"}, {"dtype": "float16"}], ids=str)
+@pytest.mark.parametrize("flags", [{"quantize": "int8"}, {"quantize": "int4"}, {"dtype": "float16"}], ids=str)
 @pytest.mark.parametrize(
     ("pair", "target"), [(T5, "optimum"), (T5, "transformers-js"), (WHISPER, "genai")], ids=name_of
 )
@@ -105,14 +105,17 @@ def test_only_the_first_call_works_on_the_context(tmp_path):
     ],
     ids=name_of,
 )
-def test_quantising_takes_in_the_encoder_and_is_calibrated_and_measured(pair, target, flags, tmp_path):
-    _, report = pair.fix(tmp_path, target, quantize="int8", **flags)
+@pytest.mark.parametrize(("quantize", "most_loss"), [("int8", 0.05), ("int4", 0.5)])
+def test_quantising_takes_in_the_encoder_and_is_calibrated_and_measured(
+    pair, target, flags, quantize, most_loss, tmp_path
+):
+    _, report = pair.fix(tmp_path, target, quantize=quantize, **flags)
 
     (encoder,) = tmp_path.rglob("*encoder*.onnx")
     operators = {node.op_type for node in onnx.load(encoder).graph.node}
     assert "MatMulNBits" in operators and ("GatherBlockQuantized" in operators) == (pair != WHISPER)
     assert not [warning for warning in report["warnings"] if "plainly" in warning]
-    assert 0 < report["verification"]["loss"]["kl_divergence"] < 0.05
+    assert 0 < report["verification"]["loss"]["kl_divergence"] < most_loss
 
 
 def changed_encoder(path, change):

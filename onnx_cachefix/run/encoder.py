@@ -12,8 +12,8 @@ import onnx_ir as ir
 
 from onnx_cachefix.errors import UsageError
 from onnx_cachefix.graph import build
-from onnx_cachefix.graph.nodes import RESHAPES, kind, operand, operands, upstream
-from onnx_cachefix.graph.paths import leaves, reached
+from onnx_cachefix.graph.nodes import RESHAPES, kind, operand, upstream
+from onnx_cachefix.graph.paths import before_reshapes, leaves, reached
 from onnx_cachefix.graph.read import Model, read
 from onnx_cachefix.graph.region import Region
 from onnx_cachefix.graph.tensors import FLOATS, INDEX_TYPES, Array
@@ -203,5 +203,6 @@ def _table_length(model: Model, ids: ir.Value) -> int | None:
     nodes = upstream(model.outputs)
     same = reached(nodes, [ids] if ids.dtype in INDEX_TYPES else [], lambda node: kind(node) in (*RESHAPES, "Cast"))
     lookups = (node for node in nodes if kind(node) in GATHERS and operand(node, 1) in same)
-    tables = (each for node in lookups for each in operands(node)[:3] if each.const_value is not None)
-    return max((dims(table)[0] for table in tables), default=None)
+    # --quantize stores a table's rows in blocks, which a Reshape joins.
+    tables = (operand(node, 0) if kind(node) == "Gather" else before_reshapes(operand(node, 0)) for node in lookups)
+    return max((dims(table)[0] for table in tables if table.const_value is not None), default=None)
