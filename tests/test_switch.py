@@ -142,3 +142,10 @@ def test_a_choice_that_changes_the_scores_is_refused(out):
 
     with pytest.raises(onnx_cachefix.UnfixableError, match="length of the text"):
         onnx_cachefix.fix(save(model, out.with_name("model.onnx")), out, verify=False)
+
+
+@pytest.mark.thorough
+def test_the_loss_is_measured_with_the_angles_that_its_texts_were_sampled_with(out):
+    report = onnx_cachefix.fix(PHI3.model, out, quantize="int8", target="onnxruntime")
+
+    assert report["verification"]["loss"]["kl_divergence"] < 0.01

@@ -87,7 +87,9 @@ def _predictions(
     """Yield the row, the position and the logits of each prediction that the file makes on `tokens`."""
     length = min(tokens.shape[1], fixed.cache_length or tokens.shape[1])
     batch = fixed.batch_size or len(tokens)
-    size = fixed.sequence_length or (1 if fixed.metadata.logits == "last" else length)
+    # A call that passes a switch gives all its tokens other angles than they were sampled with.
+    is_stepwise = fixed.metadata.logits == "last" or length > (fixed.metadata.switch_length or length)
+    size = fixed.sequence_length or (1 if is_stepwise else length)
     for first in range(0, len(tokens), batch):
         rows = np.arange(first, first + batch)
         conversation = Conversation(fixed, engine, batch, length, context=for_rows(context, rows))
