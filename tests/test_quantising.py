@@ -121,6 +121,10 @@ def flip_the_sign_of_a_scale(model):
     change(model, stored_part(model, "scales"), flip)
 
 
+def overflow_the_scales(model):
+    change(model, stored_part(model, "units"), lambda units: np.full_like(units, 3e38))
+
+
 def add_the_units(model):
     next(node for node in model.graph.node if node.output[0] == products(model)[1].input[2]).op_type = "Add"
 
@@ -135,6 +139,7 @@ def add_the_units(model):
         (inflate_scales, "not within a rounding step"),
         (halve_one_scale, "not within a rounding step"),
         (flip_the_sign_of_a_scale, "not within a rounding step"),
+        pytest.param(overflow_the_scales, "not within a rounding step", marks=pytest.mark.filterwarnings("error")),
         (add_the_units, "limit is 0.002"),
     ],
 )

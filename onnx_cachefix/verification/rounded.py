@@ -51,8 +51,9 @@ def round_like(fixed: Model, source: Model) -> None:
     parts = {}
     for done, (value, tensor) in enumerate(weights.items()):
         progress.advance("Checking the rounding", done / len(weights))
-        errors: dict[Slice, float] = dict(packed_matches(tensor, packed).items())
-        errors.update(rotated_matches(tensor, rotated).items())
+        with np.errstate(over="ignore", invalid="ignore"):  # a damaged scale simply matches nothing
+            errors: dict[Slice, float] = dict(packed_matches(tensor, packed).items())
+            errors.update(rotated_matches(tensor, rotated).items())
         for part in errors:
             explained[part.packed][part.outputs] = True
         if errors and value.name not in kept:
