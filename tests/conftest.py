@@ -5,7 +5,8 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # the tests already run side by side
+for threads in ("OPENBLAS_NUM_THREADS", "ORT_INTRA_OP_NUM_THREADS"):  # the tests already run side by side
+    os.environ.setdefault(threads, "1")
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
