@@ -63,8 +63,7 @@ def load(tensor: ir.TensorProtocol) -> Array:
     if not isinstance(tensor, ir.ExternalTensor):
         return np.asarray(tensor.numpy())
     if tensor.dtype.itemsize >= 1:
-        data = np.fromfile(tensor.location, np.uint8, tensor.nbytes, offset=tensor.offset or 0)
-        return data.view(tensor.dtype.numpy()).reshape(shape_of(tensor))
+        return np.frombuffer(raw_bytes(tensor), tensor.dtype.numpy()).reshape(shape_of(tensor))
     proto = onnx.TensorProto(data_type=tensor.dtype.value, dims=shape_of(tensor), raw_data=raw_bytes(tensor))
     return onnx.numpy_helper.to_array(proto)
 
